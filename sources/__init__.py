@@ -1,0 +1,66 @@
+"""Where episodes come from. `open_source` detects the format; a new one needs only a line in FORMATS."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from sources.base import Episode, Source, walk
+from sources.ctrlworld import CtrlWorld
+from sources.hdf5 import Hdf5
+from sources.lerobot import LeRobot
+from sources.physics import Physics
+from sources.push import Push
+from sources.scenes import Scenes
+from sources.shards import Shards
+from sources.tworoom import TwoRoom
+from sources.videos import Videos
+from sources.world import World
+from support.errors import InputError, require
+
+__all__ = ["Episode", "Scenes", "Source", "World", "open_source"]
+
+FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Hdf5, Shards, Scenes, Videos]
+WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {"push": Push, "tworoom": TwoRoom, "physics": Physics}
+
+
+def open_source(text: str, cameras: Sequence[str] = (), action_keys: Sequence[str] = ()) -> Source:
+    """A dataset's path, a folder above it, `world:NAME` or `world:NAME:EPISODES`."""
+    source = open_world(text) if text.startswith("world:") else detect(Path(text).absolute())
+    source.cameras, source.action_keys = list(cameras), list(action_keys)
+    source.open()
+    return source
+
+
+def open_world(text: str) -> Source:
+    name, _, count = text.removeprefix("world:").partition(":")
+    require(name in WORLDS, f"{text} is not a built-in world: they are {', '.join('world:' + w for w in WORLDS)}")
+    require(not count or (count.isdecimal() and int(count) > 0), f"{text}: {count} is not a number of episodes")
+    world = WORLDS[name](Path(f"world-{name}"), {})
+    world.count = int(count or world.count)
+    return world
+
+
+def detect(path: Path) -> Source:
+    require(path.exists(), f"{path} does not exist: give a dataset's path, or world:push")
+    files, base = walk(path), path if path.is_dir() else path.parent
+    found: list[tuple[type[Source], str]] = []
+    for kind in FORMATS:
+        # Loose scenes and videos count only where there is nothing else: other formats hold such files too.
+        if not found or kind not in (Scenes, Videos):
+            roots = sorted(kind.find(files))
+            found += [(kind, root) for root in roots if not any(root.startswith(f"{r}/") or not r for _, r in found)]
+        if kind is Shards and not found and any(name.lower().endswith(".parquet") for name in files):
+            raise InputError(f"{path} has parquet files but no meta/info.json: give the LeRobot dataset's own folder")
+    require(
+        found,
+        f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5 file, "
+        "frame shards, scene files, videos or numbered images",
+    )
+    candidates = ", ".join(str(base / root) for _, root in found[:20])
+    require(len(found) == 1, f"{path} holds {len(found)} datasets. Give one or more to --data: {candidates}")
+    kind, root = found[0]
+    if not path.is_dir() or root in files:
+        name = root or path.name
+        return kind(base / name, {"": files[name]})
+    prefix = f"{root}/" if root else ""
+    inside = {name[len(prefix) :]: stamp for name, stamp in files.items() if name.startswith(prefix)}
+    return kind(path / root, {name: stamp for name, stamp in inside.items() if name.lower().endswith(kind.suffixes)})

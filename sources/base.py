@@ -1,0 +1,167 @@
+"""What a source is: a numbered list of episodes, read on demand, that knows nothing of models."""
+
+import os
+import re
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from support.errors import InputError, require
+from support.files import digest
+
+Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
+Frame = Any  # an (H, W, 3) uint8 array, a PIL image, a PyAV frame, or a function from a side in px to a PIL image
+
+
+@dataclass
+class Episode:
+    views: dict[str, Iterable[Frame]]  # by camera; generators, so that no episode has to fit in memory
+    length: int  # frames expected; the decoded count has to be close, unless this is only an estimate
+    actions: np.ndarray | None = None  # (length − 1 or more, A): row t leads from frame t to frame t + 1
+    state: np.ndarray | None = None  # (length, S)
+    instruction: str = ""
+    task: str = ""
+    embodiment: str = ""
+    split: str = ""  # "train" or "val", if the dataset has a split of its own
+    first_pose: np.ndarray | None = None  # (A,), where actions are poses: the one at frame 0
+    estimated: bool = False
+    latents: Callable[[], np.ndarray] | None = None  # → (length, V, C, h, w), if the dataset comes with them
+
+
+@dataclass
+class Source:
+    """A format. It gives `find`, `open`, `names` and `episode`; an InputError from `episode` skips that episode."""
+
+    path: Path
+    files: Files
+    cameras: list[str] = field(default_factory=list)
+    action_keys: list[str] = field(default_factory=list)
+    fps: float = 10.0
+    columns: list[str] = field(default_factory=list)
+    no_actions: str = ""  # why there are none, and the remedy
+    notes: list[str] = field(default_factory=list)
+
+    format = ""
+    suffixes = ("",)  # of the files that matter, in lower case
+
+    @staticmethod
+    def find(files: Files) -> set[str]:
+        """The datasets of this format among `files`: folders or files, relative to the root, with "" for the root."""
+        raise NotImplementedError
+
+    def open(self) -> None:
+        """Read the little that is needed to set the fields above. `cameras` and `action_keys` hold the user's choice."""
+
+    @cached_property
+    def names(self) -> Sequence[str]:
+        raise NotImplementedError
+
+    def episode(self, index: int) -> Episode:
+        raise NotImplementedError
+
+    def in_place(self, index: int) -> np.ndarray | None:
+        """An episode's frames (T, 3, H, W), if they can be memory-mapped where they are."""
+        return None
+
+    @property
+    def name(self) -> str:
+        return self.path.stem if self.path.is_file() else self.path.name
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """Changes whenever a file does. Caches are keyed by it."""
+        return digest([str(self.path.resolve()), self.files])
+
+    @cached_property
+    def identity(self) -> str:
+        """Survives copying the dataset elsewhere. Runs are tied to it."""
+        return f"{self.format} {digest([(name, stamp[0]) for name, stamp in self.files.items()])[:8]}"
+
+    def file(self, name: str) -> Path:
+        """Metadata can name only files that were found under the root."""
+        require(name in self.files, f"{name} is missing")
+        return self.path / name if name else self.path
+
+    def choose_cameras(self, available: list[str]) -> None:
+        require(available, f"{self.path} has no camera with any files")
+        chosen = []
+        for wanted in self.cameras:
+            matches = [wanted] if wanted in available else [name for name in available if name.endswith("." + wanted)]
+            require(len(matches) == 1, f"--cameras {wanted}: {self.name} has {', '.join(available)}")
+            chosen += matches
+        self.cameras = list(dict.fromkeys(chosen)) or available
+
+    def choose_actions(self, columns: list[str]) -> None:
+        """The user's columns, else `action`, else its parts, unless two of them say the same in different terms."""
+        self.columns = columns
+        for key in self.action_keys:
+            require(key in columns, f"--action_keys {key}: {self.name} has {', '.join(columns)}")
+        if self.action_keys:
+            return
+        parts = [name for name in columns if re.match(r"actions?($|[._/])", name, re.IGNORECASE)]
+        whole = [name for name in parts if name.lower() in ("action", "actions")]
+        arms = [re.findall("left|right", name) for name in parts if not re.search("gripper|hand|effector", name)]
+        if whole or (parts and len(arms) == len(set(map(tuple, arms)))):
+            self.action_keys = whole[:1] or parts
+        else:
+            candidates = ", ".join(parts or columns) or "none"
+            self.no_actions = f"it has no `action` column; choose with --action_keys from: {candidates}"
+
+    def refuse_to_hold(self, folder: Path, flag: str) -> None:
+        inside = self.path.is_dir() and folder.resolve().is_relative_to(self.path.resolve())
+        require(
+            not inside, f"{folder} is inside the dataset {self.path}, which is never written to: give another {flag}"
+        )
+
+
+def natural(name: str) -> list[Any]:
+    """A sort key under which 2 comes before 10."""
+    return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
+
+
+def stamp(path: str | Path) -> tuple[int, int, int]:
+    try:
+        status = os.stat(path)
+    except FileNotFoundError:  # a broken link: whoever opens it names it
+        return 0, 0, 0
+    return status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def walk(root: Path) -> Files:
+    """Every file under `root`, through links, without hidden ones such as .DS_Store and ._*."""
+    if not root.is_dir():
+        return {root.name: stamp(root)}
+    files, seen, folders = {}, set(), [(str(root), "")]
+    while folders:
+        folder, prefix = folders.pop()
+        if (real := os.path.realpath(folder)) in seen:
+            continue
+        seen.add(real)
+        try:
+            entries = list(os.scandir(folder))
+        except PermissionError as error:
+            if prefix == "lost+found/":
+                continue
+            raise InputError(f"cannot read {folder}: {error.strerror}") from error
+        for entry in entries:
+            if entry.name.startswith(".") or entry.name == "__MACOSX":
+                continue
+            if entry.is_dir():
+                folders.append((entry.path, f"{prefix}{entry.name}/"))
+            else:
+                files[prefix + entry.name] = stamp(entry.path)
+    return {name: files[name] for name in sorted(files)}
+
+
+def as_matrix(values: Any, what: str) -> np.ndarray:
+    """Rows of numbers of any type and shape → (rows, columns) float32."""
+    try:
+        with np.errstate(over="ignore"):
+            array = np.asarray(values, dtype=np.float32)
+        return array.reshape(len(array), -1)
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InputError(f"{what} is not a table of numbers with rows of one length") from error

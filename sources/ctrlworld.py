@@ -1,0 +1,91 @@
+"""Ctrl-World's folders, and its RoboCOIN fork's: annotation/{train,val}/ID.json, videos, and SVD's latents."""
+
+import posixpath
+import re
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from sources.base import Episode, Files, Source, as_matrix, natural
+from sources.frames import VIDEOS, video_frames
+from support.errors import InputError, require
+from support.files import load_pt, read_json
+
+ANNOTATION = re.compile(r"(?:^|/)annotation/(train|val)/[^/]+\.json$", re.IGNORECASE)
+
+
+class CtrlWorld(Source):
+    format = "ctrlworld"
+    suffixes = (".json", ".pt", *VIDEOS)
+
+    @staticmethod
+    def find(files: Files) -> set[str]:
+        matches = (ANNOTATION.search(name) for name in files if name[-5:].lower() == ".json")
+        return {match.string[: match.start()] for match in matches if match}
+
+    def open(self) -> None:
+        self.fps, problems = 5.0, []
+        for name in (name for name in self.files if ANNOTATION.match(name)):
+            try:
+                note = read_json(self.file(name))
+                views = note.get("videos") or note.get("latent_videos")
+                require(isinstance(views, list), f"{name} lists no videos")
+            except InputError as error:
+                problems.append(error)
+                continue
+            self.choose_cameras([str(view) for view in range(len(views or ()))])
+            self.columns = [key for key, rows in note.items() if isinstance(rows, list) and "videos" not in key]
+            self.action_keys = self.action_keys or [key for key in ("states", "actions") if key in note][:1]
+            self.choose_actions([key for key in self.columns if key != "texts"])
+            return
+        raise problems[0]
+
+    @cached_property
+    def names(self) -> list[str]:
+        return sorted((name for name in self.files if ANNOTATION.match(name)), key=natural)
+
+    def paths(self, note: dict[str, Any], key: str, field: str) -> list[str]:
+        try:
+            return [posixpath.normpath(note[key][int(view)][field].replace("\\", "/")) for view in self.cameras]
+        except (LookupError, TypeError, AttributeError) as error:
+            raise InputError(f"`{key}` has no {field} for each of the views {', '.join(self.cameras)}") from error
+
+    def episode(self, index: int) -> Episode:
+        name = self.names[index]
+        note = read_json(self.file(name))
+        keys = [key if key in note or key != "states" else "actions" for key in self.action_keys]
+        require(keys and all(key in note for key in keys), f"it has no {' and '.join(self.action_keys) or 'states'}")
+        columns = [as_matrix(note[key], key) for key in keys]
+        length = note.get("video_length", len(columns[0]))
+        for key, column in zip(keys, columns):
+            require(
+                str(len(column)) == str(length).removesuffix(".0"), f"{key} has {len(column)} rows for {length} frames"
+            )
+        poses = np.concatenate(columns, 1)
+        texts = note.get("texts") or [""]
+        text = str(texts[0] if isinstance(texts, list) else texts)
+
+        def frames(view: int) -> Any:
+            yield from video_frames(self.file(self.paths(note, "videos", "video_path")[view]))
+
+        def latents() -> np.ndarray:
+            files = self.paths(note, "latent_videos", "latent_video_path")
+            views = [load_pt(self.file(file)) for file in files]
+            shapes = {tuple(getattr(view, "shape", ())) for view in views}
+            require(len(shapes) == 1 and len(shapes.pop()) == 4, f"{files[0]} and its other views are not (T, C, h, w)")
+            return np.stack([view.detach().float().numpy() for view in views], 1)
+
+        # A row is the pose at its own frame, so the one that leads from frame t is row t + 1.
+        return Episode(
+            {camera: frames(view) for view, camera in enumerate(self.cameras)},
+            len(poses),
+            actions=poses[1:],
+            state=poses,
+            instruction=text,
+            task=text,
+            embodiment=str(note.get("embodiment_id", "")),
+            split=name.split("/")[1].lower(),
+            first_pose=poses[0],
+            latents=latents,
+        )

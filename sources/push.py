@@ -1,0 +1,87 @@
+"""world:push. A disc pushes a T-shaped block across a table, seen from above and by a camera that follows the disc.
+
+The state is the disc's x and y, then the block's x, y and angle. An action is the disc's velocity.
+"""
+
+import math
+
+import numpy as np
+from PIL import Image
+
+from sources.world import Canvas, Simulator, World, place
+
+ARENA, RADIUS, SPEED, LENGTH = 512, 32, 160, 81  # px, px, px a second, frames
+FOLLOW_SPAN = 384
+BAR, STEM = [(-90, -60), (90, -60), (90, 0), (-90, 0)], [(-30, 0), (30, 0), (30, 110), (-30, 110)]
+TABLE = [(0, 0), (ARENA, 0), (ARENA, ARENA), (0, ARENA)]
+TARGETS = {"left": (130, 256), "right": (382, 256), "top": (256, 130), "bottom": (256, 382)}
+
+
+class Push(World):
+    count = 600
+    views = ("top", "follow")
+
+    def simulator(self, state: np.ndarray) -> Simulator:
+        import pymunk
+
+        space = pymunk.Space()
+        space.damping = 0  # the block stops as soon as it is left alone, so the state needs no velocities
+        agent, block = pymunk.Body(10, math.inf), pymunk.Body(1, 5000)
+        agent.position, block.position, block.angle = tuple(state[:2].tolist()), tuple(state[2:4].tolist()), state[4]
+        space.add(agent, block, pymunk.Circle(agent, RADIUS), pymunk.Poly(block, BAR), pymunk.Poly(block, STEM))
+        outside = [(-50, -50), (ARENA + 50, -50), (ARENA + 50, ARENA + 50), (-50, ARENA + 50)]
+        space.add(*(pymunk.Segment(space.static_body, outside[i - 1], outside[i], 50) for i in range(4)))
+
+        def step(action: np.ndarray) -> np.ndarray:
+            # A force, not a set velocity, so that walls can stop the disc. pymunk moves bodies before it applies
+            # forces: the last, forceless substep finishes the move, and leaves everything at rest.
+            dt = 1 / (4 * self.fps)
+            force = tuple((np.clip(action, -1, 1) * SPEED * agent.mass / dt).tolist())
+            for substep in range(5):
+                agent.force = force if substep < 4 else (0, 0)
+                space.step(dt)
+            return np.array([*agent.position, *block.position, block.angle], dtype=np.float32)
+
+        return step
+
+    def play(self, rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray], str]:
+        side = str(rng.choice(list(TARGETS)))
+        block, agent = rng.uniform(130, ARENA - 130, 2), rng.uniform(RADIUS, ARENA - RADIUS, 2)
+        while not 150 < np.linalg.norm(agent - block) < 220:
+            agent = rng.uniform(RADIUS, ARENA - RADIUS, 2)
+        states = [np.array([*agent, *block, rng.uniform(-math.pi, math.pi)], dtype=np.float32)]
+        step, actions, wander, until = self.simulator(states[0]), [], None, 0
+        for t in range(LENGTH - 1):
+            if t == until:  # half of the time it wanders, so that the picture alone does not give the action away
+                wander, until = rng.uniform(-1, 1, 2) if rng.random() < 0.5 else None, t + int(rng.integers(3, 9))
+            action = self.heading(states[-1], np.array(TARGETS[side])) if wander is None else wander
+            actions.append(np.clip(action + rng.normal(0, 0.2, 2), -1, 1).astype(np.float32))
+            states.append(step(actions[-1]))
+        return states, actions, f"push the block to the {side}"
+
+    def heading(self, state: np.ndarray, target: np.ndarray) -> np.ndarray:
+        """Go round to the far side of the block, then through it."""
+        to_block, to_target = state[2:4] - state[:2], target - state[2:4]
+        behind = to_block @ to_target > 0.5 * math.hypot(*to_block) * math.hypot(*to_target)
+        way = to_block if behind else to_block - 130 * to_target / (math.hypot(*to_target) + 1e-6)
+        return way / (math.hypot(*way) + 1e-6)
+
+    def draw(self, state: np.ndarray, camera: str, side: int) -> Image.Image:
+        x, y, *block = state.tolist()
+        if camera == "top":
+            canvas = Canvas(side, side, (0, 0), ARENA, (228, 226, 218))
+        else:
+            canvas = Canvas(side, side, (x - FOLLOW_SPAN / 2, y - FOLLOW_SPAN / 2), FOLLOW_SPAN, (150, 146, 138))
+            canvas.polygon(TABLE, (228, 226, 218))
+        for part in (BAR, STEM):
+            canvas.polygon(place(part, *block), (222, 110, 60))
+        canvas.disc(x, y, RADIUS, (50, 100, 210))
+        return canvas.finish()
+
+    def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
+        """The block's pose alone, within PushT's tolerances of 20 px and 20 degrees."""
+        turn = abs(math.remainder(state[4] - goal[4], math.tau))
+        return math.dist(state[2:4], goal[2:4]) < 20 and turn < math.radians(20)
+
+    def is_task(self, start: np.ndarray, goal: np.ndarray) -> bool:
+        return not self.reached(start, goal)

@@ -1,0 +1,1 @@
+"""Plumbing that the trainers share and nobody copies."""

@@ -1,0 +1,82 @@
+"""Faster routes to the same numbers on a CPU. On any other device these are torch's own functions."""
+
+import ctypes
+import platform
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+# MKL, which torch uses for float32, runs at half of oneDNN's speed on AMD processors.
+CPUINFO = Path("/proc/cpuinfo")
+ONEDNN = CPUINFO.exists() and "AuthenticAMD" in CPUINFO.read_text() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+
+
+def keep_freed_memory() -> None:
+    """Stop glibc from handing each step's activations back to the kernel, to fault them in again on the next."""
+    if platform.libc_ver()[0] == "glibc":
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 64 << 20)
+
+
+def is_plain(x: Tensor) -> bool:
+    """Eager float32 on a CPU, with enough rows to repay a Python call."""
+    eager = not torch.compiler.is_compiling() and not torch.is_autocast_enabled("cpu")
+    return eager and x.is_cpu and x.dtype == torch.float32 and x.numel() >= 8192
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    weight = weight if weight.is_contiguous() or weight.T.is_contiguous() else weight.contiguous()
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+def _weight_grad(grad: Tensor, x: Tensor) -> Tensor:
+    # The left operand is copied to transpose it, so the narrower one goes there.
+    return _product(grad.T, x.T) if grad.shape[1] <= x.shape[1] else _product(x.T, grad.T).T
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        x = x.contiguous()
+        ctx.save_for_backward(x, weight)
+        return _product(x, weight, bias)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        rows = grad.reshape(-1, grad.shape[-1]).contiguous()
+        return (
+            _product(rows, weight.T).view_as(x) if needs[0] else None,
+            _weight_grad(rows, x.view(-1, x.shape[-1])) if needs[1] else None,
+            rows.sum(0) if needs[2] else None,
+        )
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _Linear.apply(x, weight, bias) if ONEDNN and is_plain(x) else F.linear(x, weight, bias)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """torch has no fused RMSNorm for CPUs, but LayerNorm's fused backward pass differs from it by one term."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rstd = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+        ctx.save_for_backward(x, weight, rstd)
+        return (x * rstd).mul_(weight)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, rstd), grad = ctx.saved_tensors, grad.contiguous()
+        dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
+            grad, x, weight.shape, torch.zeros_like(rstd), rstd.contiguous(), weight, None, [True, True, False]
+        )
+        return dx.add_((grad @ weight)[..., None] * rstd / len(weight)), dweight, None  # undo the centring
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return _RMSNorm.apply(x, weight, eps) if is_plain(x) else F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)

@@ -1,0 +1,186 @@
+"""This process's place among the ranks, and the few collectives that the trainers need."""
+
+import atexit
+import inspect
+import os
+import threading
+import time
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from support.errors import InputError, require
+
+T = TypeVar("T")
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+def rank() -> int:
+    return int(os.environ.get("RANK", 0))
+
+
+def size() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
+def cores() -> int:
+    """This rank's share of the node's cores."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def pick_device(name: str = "auto") -> torch.device:
+    """The device that `--device` means for this rank, made current."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    try:
+        device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"--device {name} is not a device: try cpu, cuda or mps") from error
+    if device.type == "cpu":
+        return torch.device("cpu")
+    require(accelerator and accelerator.type == device.type, f"--device {name} is not available here: try cpu")
+    require(device.index is None or size() == 1, f"--device {name} would put every rank on one device: drop the index")
+    index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+    count = torch.accelerator.device_count()
+    require(index < count, f"device {index} was asked for, but {count} are visible: lower NUM_GPUS")
+    if device.type == "mps":
+        return device
+    torch.accelerator.set_device_index(index)
+    return torch.device(device.type, index)
+
+
+def has_bf16(device: torch.device) -> bool:
+    """Whether bfloat16 matrix products are native, and so quick."""
+    if device.type == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    if device.type == "cpu":
+        return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return device.type != "mps"
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    return nullcontext() if precision == "fp32" else torch.autocast(device.type, DTYPES[precision])
+
+
+def follow_launcher() -> None:
+    """Exit when the launcher dies: ranks would otherwise outlive a SIGKILL to it."""
+    launcher = int(os.environ.get("FLATWORLD_LAUNCHER", os.getppid()))
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.2)
+        os._exit(1)
+
+    if "LOCAL_RANK" in os.environ:
+        threading.Thread(target=watch, daemon=True).start()
+
+
+def connect(device: torch.device) -> None:
+    if size() == 1:
+        return
+    timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 1800)))
+    options: dict[str, Any] = {} if device.type == "cpu" else {"device_id": device}
+    if stage := os.environ.get("FLATWORLD_STAGE"):  # run.sh keeps one store on one port for all of its stages
+        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
+        options |= {"store": dist.PrefixStore(stage, store), "rank": rank(), "world_size": size()}
+    dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **options)
+    atexit.register(lambda: device.type == "cpu" and dist.is_initialized() and dist.destroy_process_group())
+
+
+def disconnect() -> None:
+    if dist.is_initialized():
+        gather(None)  # nobody leaves while another rank still talks
+        dist.destroy_process_group()
+
+
+def ddp_options(device: torch.device) -> dict[str, Any]:
+    """Buffers already agree between ranks, so they are not broadcast.
+
+    DDP lays its buckets out anew after its first step, which changes the order of a sum over three or more ranks.
+    Looking for unused parameters stops that, and so keeps a CPU run's bits across a resume.
+    """
+    known = inspect.signature(torch.nn.parallel.DistributedDataParallel).parameters
+    buffers = "forward_sync_buffers" if "forward_sync_buffers" in known else "broadcast_buffers"  # its older name
+    if device.type == "cpu":
+        return {buffers: False, "find_unused_parameters": size() > 2}
+    return {buffers: False, "device_ids": [device.index], "gradient_as_bucket_view": True}
+
+
+def sync_if(ddp: Any, last: bool) -> AbstractContextManager[Any]:
+    """Gradients are reduced once a step, by its last micro-batch."""
+    return nullcontext() if last or size() == 1 else ddp.no_sync()
+
+
+def seed(device: torch.device, *key: int) -> None:
+    """Make torch's own draws (initial weights, dropout) a function of `key`."""
+    value = int(np.random.SeedSequence(key).generate_state(1)[0])
+    torch.default_generator.manual_seed(value)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(value)
+
+
+def mean(tensor: Tensor) -> Tensor:
+    """The mean over ranks, without a gradient."""
+    if not dist.is_initialized():
+        return tensor.detach()
+    tensor = tensor.detach() / size()
+    dist.all_reduce(tensor)
+    return tensor
+
+
+class _Sum(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(tensor)
+        return tensor
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Sum.apply(grad)
+
+
+@torch.compiler.disable
+def mean_with_grad(tensor: Tensor) -> Tensor:
+    """The mean over ranks. Under DDP's averaging, its gradient is the one that a single rank would get."""
+    return _Sum.apply(tensor) / size() if dist.is_initialized() else tensor
+
+
+def concat_with_grad(tensor: Tensor) -> Tensor:
+    """Every rank's rows, in rank order."""
+    if not dist.is_initialized():
+        return tensor
+    parts = [tensor * size() if other == rank() else torch.zeros_like(tensor) for other in range(size())]
+    return mean_with_grad(torch.cat(parts))
+
+
+def gather(value: T) -> list[T]:
+    """Every rank's Python value. It waits for the device, so keep it out of a training step."""
+    values = [value] * size() if dist.is_initialized() else [value]
+    if dist.is_initialized():
+        dist.all_gather_object(values, value)
+    return values
+
+
+def on_first(work: Callable[[], T]) -> T:
+    """Do `work` on rank 0. Every rank gets its result, or its refusal."""
+    result: Any = None
+    try:
+        result = work() if rank() == 0 else None
+    except InputError as error:
+        result = error
+    result = gather(result)[0]
+    if isinstance(result, InputError):
+        raise result
+    return result
+
+
+def share(items: Sequence[T]) -> Sequence[T]:
+    """This rank's part of some work."""
+    return items[rank() :: size()]

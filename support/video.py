@@ -1,0 +1,53 @@
+"""Pictures and videos of samples."""
+
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+from einops import rearrange
+from PIL import Image
+from torch import Tensor
+
+from support.files import atomic
+
+
+def to_uint8(frames: Tensor) -> np.ndarray:
+    """(..., 3, H, W), uint8 or in [0, 1] → (..., H, W, 3) uint8."""
+    if frames.is_floating_point():
+        frames = frames.detach().float().nan_to_num().clamp(0, 1).mul(255).round().byte()
+    return frames.movedim(-3, -1).cpu().numpy()
+
+
+def grid(tiles: np.ndarray) -> np.ndarray:
+    """(..., rows, columns, H, W, 3) → (..., rows × H, columns × W, 3)."""
+    return rearrange(tiles, "... r c h w k -> ... (r h) (c w) k")
+
+
+def side_by_side(views: np.ndarray) -> np.ndarray:
+    """(T, V, H, W, 3) → one picture a frame: a row of views, or 2 × 2 for four."""
+    return grid(rearrange(views, "t (r c) h w k -> t r c h w k", r=2 if views.shape[1] == 4 else 1))
+
+
+def enlarge(pixels: np.ndarray) -> np.ndarray:
+    """Small frames get whole multiples of their pixels, which players would otherwise blur."""
+    factor = max(1, 512 // max(pixels.shape[-3:-1]))
+    return pixels.repeat(factor, -3).repeat(factor, -2)
+
+
+def write_png(path: Path, picture: np.ndarray) -> None:
+    with atomic(path) as temporary:
+        Image.fromarray(enlarge(picture)).save(temporary, format="png")
+
+
+def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
+    """(T, H, W, 3) as H.264 that browsers play, which takes even sizes and yuv420p."""
+    import av
+
+    frames = enlarge(frames)
+    frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
+    with atomic(path) as temporary, av.open(str(temporary), "w", "mp4", options={"movflags": "faststart"}) as file:
+        stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options={"crf": "18"})
+        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        for frame in frames:
+            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        file.mux(stream.encode())

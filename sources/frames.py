@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image, ImageOps
 
 from sources.base import Frame, stamp
@@ -122,3 +123,15 @@ def fit(frame: Frame, height: int, width: int, how: str = "crop") -> np.ndarray:
     else:
         pixels = pixels[top : top + height, left : left + width]
     return pixels.transpose(2, 0, 1)
+
+
+def fit_all(frames: Any, height: int, width: int, how: str) -> torch.Tensor:
+    """A caller's frames, (..., 3, H, W) or (..., H, W, 3), uint8 or in [0, 1] → (..., 3, height, width) uint8."""
+    pixels = torch.as_tensor(frames if torch.is_tensor(frames) else np.array(frames)).detach().cpu()
+    require(pixels.ndim >= 3 and 3 in (pixels.shape[-1], pixels.shape[-3]), f"{tuple(pixels.shape)} is not RGB frames")
+    if pixels.dtype != torch.uint8:
+        require(pixels.min() >= 0 and pixels.max() <= 255, "frames must be uint8 or in [0, 1], and not normalised")
+        pixels = (pixels.float() * (255 if pixels.max() <= 1 else 1)).round().byte()
+    last = pixels.movedim(-3, -1) if pixels.shape[-3] == 3 else pixels
+    fitted = [fit(frame, height, width, how) for frame in last.reshape(-1, *last.shape[-3:]).numpy()]
+    return torch.from_numpy(np.stack(fitted)).view(*last.shape[:-3], 3, height, width)

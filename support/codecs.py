@@ -44,6 +44,7 @@ class Codec:
 
     identity = "the dataset's own latents"
     size, latent_shape = (192, 320), (4, 24, 40)
+    scale = 0.18215  # by which a VAE's latents were multiplied
     time_factor = 1  # frames in each latent after the first
     chunk = 16  # frames at once, to bound memory
     stored = True  # whether to train on the latents that come with the dataset
@@ -67,6 +68,10 @@ class Codec:
         """To [0, 1]."""
         return self.encode(latents)
 
+    def decode_after(self, current: Tensor, future: Tensor) -> Tensor:
+        """The frames that follow the current one. A video decoder has to see that one too."""
+        return self.decode(torch.cat([current, future], 1))[:, 1:]
+
     def check_stored(self, latents: np.ndarray | None) -> np.ndarray:
         if latents is None:
             raise InputError("it comes with no latents")
@@ -89,7 +94,7 @@ class Codec:
 class TokenizerCodec(Codec):
     """Each frame is a clip of its own, so that a latent means the same in a cache, a sparse window and a rollout."""
 
-    stored, decodes, chunk = False, True, 64
+    stored, decodes, chunk, scale = False, True, 64, 1.0
 
     def __init__(self, tokenizer: Tokenizer, device: torch.device) -> None:
         self.model, self.device, config = tokenizer.to(device).eval().requires_grad_(False), device, tokenizer.config
@@ -109,6 +114,9 @@ class TokenizerCodec(Codec):
     def decode(self, latents: Tensor) -> Tensor:
         frames = self.model.decode(rearrange(latents, "b t c h w -> (b t) 1 (h w) c").clamp(-1, 1))
         return frames[:, 0].unflatten(0, latents.shape[:2])
+
+    def decode_after(self, current: Tensor, future: Tensor) -> Tensor:
+        return self.decode(future)
 
 
 class VaeCodec(Codec):
@@ -130,7 +138,7 @@ class VaeCodec(Codec):
         )
         self.is_wan, config = self.kind == "AutoencoderKLWan", model.config
         if self.is_wan:
-            self.time_factor, self.chunk = 4, 8
+            self.time_factor, self.chunk, self.scale = 4, 8, 1.0
             shrink = 2 ** (len(config.dim_mult) - 1) * (config.get("patch_size") or 1)
             channels = config.z_dim
             self.mean, self.std = (
@@ -139,6 +147,7 @@ class VaeCodec(Codec):
         else:
             shrink, channels = 2 ** (len(config.block_out_channels) - 1), config.latent_channels
             self.mean, self.std = config.get("shift_factor") or 0.0, 1 / config.scaling_factor
+            self.scale = config.scaling_factor
         require(
             size[0] % shrink == size[1] % shrink == 0, f"--height and --width must be multiples of {shrink} for {name}"
         )

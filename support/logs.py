@@ -18,10 +18,15 @@ log_file: Path | None = None  # set by the run that owns this process
 unwritable: set[Path] = set()
 
 
+def on_terminal() -> bool:
+    return sys.stderr.isatty() or "FLATWORLD_TERMINAL" in os.environ
+
+
 def say(message: str) -> None:
     """Print once, whatever the number of ranks."""
     if ranks.rank() == 0:
-        tqdm.write(message.encode(errors="backslashreplace").decode())
+        # On a terminal the bar makes way. In a file, that would draw it again after every line.
+        (tqdm.write if on_terminal() else print)(message.encode(errors="backslashreplace").decode())
         sys.stdout.flush()
         if log_file:
             append(log_file, message)
@@ -42,9 +47,8 @@ def append(path: Path, line: str) -> None:
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
-    terminal = sys.stderr.isatty() or "FLATWORLD_TERMINAL" in os.environ
-    interval = 0.2 if terminal else 30
-    return tqdm(items, disable=ranks.rank() > 0, mininterval=interval, maxinterval=60, leave=False, **options)
+    pace = {"mininterval": 0.2} if on_terminal() else {"mininterval": 30, "maxinterval": 60, "delay": 30}
+    return tqdm(items, disable=ranks.rank() > 0, leave=False, **pace, **options)
 
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:

@@ -157,6 +157,10 @@ class Run:
         for name in sorted(self.args.network & set(saved["args"])):
             theirs, ours = saved["args"][name], getattr(self.args, name)
             require(theirs == ours, f"{self.args.init} does not fit: --{name} is {theirs} there and {ours} here")
+        for name, ours in self.identity.items():
+            theirs = saved["identity"].get(name, ours)
+            fits = theirs == ours or name.startswith("dataset")
+            require(fits, f"{self.args.init} does not fit: the {name} is {theirs} there and {ours} here")
         return saved["model"]
 
     def begin_files(self) -> None:

@@ -1,5 +1,6 @@
 """What more than one script needs: layers and the video tokenizer. Fused cross-entropy and the Lorentz geometry too."""
 
+import importlib.util
 import math
 import re
 from argparse import Namespace
@@ -315,3 +316,127 @@ def to_mmbench2(model: Tokenizer) -> dict[str, Any]:
         weights[re.sub(r"(norm\d)\.weight", r"\1.scale", name)] = tensor.cpu()
     args = {name: value for name, value in vars(model.config).items() if name not in ("arch", "height", "width")}
     return {"model": weights, "args": args | {"H": model.config.height, "W": model.config.width, "C": 3}}
+
+
+# ---------------------------------------------------------------------------------------------- fused cross-entropy
+
+IGNORE = -100
+
+
+class _FusedCrossEntropy(torch.autograd.Function):
+    """The loss is a scalar, so each chunk's gradients can be made at once, and its logits dropped."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden: Tensor, weight: Tensor, targets: Tensor, rows: int, with_grad: bool) -> Tensor:
+        total, matrix = hidden.new_zeros((), dtype=torch.float32), weight.to(hidden.dtype)
+        # Gradients are kept in float32 and for a sum: fp16 neither underflows here nor meets the loss scale.
+        grads = [torch.zeros_like(x, dtype=torch.float32) for x in (hidden, weight)] if with_grad else []
+        for start in range(0, len(hidden), rows):
+            x, target = hidden[start : start + rows], targets[start : start + rows, None]
+            counted, target = target != IGNORE, target.clamp_min(0)
+            log_p = cpu.linear(x, matrix).log_softmax(-1, dtype=torch.float32)
+            total -= (log_p.gather(1, target) * counted).sum()
+            if with_grad:
+                slope = log_p.exp_().scatter_add_(1, target, -counted.float()).to(x.dtype)  # softmax − one-hot
+                grads[0][start : start + rows] = cpu.linear(slope, matrix.T) * counted
+                grads[1] += cpu.linear((x * counted).T, slope.T).T
+        ctx.save_for_backward(*grads)
+        ctx.dtypes = hidden.dtype, weight.dtype
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return *((grad * upstream).to(dtype) for grad, dtype in zip(ctx.saved_tensors, ctx.dtypes)), None, None, None
+
+
+@torch.compiler.disable
+def fused_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int = 0) -> Tensor:
+    """The *sum* over targets that are not IGNORE, for logits `hidden @ weight.T`, of which it holds `chunk` rows."""
+    device, hidden, targets = hidden.device.type, hidden.flatten(0, -2), targets.flatten()
+    if torch.is_autocast_enabled(device):
+        hidden = hidden.to(torch.get_autocast_dtype(device))
+    # Liger keeps its gradients in the input's type, where fp16 would overflow under the loss scale.
+    if hidden.is_cuda and hidden.dtype != torch.float16 and importlib.util.find_spec("liger_kernel"):
+        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+        return LigerFusedLinearCrossEntropyLoss(ignore_index=IGNORE, reduction="sum")(
+            weight.to(hidden.dtype), hidden, targets
+        )
+    rows = chunk or max(128, (1 << 22 if hidden.is_cpu else 1 << 26) // len(weight))
+    with torch.autocast(device, enabled=False):
+        return _FusedCrossEntropy.apply(hidden, weight, targets, rows, torch.is_grad_enabled())
+
+
+# -------------------------------------------------------------------------------------------------- Lorentz geometry
+# A point is kept as its tangent vector u at the origin; `exp_map` puts it on the hyperboloid ⟨x, x⟩ = −1/c. Distances
+# come from the tangent vectors, because acosh(−c⟨x, y⟩) cancels: at norm 5 in float32 it can give d(x, x) = 0.03.
+# There is no matrix product here, so autocast leaves all of it in float32.
+
+
+def wide(x: Tensor) -> Tensor:
+    return x if x.dtype == torch.float64 else x.float()
+
+
+def safe_norm(x: Tensor) -> Tensor:
+    """(..., 1), with a finite gradient at zero."""
+    return (wide(x).square().sum(-1, keepdim=True) + 1e-20).sqrt()
+
+
+def cap_norm(u: Tensor, largest: float) -> Tensor:
+    return wide(u) * (largest / safe_norm(u).clamp_min(largest))
+
+
+def exp_map(u: Tensor, c: Tensor) -> Tensor:
+    """(..., D) → (..., 1 + D), with the time coordinate first."""
+    reach = c.sqrt() * safe_norm(u)
+    return project(wide(u) * (reach.sinh() / reach), c)
+
+
+def project(space: Tensor, c: Tensor) -> Tensor:
+    """The point of the hyperboloid that has these space coordinates."""
+    return torch.cat([(1 / c + space.square().sum(-1, keepdim=True)).sqrt(), space], -1)
+
+
+def minkowski(x: Tensor, y: Tensor) -> Tensor:
+    return (x[..., 1:] * y[..., 1:]).sum(-1) - x[..., 0] * y[..., 0]
+
+
+def to_poincare(x: Tensor, c: Tensor) -> Tensor:
+    """From the hyperboloid to the unit ball."""
+    return x[..., 1:] / (x[..., :1] + c.rsqrt())
+
+
+def lorentz_distance(u: Tensor, v: Tensor, c: Tensor) -> Tensor:
+    """Between exp_map(u) and exp_map(v). With norms a and b, scaled by √c, and directions p and q:
+
+    sinh²(√c d / 2) = sinh²((a − b) / 2) + sinh a · sinh b · |p − q|² / 4
+    """
+    u, v = wide(u), wide(v)
+    norm_u, norm_v = safe_norm(u), safe_norm(v)
+    a, b = c.sqrt() * norm_u[..., 0], c.sqrt() * norm_v[..., 0]
+    apart = (u / norm_u - v / norm_v).square().sum(-1)
+    # The origin has no direction. There the flat term takes over, which has the right slope.
+    near_origin = torch.minimum(a, b) < 1e-6
+    curved = ((a - b) / 2).sinh().square() + a.sinh() * b.sinh() * apart / 4
+    flat = (c.sqrt() * safe_norm(u - v)[..., 0] / 2).sinh().square()
+    return 2 * (torch.where(near_origin, flat, curved) + 1e-20).sqrt().asinh() / c.sqrt()
+
+
+def pairwise_lorentz_distance(u: Tensor, v: Tensor, c: Tensor) -> Tensor:
+    """(N, D), (M, D) → (N, M)."""
+    return lorentz_distance(u[:, None], v[None], c)
+
+
+def cone_violations(
+    parent: Tensor, child: Tensor, apertures: tuple[float, float] = (0.1, 1.1), margin: float = 0.02
+) -> tuple[Tensor, Tensor, Tensor]:
+    """For points in the Poincaré ball: how far the child is outside its parent's cone in angle, and short in radius.
+
+    The cone narrows from the larger aperture at the origin to the smaller at the rim. It is returned third.
+    """
+    r_parent, r_child = safe_norm(parent), safe_norm(child)
+    p, q = parent / r_parent, child / r_child
+    angle = 2 * torch.atan2(safe_norm(p - q), safe_norm(p + q))  # acos has an infinite slope at 0 and π
+    aperture = apertures[0] + (apertures[1] - apertures[0]) * (1 - r_parent)
+    outside = F.relu(angle - aperture) * (torch.minimum(r_parent, r_child) > 1e-6)
+    return outside[..., 0], F.relu(r_parent + margin - r_child)[..., 0], aperture[..., 0]

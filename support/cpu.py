@@ -9,6 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from support import ranks
+
 # MKL, which torch uses for float32, runs at half of oneDNN's speed on AMD processors.
 CPUINFO = Path("/proc/cpuinfo")
 ONEDNN = CPUINFO.exists() and "AuthenticAMD" in CPUINFO.read_text() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
@@ -80,3 +82,46 @@ class _RMSNorm(torch.autograd.Function):
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(x, weight, eps) if is_plain(x) else F.rms_norm(x, weight.shape, weight.to(x.dtype), eps)
+
+
+class _GroupedLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weights: Tensor, counts: list[int]) -> Tensor:
+        ctx.save_for_backward(x, weights)
+        ctx.counts = counts
+        return torch.cat([_product(rows, weight) for rows, weight in zip(x.split(counts), weights) if len(rows)])
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weights = ctx.saved_tensors
+        groups = list(zip(grad.contiguous().split(ctx.counts), x.split(ctx.counts), weights))
+        dx = torch.cat([_product(g, weight.T) for g, _, weight in groups if len(g)])
+        return (
+            dx,
+            torch.stack([_weight_grad(g, rows) if len(g) else torch.zeros_like(w) for g, rows, w in groups]),
+            None,
+        )
+
+
+def group_multiple(x: Tensor) -> int:
+    """What to pad groups to. oneDNN compiles a kernel for every new shape, so it has to see few."""
+    return 32 if ONEDNN and is_plain(x) else 1
+
+
+def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """The first counts[0] rows of x through weights[0] (out, in), the next through weights[1], and so on."""
+    if ONEDNN and is_plain(x):
+        return _GroupedLinear.apply(x, weights, counts.tolist())
+    if torch.is_autocast_enabled(x.device.type):  # which grouped_mm ignores
+        x = x.to(torch.get_autocast_dtype(x.device.type))
+    weights = weights.to(x.dtype)
+    if x.is_cpu or (x.is_cuda and x.dtype == torch.bfloat16 and ranks.has_bf16(x.device)):
+        grouped_mm = F.grouped_mm if x.dtype == torch.bfloat16 else torch.compiler.disable(F.grouped_mm)
+        return grouped_mm(x, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
+    return _one_by_one(x, weights, counts)
+
+
+@torch.compiler.disable
+def _one_by_one(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
+    """Where there is no grouped kernel. Reading the counts waits for the device, as grouped_mm's own fallback does."""
+    return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.split(counts.tolist()), weights)])

@@ -42,7 +42,8 @@ class Run:
         self.saved = checkpoints.read(file) if file else {}
         self.step: int = self.saved.get("step", 0)
         self.identity: dict[str, str] = {}
-        self.state = {"id": uuid.uuid4().hex[:12], "evaluated": -1, "eval": {}, "best": None, "train_seconds": 0.0}
+        self.state = {"id": uuid.uuid4().hex[:12], "evaluated": -1, "eval": {}, "best": None}
+        self.state |= {"train_seconds": 0.0, "units": 0}
         self.state |= self.saved.get("run", {})
         self.evaluated = -1 if args.eval_only else self.state["evaluated"]
         self.saved_at = self.step if file and Path(file).name == "latest.pt" == self.own(file) else -1
@@ -237,6 +238,7 @@ class Run:
         now = time.perf_counter()
         self.window += (1, now - self.tick, waited)
         self.state["train_seconds"] += now - self.tick
+        self.state["units"] += self.per_step
         self.tick = now
         self.bar.set_postfix(loss=f"{stats['loss']:.4g}", refresh=False)
         self.bar.update()

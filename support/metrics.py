@@ -45,6 +45,13 @@ def psnr(mse: float) -> float:
     return -10 * math.log10(max(mse, 1e-10))
 
 
+def wilson(share: float, trials: int) -> tuple[float, float]:
+    """The 95% interval of a success rate."""
+    k = 1.96**2 / trials
+    half = math.sqrt(k * share * (1 - share) + k**2 / 4)
+    return (share + k / 2 - half) / (1 + k), (share + k / 2 + half) / (1 + k)
+
+
 def squared_error(a: Tensor, b: Tensor) -> Tensor:
     """One mean a frame."""
     return (a.float() - b.float()).square().mean((-3, -2, -1))

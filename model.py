@@ -257,9 +257,9 @@ class Tokenizer(nn.Module):
         size = self.config.patch
         return rearrange(patches, "b t (h w) (c i j) -> b t c (h i) (w j)", c=3, i=size, h=self.config.height // size)
 
-    def forward(self, patches: Tensor, masked: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def forward(self, patches: Tensor, masked: Tensor | None = None, noise: Any = 0) -> tuple[Tensor, Tensor]:
         latents = self.encoder(patches, masked)
-        return self.decoder(latents), latents
+        return self.decoder(latents + noise), latents
 
     def in_chunks(self, function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
         """Time is cut into clips of the trained length, which bounds memory and keeps the result causal."""

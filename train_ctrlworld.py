@@ -218,7 +218,9 @@ class DiT(Denoiser):
         require(self.patch in sides, f"--latent_patch {self.patch} does not divide latents of {h} × {w}")
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
-        self.patch_embed = Linear(2 * channels * self.patch**2, width)
+        self.patch_embed = Linear(channels * self.patch**2, width)
+        # Each token starts from the current frame in and around its cell, which is where things will move in from.
+        self.current_embed = nn.Conv2d(channels, width, 3 * self.patch, self.patch, self.patch)
         self.place_embed = nn.Parameter(0.5 * torch.randn(h * w // self.patch**2, width))
         self.view_embed = nn.Parameter(0.5 * torch.randn(shape["views"], 1, width))
         self.frame_embed = learned(args.num_history + args.num_frames - 1, width)
@@ -239,10 +241,11 @@ class DiT(Denoiser):
         cond = (cond + self.context(batch)) * batch["keep"][:, None, None] + level + self.frame_embed[:frames]
         cond = F.silu(self.cond_mlp(F.silu(cond)) + cond)
 
-        x = torch.cat([torch.cat([history, x], 1), current.expand(-1, frames, -1, -1, -1, -1)], 3)
+        x = torch.cat([history, x], 1)
+        around = rearrange(self.current_embed(current.flatten(0, 2)), "(b v) d h w -> b 1 v (h w) d", b=len(x))
         sizes = {"i": self.patch, "j": self.patch, "v": x.shape[2], "h": x.shape[4] // self.patch}
         x = self.patch_embed(rearrange(x, "b t v c (h i) (w j) -> b t v (h w) (c i j)", **sizes))
-        x = (x + (self.place_embed + self.view_embed)).flatten(2, 3)
+        x = (x + (2 * around + self.place_embed + self.view_embed)).flatten(2, 3)
         for block in self.blocks:
             x = run_layer(block, self.recompute, x, cond)
         x = self.head(modulate(x[:, past:], *self.final_adaln(cond[:, past:, None]).chunk(2, -1)))
@@ -453,14 +456,16 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
 def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -> Tensor:
     """The latents that follow `past`, one for each further row of actions. Later chunks see the model's own frames."""
     timeline, total = model.standardise(past, batch["views"]), batch["actions"].shape[1]
-    generators = [torch.Generator().manual_seed(seed) for seed in batch["seed"].tolist()]
+    size, seeds = (args.num_frames, *timeline.shape[2:]), batch["seed"].tolist()
     while (now := timeline.shape[1] - 1) < total - 1:
         context = [now - args.history_gap * back for back in range(args.num_history, -1, -1)]
         # dit is causal, so it can stop short. svd always makes a whole chunk, and holds the last pose.
         count = args.num_frames - 1 if model.redraws_current else min(args.num_frames - 1, total - 1 - now)
         rows = context + [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
-        size = (count + model.redraws_current, *timeline.shape[2:])
-        noise = torch.stack([torch.randn(size, generator=generator) for generator in generators]).to(past.device)
+        draws = [
+            np.random.default_rng(seed + now - past.shape[1] + 1).standard_normal(size, np.float32) for seed in seeds
+        ]
+        noise = torch.from_numpy(np.stack(draws)[:, : count + model.redraws_current]).to(past.device)
         chunk = sample_chunk(model, timeline[:, context], noise, batch | {"actions": batch["actions"][:, rows]}, args)
         timeline = torch.cat([timeline, chunk], 1)
     return timeline[:, past.shape[1] : total] * model.std + model.mean
@@ -535,11 +540,15 @@ class WorldModel:
         latents = self._codec.encode(pixels.flatten(0, 1)[:, None]).unflatten(0, (count, views))[:, :, 0]
         latents = F.pad(latents, (0, 0, 0, 0, 0, 0, 0, self._shape["views"] - views))
         self._past = repeat(latents, "b ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
-        self._past_actions = None if pose is None else self._scaled(np.asarray(pose, np.float32)[:, None, None])
-        self._rng = np.random.default_rng(seed)
+        self._rows: Tensor | None = None  # the actions of the past frames, and of an unfinished chunk
+        if pose is not None:
+            require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
+            self._rows = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, self._past.shape[1], 1, 1)))
         shared = {"views": np.arange(self._shape["views"]) < views, "skip": 1, "embodiment": self._embodiment["id"]}
         vectors = self._text(texts) if self._text else map(text.hashed_words, texts)
-        self._batch = data.to_device(data.collate([shared | {"text": vector} for vector in vectors]), self.device)
+        seeds = np.random.default_rng(seed).integers(2**31, size=count)
+        samples = [shared | {"text": vector, "seed": own} for vector, own in zip(vectors, seeds)]
+        self._batch = data.to_device(data.collate(samples), self.device)
 
     def step(self, actions: Any) -> Tensor:
         """The frames that these actions lead to: one for each `actions_per_latent` of them (Wan's VAE gives four)."""
@@ -551,13 +560,17 @@ class WorldModel:
             fits and np.isfinite(raw).all(), f"step takes finite actions ({count}, n × {per}, {width}), not {raw.shape}"
         )
         new = self._scaled(raw.reshape(count, -1, per, width))
-        old = new[:, :1] if self._past_actions is None else self._past_actions
-        rows = torch.cat([old.expand(-1, length, -1, -1), new], 1)
-        seeds = torch.from_numpy(self._rng.integers(2**31, size=count))
+        known = self._rows if self._rows is not None else new[:, :1].expand(-1, length, -1, -1)
+        rows = torch.cat([known, new], 1)
         with ranks.autocast(self.device, "fp32" if self.device.type in ("cpu", "mps") else self.args.precision):
-            future = imagine(self._model, self._past, self._batch | {"actions": rows, "seed": seeds}, self.args)
-        frames = decode_views(self._codec, *(x[:, :, : len(self.cameras)] for x in (self._past[:, -1:], future)))
-        self._past, self._past_actions = torch.cat([self._past, future], 1)[:, -length:], rows[:, -length:]
+            future = imagine(self._model, self._past, self._batch | {"actions": rows}, self.args)
+        timeline = torch.cat([self._past, future], 1)
+        shown = timeline[:, -1 - new.shape[1] :, : len(self.cameras)]
+        frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
+        # dit makes an unfinished chunk again next time, so that many short steps give the frames of one long one.
+        done = future.shape[1] - (0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1))
+        self._past, self._rows = timeline[:, done : done + length], rows[:, done:]
+        self._batch["seed"] += done
         return frames.mul(255).round().byte()
 
 
@@ -730,12 +743,15 @@ def main() -> int:
     optimizer = MuonAdamW(model, args, not_hidden=("embed", "head", "adaln", "conv_in", "conv_out"))
     guard = Guard(model, optimizer, args)
     judge = Judge(model, run, val, reader, codec)
+    held_out = [
+        [w.dataset, w.fact("item"), w.first * codec.time_factor, embodiment_of(w)] for w in judge.val.episodes()
+    ]
     run.start(
         model,
         guard,
         best="psnr" if codec.decodes else "-latent_mse",
         unit=("windows", 1),
-        extra={"shape": shape, "embodiments": embodiments, "codec": codec.description()},
+        extra={"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": held_out},
         data_shaped=("action_embed", "action_encoder.action_encode.0", "embodiment_embed", "view_embed", "text_embed"),
         convert=published_weights,
     )

@@ -79,6 +79,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("mae_p_min", 0.0, "each frame masks a share of its patches, drawn between this", high=1)
     flag("mae_p_max", Preset(0.0, 0.5, 0.9), "and this", high=1)
     flag("unmasked_weight", Preset(1.0, 1.0, 0.0), "weight of a visible patch in the loss; a masked one has 1")
+    flag(
+        "latent_noise", Preset(0.3, 0.3, 0.0), "the decoder sees noise of σ ~ U(0, this), and learns to forgive errors"
+    )
     flag("lpips_weight", Preset(0.0, 0.2, 0.2), "weight of the perceptual term")
     flag("lpips_frac", 0.5, "share of a clip's frames that it sees", low=1e-3, high=1)
     flag("lpips_net", "alex", "its backbone", choices=metrics.BACKBONES)
@@ -160,10 +163,12 @@ def read_clip(args: Args, domains: list[str], window: data.Window, rng: np.rando
     """One camera's clip, with everything that is random about its loss."""
     frames = window.cache.frames(window.episode)
     rates = rng.uniform(args.mae_p_min, args.mae_p_max, (args.seq_len, 1))
+    sigmas = rng.uniform(0, args.latent_noise, (args.seq_len, 1, 1))
     return {
         "clip": frames[window.start : window.start + args.seq_len, rng.integers(frames.shape[1])],  # (T, 3, H, W) uint8
         "masked": rng.random((args.seq_len, args.height * args.width // args.patch**2)) < rates,  # (T, P)
         "judged": rng.permutation(args.seq_len)[: math.ceil(args.lpips_frac * args.seq_len)],  # frames that LPIPS sees
+        "noise": np.float32(sigmas * rng.standard_normal((args.seq_len, args.n_latents, args.d_bottleneck))),
         "domain": domains.index(domain_of(window)),
     }
 
@@ -198,7 +203,7 @@ def reconstruction_loss(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
     """The raw loss terms, and statistics for the log."""
     target = model.patchify(batch["clip"])  # (B, T, P, 3 × patch²)
-    predicted, latents = net(target, batch["masked"])
+    predicted, latents = net(target, batch["masked"], batch["noise"])
     predicted, latents = predicted.float(), latents.detach().float()
     errors = F.mse_loss(predicted, target, reduction="none").mean(-1)
     terms = {"mse": (errors * weights).mean()}

@@ -332,7 +332,12 @@ class Run:
     def summarize(self, status: str, **facts: Any) -> None:
         self.bar.close()
         summary = {"status": status, "step": self.step, "train_seconds": round(self.state["train_seconds"], 1)}
-        summary |= {"eval": self.state["eval"], "parameters": self.parameters, **facts}
+        summary |= {
+            "eval": self.state["eval"],
+            "kind": type(self.model).__name__,
+            "parameters": self.parameters,
+            **facts,
+        }
         summary |= {"peak_memory_gb": round(hardware.peak_memory_gb(self.device), 2), **self.environment}
         if ranks.rank() == 0:
             try:

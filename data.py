@@ -53,6 +53,11 @@ def open_sources(args: Namespace, paths: Sequence[str], actions: bool = False, s
     return sources
 
 
+def stride_of(source: Source, args: Namespace) -> int:
+    """By default about 5 frames a second, as in Ctrl-World."""
+    return args.frame_stride or max(1, round(source.fps / 5))
+
+
 def usable_length(episode: Episode, counts: dict[str, int]) -> int:
     """A few frames too many or too few at the end are trimmed. More than that means that they do not line up."""
     expected = max(counts.values()) if episode.estimated else episode.length
@@ -114,7 +119,7 @@ class EpisodeCache(Store):
         only: list[int] | None = None,
     ) -> None:
         self.source, self.args, self.size, self.codec, self.only = source, args, size, codec, only
-        self.stride: int = args.frame_stride or max(1, round(source.fps / 5))
+        self.stride = stride_of(source, args)
         self.time_factor = codec.time_factor if codec else 1  # kept frames in one row of the cache
         self.widths: dict[str, Any] = {}
         key = {"kind": "latents" if codec else "frames", "source": source.fingerprint, "size": size, "fit": args.fit}

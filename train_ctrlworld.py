@@ -679,13 +679,15 @@ class Judge:
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
+NOT_HIDDEN = ("embed", "head", "adaln", "conv_in", "conv_out")  # these get AdamW, not Muon
+
 
 def open_frozen(args: Args, run: Run) -> tuple[codecs.Codec, text.TextEncoder | None]:
     if run.saved and args.eval_only and args.vae == run.saved["args"]["vae"]:
         codec = codecs.codec_from(run.saved["codec"], run.device)
     else:
         codec = codecs.load_codec(args.vae, (args.height, args.width), run.device) if args.vae else codecs.Codec()
-    sized = {"height", "width"} & args.given and "config" not in args.given and not args.eval_only and codec.decodes
+    sized = {"height", "width"} & args.typed and "config" not in args.typed and codec.decodes
     require(
         not sized or codec.size == (args.height, args.width), f"--height and --width must be the codec's {codec.size}"
     )
@@ -740,7 +742,7 @@ def main() -> int:
         model.mean[:, 0, 0], model.std[:, 0, 0] = map(
             torch.tensor, (latents.mean((0, 2, 3)), latents.std((0, 2, 3)) + 1e-4)
         )
-    optimizer = MuonAdamW(model, args, not_hidden=("embed", "head", "adaln", "conv_in", "conv_out"))
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = Guard(model, optimizer, args)
     judge = Judge(model, run, val, reader, codec)
     held_out = [

@@ -18,6 +18,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from PIL import ImageOps
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -46,7 +47,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         __file__,
         __doc__,
         data=["world:tworoom"],
-        max_steps=Preset(1000, 30_000, 100_000),
+        max_steps=Preset(800, 30_000, 100_000),
         batch_size=Preset(64, 128, max(1, 128 // ranks.size())),
         optimizer=Preset("muon", "muon", "adamw"),
         lr=Preset(3e-3, 5e-4, 5e-5),
@@ -119,12 +120,15 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("cost_margin", 0.0, "the progress that each step is asked for")
     flag("trm", "none", "how the reachability metric enters the cost", choices=["none", "replace", "add", "hybrid"])
     flag("trm_input", "tangent", "what it reads", choices=["euclidean", "tangent", "lorentz"])
-    flag("trm_weight", 0.5, "its weight beside the cost")
+    flag("trm_weight", 0.5, "its weight beside the cost; by default 4 for hybrid")
+    flag("trm_expectile", 0.05, "0.5 fits the mean time between two frames, and less the shorter ones", high=1)
     flag("trm_steps", Preset(1000, 5000, 10_000), "steps to fit it, before each evaluation", low=1)
     args = parser.parse(argv)
 
     if args.geometry == "lewm":
         args.prefer(contrastive_weight=0.0, rollout_weight=0.0, cost_min=0.0, cost_mean=0.0, cost_progress=0.0)
+    if "trm" in args.typed and "trm_weight" not in args.typed:
+        args.trm_weight = 4.0 if args.trm == "hybrid" else 0.5  # between z-scores, the cost would outvote a detour
     if args.smoke:
         args.prefer(
             eval_episodes=2, cem_samples=4, cem_elites=2, cem_iterations=1, trm_steps=2, hard_budget=args.budget
@@ -505,7 +509,8 @@ def fit_trm(model: JEPA, train: data.Windows) -> None:
             first = (lengths.cumsum() - lengths)[chosen] + rng.integers(lengths[chosen] - gaps)
             a, b = torch.from_numpy(rng.permuted(np.stack([first, first + gaps]), axis=0)).to(features.device)
             target = torch.from_numpy(np.float32(gaps / lengths.max())).to(features.device)
-            F.mse_loss(model.reachability(features[a], features[b]), target).backward()
+            excess = model.reachability(features[a], features[b]) - target
+            (torch.where(excess > 0, 1 - args.trm_expectile, args.trm_expectile) * excess.square()).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
     for parameter in model.trm.requires_grad_(False).parameters():
@@ -658,22 +663,19 @@ def evaluate(model: JEPA, run: Run, train: data.Windows, val: data.Windows) -> d
 
 @torch.no_grad()
 def plan_video(model: JEPA, val: data.Windows, world: World, args: Args) -> np.ndarray:
-    """Four plans as they are carried out, each to the left of its goal. With --trm, two are behind the wall."""
+    """Four plans as they are carried out, each beside its goal, which is framed in green."""
     hard = goal_pairs(val, world, args, True)[: 2 * (args.trm != "none")]
     pairs = np.array([*goal_pairs(val, world, args, False)[: 4 - len(hard)], *hard])
     paths = act(model, world, pairs, args.hard_budget if len(hard) else args.budget, args.trm, 0)
+
+    def framed(state: np.ndarray, colour: tuple[int, int, int]) -> np.ndarray:
+        return np.asarray(ImageOps.expand(world.draw(state, world.cameras[0], 128), 4, colour))
+
+    def tile(path: list[np.ndarray], goal: np.ndarray, t: int) -> np.ndarray:
+        return np.hstack([framed(path[min(t, len(path) - 1)], (128, 128, 128)), framed(goal, (40, 170, 90))])
+
     times = range(max(map(len, paths)) + 10)
-    tiles = [
-        [
-            [world.render(s, 128, 128)[0] for s in (path[min(t, len(path) - 1)], goal)]
-            for path, (_, goal) in zip(paths, pairs)
-        ]
-        for t in times
-    ]
-    framed = np.pad(
-        video.to_uint8(torch.tensor(np.array(tiles))), [(0, 0)] * 3 + [(2, 2), (2, 2), (0, 0)], constant_values=128
-    )
-    return video.side_by_side(np.concatenate(np.moveaxis(framed, 2, 0), -2))
+    return video.side_by_side(np.array([[tile(*both, t) for both in zip(paths, pairs[:, 1])] for t in times]))
 
 
 @torch.no_grad()
@@ -709,6 +711,8 @@ def disc_picture(model: JEPA, val: data.Windows) -> np.ndarray:
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
+NOT_HIDDEN = ("embed", "adaln", "encoder.0.")  # these get AdamW, not Muon
+
 
 def main() -> int:
     args = parse_args()
@@ -730,7 +734,7 @@ def main() -> int:
     batches = data.Batches(lambda rng: read_window(train.span, train.draw(rng), rng), args, device, run.step)
 
     model, resumed = JEPA(args, math.prod(blocks.pop())).to(device), bool(run.saved)
-    optimizer = MuonAdamW(model, args, not_hidden=("embed", "adaln", "encoder.0."))
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = Guard(model, optimizer, args)
     world = sources[0] if isinstance(sources[0], World) and args.eval_episodes else None
     best = "success" if world else "action_accuracy"

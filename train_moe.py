@@ -616,6 +616,8 @@ def rollout_video(model: PhysicsLM, encoding: Encoding, run: Run, val: data.Wind
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
+NOT_HIDDEN = ("embed", "router")  # these get AdamW, not Muon
+
 
 def choose_scenes(
     args: Args, run: Run, sources: list[Any]
@@ -656,7 +658,7 @@ def main() -> int:
     )
 
     model = PhysicsLM(args, numeric=not vocabulary).to(device)
-    optimizer = MuonAdamW(model, args, not_hidden=("embed", "router"))
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = Guard(model, optimizer, args)
     run.start(model, guard, best="-loss", unit=("tokens", args.seq_len), extra={"vocabulary": vocabulary})
     say(f"{model.active_parameters():,} parameters are active for a token")

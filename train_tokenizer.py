@@ -302,6 +302,8 @@ def picture(model: Tokenizer, run: Run, windows: data.Windows, read: Any, maskin
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
+NOT_HIDDEN = ("_proj", "_head", "latents", "queries", "positions")  # these get AdamW, not Muon
+
 
 def main() -> int:
     args = parse_args()
@@ -331,7 +333,7 @@ def main() -> int:
 
     model = Tokenizer(args).to(device)
     model.encoder.recompute = model.decoder.recompute = args.grad_checkpoint
-    optimizer = MuonAdamW(model, args, not_hidden=("_proj", "_head", "latents", "queries", "positions"))
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     clips = {"encoder": args.grad_clip_enc, "decoder": args.grad_clip_dec}
     guard = Guard(model, optimizer, args, {name: args.clip if clip is None else clip for name, clip in clips.items()})
     rms = RunningRMS(run.saved.get("rms", {}))

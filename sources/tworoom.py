@@ -11,7 +11,7 @@ from PIL import Image
 
 from sources.world import Simulator, World
 
-ARENA, LOW, HIGH, DOT, SPEED, LENGTH = 224, 21, 203, 7, 5, 101
+ARENA, LOW, HIGH, DOT, SPEED, LENGTH = 224, 21, 203, 7, 5, 201
 WALL, HALF_WALL, DOOR, HALF_DOOR, DOOR_MARGIN = 112, 5, 49, 14, 1.75
 
 
@@ -26,7 +26,7 @@ def floor(side: int) -> np.ndarray:
 
 
 class TwoRoom(World):
-    count = 1000
+    count = 600
     views = ("pixels",)
 
     def simulator(self, state: np.ndarray) -> Simulator:

@@ -26,7 +26,9 @@ class Preset(NamedTuple):
 class Args(argparse.Namespace):
     """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
 
-    __slots__ = ("given", "fixed", "network", "script")
+    __slots__ = ("given", "typed", "fixed", "network", "script")
+    given: set[str]  # flags that have a value from anywhere but a default
+    typed: set[str]  # the same, less those that --eval_only took from the checkpoint
 
     def prefer(self, **values: Any) -> None:
         """Change the defaults of flags that the user has not given."""
@@ -231,13 +233,16 @@ class Flags(Parser):
             given = self.read_config(given["config"]) | given
         name = self.script.stem.removeprefix("train_") + "-smoke" * given.get("smoke", False)
         given.setdefault("out", path(f"out/{name}"))
+        inherited: dict[str, Any] = {}
         if given.get("eval_only"):
-            given = self.flags_of_checkpoint(given) | given
+            inherited = self.flags_of_checkpoint(given)
+        typed, given = set(given), inherited | given
         device = ranks.pick_device(given.get("device", "auto"))
         laptop = device.type in ("cpu", "mps")
         preset = given.get("preset", "tiny" if laptop else "small")
         args = Args(**{k: getattr(v, preset) if isinstance(v, Preset) else v for k, v in self.values.items()} | given)
         args.given, args.fixed, args.network, args.script = set(given), self.fixed, self.network, self.script
+        args.typed = typed
         args.prefer(preset=preset, cache=path(args.cache))
         args.prefer(precision="fp32" if laptop else "bf16" if ranks.has_bf16(device) else "fp16")
         if args.smoke:

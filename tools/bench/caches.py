@@ -1,0 +1,106 @@
+"""How caching scales: time and peak memory by episodes and by length, opening a large cache, and the cores it uses.
+
+python -m tools.bench.caches [--episodes 1000] [--large 100000]
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from argparse import Namespace
+from pathlib import Path
+
+import numpy as np
+
+import data
+from sources import open_source
+from support import flags, ranks, video
+from support.errors import run_main
+from support.nodes import ROOT, Node
+
+
+def lerobot_folder(root: Path, episodes: int, frames: int) -> Path:
+    """A v2.1 dataset of 512 × 512 H.264, in which every episode is a link to the first."""
+    import pyarrow
+    import pyarrow.parquet
+
+    features = {"camera": {"dtype": "video"}, "action": {"dtype": "float32"}}
+    (root / "meta").mkdir(parents=True)
+    (root / "meta/info.json").write_text(json.dumps({"codebase_version": "v2.1", "fps": 5, "features": features}))
+    rng = np.random.default_rng(0)
+    picture = rng.integers(256, size=(8, 8, 3), dtype=np.uint8).repeat(8, 0).repeat(8, 1)
+    video.write_mp4(root / ".video", np.stack([np.roll(picture, t, 1) for t in range(frames)]), 5)
+    pyarrow.parquet.write_table(pyarrow.table({"action": rng.random((frames, 7)).tolist()}), root / ".rows")
+    for index in range(episodes):
+        for folder, suffix, first in (("data/{}", "parquet", ".rows"), ("videos/{}/camera", "mp4", ".video")):
+            file = root / folder.format(f"chunk-{index // 1000:03d}") / f"episode_{index:06d}.{suffix}"
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.symlink_to(root / first)
+    return root
+
+
+def hdf5_file(path: Path, episodes: int) -> Path:
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        file["ep_len"], file["ep_offset"] = np.full(episodes, 4), 4 * np.arange(episodes)
+        file["pixels"], file["action"] = np.zeros((4 * episodes, 8, 8, 3), np.uint8), np.zeros((4 * episodes, 2))
+    return path
+
+
+def build(name: str, source: Path, cache: Path, side: int) -> None:
+    """In a process of its own, for its peak memory. Starting Python is included."""
+    words = [
+        sys.executable,
+        ROOT / "data.py",
+        "frames",
+        source,
+        "--cache",
+        cache,
+        f"--H={side}",
+        f"--W={side}",
+        "--frame_stride=1",
+    ]
+    began = time.perf_counter()
+    process = subprocess.Popen(
+        list(map(str, words)), env=Node.environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+    _, status, usage = os.wait4(process.pid, 0)
+    seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    assert status == 0, f"caching {source} failed"
+    busy = (usage.ru_utime + usage.ru_stime) / seconds
+    print(f"{name:<34}{seconds:7.1f} s {megabytes:6.0f} MB   {busy:.1f} of {ranks.cores()} cores", flush=True)
+
+
+def main() -> None:
+    parser = flags.Parser(__doc__)
+    parser.flag("episodes", 1000, "the smaller count; the larger is ten times this", low=1)
+    parser.flag("large", 100_000, "episodes in the cache that is opened", low=1)
+    args = parser.parse()
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        for episodes, frames in ((1, 4), (args.episodes, 4), (10 * args.episodes, 4), (8, 200), (8, 2000)):
+            source = lerobot_folder(folder / f"{episodes}x{frames}", episodes, frames)
+            build(f"{episodes:,} episodes of {frames:,} frames", source, folder / "cache", 64)
+        build(
+            f"{args.large:,} episodes in HDF5",
+            source := hdf5_file(folder / "large.h5", args.large),
+            folder / "cache",
+            8,
+        )
+        settings = Namespace(cache=folder / "cache", frame_stride=1, fit="crop", max_episodes=0, min_usable=0.5)
+        began = time.perf_counter()
+        train = data.split([data.EpisodeCache(open_source(str(source)), settings, (8, 8)).prepare()], 2)[0]
+        print(f"opening it and splitting it: {time.perf_counter() - began:.2f} s")
+        rng, most = np.random.default_rng(0), 0
+        for _ in range(5000):
+            window = train.draw(rng)
+            window.cache.frames(window.episode)[window.start].sum()
+            most = max(most, len(os.listdir("/dev/fd")))
+        print(f"most open files, over 5,000 windows: {most}")
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -1,0 +1,123 @@
+"""Our side of each benchmark, through the trainers' own functions."""
+
+from argparse import Namespace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+
+import data
+import train_ctrlworld
+import train_jepa
+import train_moe
+import train_tokenizer
+from model import Tokenizer, fused_cross_entropy
+from optim import Guard, MuonAdamW
+from sources import open_source
+from support import cpu
+from tools.bench import worker
+from tools.bench.worker import Case
+
+
+def flags_of(trainer: Any, bench: Namespace, *words: str) -> Any:
+    common = {name: getattr(bench, name) for name in ("preset", "device", "precision", "cache")}
+    return trainer.parse_args([*(f"--{name}={value}" for name, value in common.items()), *words])
+
+
+def clips(bench: Namespace) -> tuple[Any, data.Batches]:
+    args = flags_of(train_tokenizer, bench, "--data", bench.data)
+    cache = data.EpisodeCache(data.open_sources(args, args.data)[0], args, (args.height, args.width)).prepare()
+    train = data.split([cache], args.seq_len)[0]
+    read = partial(train_tokenizer.read_clip, args, sorted(set(map(train_tokenizer.domain_of, train.episodes()))))
+    return args, data.Batches(lambda rng: read(train.draw(rng), rng), args, torch.device(bench.device), 0)
+
+
+def tokenizer_step(bench: Namespace) -> Case:
+    args, batches = clips(bench)
+    model, batch = Tokenizer(args).to(bench.device), batches.example()
+    guard = Guard(model, MuonAdamW(model, args, train_tokenizer.NOT_HIDDEN), args)
+
+    def work() -> int:
+        weights = train_tokenizer.patch_weights([batch], args)[0]
+        with worker.autocast(bench):
+            terms, stats = train_tokenizer.reconstruction_loss(model, model, batch, weights, None, 1)
+        guard.backward(terms["mse"], stats)
+        guard.step({})
+        return args.batch_size * args.seq_len
+
+    return work, {"flags": vars(args)}
+
+
+def moe_step(bench: Namespace) -> Case:
+    args = flags_of(train_moe, bench)
+    model = train_moe.PhysicsLM(args, numeric=False).to(bench.device)
+    guard = Guard(model, MuonAdamW(model, args, train_moe.NOT_HIDDEN), args)
+    ids = torch.randint(args.vocab, (2, args.batch_size, args.seq_len), device=bench.device)
+    batch = {"ids": ids[0], "values": ids[0], "targets": ids[1], "real": ids[0] >= 0}
+
+    def work() -> int:
+        with worker.autocast(bench):
+            loss, terms, load = train_moe.language_loss(model, batch, train_moe.token_counts([batch]), args)
+        guard.backward(loss, terms)
+        guard.step({})
+        model.rebalance(load, args.bias_rate)
+        return ids[0].numel()
+
+    return work, {"flags": vars(args)}
+
+
+def muon_step(bench: Namespace) -> Case:
+    """On the hidden matrices of the mixture of experts, each expert's apart."""
+    args = flags_of(train_moe, bench)
+    groups = MuonAdamW(train_moe.PhysicsLM(args, False), args, train_moe.NOT_HIDDEN).param_groups
+    hidden = [p for group in groups if group["muon"] for p in group["params"]]
+    bench.shapes = [list(p.shape[-2:]) for p in hidden for _ in range(len(p) if p.ndim == 3 else 1)]
+    matrices = worker.muon_matrices(bench)
+    return worker.muon_case(matrices, MuonAdamW(matrices, args)), {"shapes": bench.shapes}
+
+
+def fused_ce_memory(bench: Namespace) -> Case:
+    return worker.cross_entropy_case(fused_cross_entropy, bench)
+
+
+def windows(bench: Namespace) -> Case:
+    """Also copies some episodes out, for the peer to write in its own format if it cannot open the dataset."""
+    args, batches = clips(bench)
+    source = open_source(bench.data)
+    episodes = data.EpisodeCache(source, Namespace(**vars(args) | {"frame_stride": 1, "max_episodes": 20}), (224, 224))
+    files = []
+    if not source.format.startswith("lerobot"):
+        files = [episodes.prepare().file(item) for item in episodes.prepare().index["item"]]
+    facts = {"root": str(source.path), "format": source.format, "fps": source.fps, "files": files, "flags": vars(args)}
+    facts |= {"stride": data.stride_of(source, args), "camera": source.cameras[0]}
+    return lambda: sum(len(batch["clip"]) for batch in next(batches)), facts
+
+
+def plan(bench: Namespace) -> Case:
+    """The published settings, for one goal."""
+    model = train_jepa.JEPA.load(bench.checkpoint, bench.device)
+    vars(model.args).update(cem_samples=300, cem_iterations=30, cem_elites=30, horizon=5)
+    pixels = torch.randint(256, (1, 2, 3, model.args.height, model.args.width), dtype=torch.uint8, device=bench.device)
+    generator, past = torch.Generator(bench.device), model.action_stats[None, :0]
+
+    @torch.inference_mode()
+    def work() -> int:
+        embeddings = model.encode(pixels)
+        return len(train_jepa.plan(model, embeddings[:, :1], past, embeddings[:, 1], model.args.trm, generator).cpu())
+
+    return work, {}
+
+
+def rollout(bench: Namespace, **sampler: Any) -> Case:
+    """Four chunks for one start, decoding included."""
+    model = train_ctrlworld.WorldModel.load(bench.checkpoint, bench.device)
+    vars(model.args).update(sampler)
+    model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
+    actions = np.zeros((1, 4 * (model.args.num_frames - 1) * model.actions_per_latent, model.action_dim))
+    return lambda: model.step(actions).cpu().shape[1], {"version": "our sampler at 50 steps"}
+
+
+if __name__ == "__main__":
+    cpu.keep_freed_memory()  # as every run does
+    worker.serve(globals())

@@ -1,0 +1,196 @@
+"""The other side of each benchmark, each in its peer's own environment and at its quickest documented settings."""
+
+import os
+import shutil
+from argparse import Namespace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+
+from tools.bench import worker
+from tools.bench.worker import Case
+
+
+def named(package: str) -> dict[str, Any]:
+    return {"version": f"{package} {version(package)}"}
+
+
+def tokenizer_step(bench: Namespace) -> Case:
+    """With fused AdamW, which costs less than our Muon, and without its extra losses."""
+    from dreamer4 import VideoTokenizer
+
+    args = Namespace(**bench.flags)
+    model = VideoTokenizer(
+        dim=args.d_model,
+        dim_latent=args.d_bottleneck,
+        patch_size=args.patch,
+        image_height=args.height,
+        image_width=args.width,
+        num_latent_tokens=args.n_latents,
+        encoder_depth=args.depth,
+        decoder_depth=args.depth,
+        time_block_every=args.time_every,
+        attn_heads=args.n_heads,
+        attn_dim_head=args.d_model // args.n_heads,
+        attn_softclamp_value=None,
+        ff_kwargs={"expansion_factor": args.mlp_ratio},
+        lpips_loss_weight=0.0,
+    ).to(bench.device)
+    optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+    clips = torch.rand(args.batch_size, 3, args.seq_len, args.height, args.width, device=bench.device)
+
+    def work() -> int:
+        with worker.autocast(bench):
+            loss = model(clips)
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        return args.batch_size * args.seq_len
+
+    return work, named("dreamer4")
+
+
+def moe_step(bench: Namespace) -> Case:
+    """Qwen3-MoE has no shared expert, so it gets one more routed expert, and one more for each token."""
+    from transformers import Qwen3MoeConfig, Qwen3MoeForCausalLM
+
+    args = Namespace(**bench.flags)
+    config = Qwen3MoeConfig(
+        vocab_size=args.vocab,
+        hidden_size=args.d_model,
+        num_hidden_layers=args.depth,
+        num_attention_heads=args.n_heads,
+        num_key_value_heads=args.n_kv_heads,
+        head_dim=args.head_dim,
+        intermediate_size=args.d_expert,
+        moe_intermediate_size=args.d_expert,
+        num_experts=args.n_experts + 1,
+        num_experts_per_tok=args.top_k + 1,
+        mlp_only_layers=list(range(args.dense_layers)),
+        tie_word_embeddings=True,
+        output_router_logits=True,
+        use_cache=False,
+        attn_implementation="sdpa",
+        experts_implementation="grouped_mm",
+    )
+    model = Qwen3MoeForCausalLM(config).to(bench.device)
+    hidden = [
+        p for name, p in model.named_parameters() if p.ndim > 1 and "embed" not in name and "mlp.gate." not in name
+    ]
+    # torch's Muon takes only 2-D weights, so it gets views of the stacked experts.
+    views = [(p, index, p.detach()[index]) for p in hidden for index in (range(len(p)) if p.ndim == 3 else [...])]
+    muon = torch.optim.Muon([view for _, _, view in views], adjust_lr_fn="match_rms_adamw")
+    adamw = torch.optim.AdamW([p for p in model.parameters() if not any(p is q for q in hidden)], fused=True)
+    ids = torch.randint(args.vocab, (args.batch_size, args.seq_len), device=bench.device)
+
+    def work() -> int:
+        with worker.autocast(bench):
+            loss = model(input_ids=ids, labels=ids).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        for parameter, index, view in views:
+            view.grad = parameter.grad[index]
+        muon.step()
+        adamw.step()
+        model.zero_grad()
+        return ids.numel()
+
+    return work, named("transformers")
+
+
+def muon_step(bench: Namespace) -> Case:
+    matrices = worker.muon_matrices(bench)
+    return worker.muon_case(matrices, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")), named("torch")
+
+
+def fused_ce_memory(bench: Namespace) -> Case:
+    return worker.cross_entropy_case(lambda x, w, targets: F.cross_entropy(x @ w.T, targets, reduction="sum"), bench)
+
+
+def as_lerobot_v3(bench: Namespace) -> Path:
+    """lerobot reads only v3. Anything else it writes again itself, as its own default video."""
+    import av
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+    if bench.format.startswith("lerobot v3"):
+        return Path(bench.root)
+    root = Path(bench.out, "lerobot-v3")
+    if not (root / "written").exists():
+        shutil.rmtree(root, ignore_errors=True)
+        episodes: list[Any] = [np.load(file, mmap_mode="r")[:, 0].transpose(0, 2, 3, 1) for file in bench.files]
+        videos = sorted(Path(bench.root).glob(f"videos/*/{bench.camera}/*.mp4"))[:4]
+        episodes += [
+            (frame.to_ndarray(format="rgb24") for frame in av.open(str(file)).decode(video=0)) for file in videos
+        ]
+        dataset = None
+        for episode in episodes:
+            for frame in episode:
+                feature = {"dtype": "video", "shape": frame.shape, "names": ["height", "width", "channels"]}
+                dataset = dataset or LeRobotDataset.create(
+                    "local/bench", round(bench.fps), {bench.camera: feature}, root, image_writer_threads=2
+                )
+                dataset.add_frame({bench.camera: np.array(frame), "task": "bench"})
+            assert dataset
+            dataset.save_episode()
+        assert dataset, f"{bench.root} has no videos that lerobot can be given"
+        dataset.finalize()
+        (root / "written").touch()
+    return root
+
+
+def windows(bench: Namespace) -> Case:
+    """Random windows of our length and size, with a worker for each core."""
+    from lerobot.datasets.lerobot_dataset import LeRobotDataset
+    from torchvision.transforms.v2 import Resize
+
+    args, root = Namespace(**bench.flags), as_lerobot_v3(bench)
+    times = {bench.camera: [t * bench.stride / round(bench.fps) for t in range(args.seq_len)]}
+    options = {"delta_timestamps": times, "image_transforms": Resize((args.height, args.width))}
+    try:
+        (dataset := LeRobotDataset("local/bench", root, video_backend=(backend := "torchcodec"), **options))[0]
+    except (ImportError, RuntimeError, OSError):  # torchcodec needs the system's FFmpeg
+        dataset = LeRobotDataset("local/bench", root, video_backend=(backend := "pyav"), **options)
+    from lerobot.datasets import video_utils
+
+    video_utils._default_decoder_cache.clear()  # forked workers must not share that trial's open file
+    sampler = torch.utils.data.RandomSampler(dataset, replacement=True, num_samples=10**9)
+    workers = min(os.cpu_count() or 1, 16)
+    batches = iter(torch.utils.data.DataLoader(dataset, args.batch_size, sampler=sampler, num_workers=workers))
+    return lambda: len(next(batches)[bench.camera]), {"version": f"{named('lerobot')['version']} with {backend}"}
+
+
+def swm_solver(model: Any, device: str, **settings: int) -> Any:
+    from gymnasium.spaces import Box
+    from stable_worldmodel import PlanConfig
+    from stable_worldmodel.solver import CEMSolver
+
+    skip, solver = model.args.frame_stride, CEMSolver(model, device=device, **settings)
+    space = Box(-1, 1, (1, model.action_stats.shape[1] // skip))
+    solver.configure(action_space=space, n_envs=1, config=PlanConfig(horizon=5, receding_horizon=5, action_block=skip))
+    return solver
+
+
+def plan(bench: Namespace) -> Case:
+    from train_jepa import JEPA
+
+    model = JEPA.load(bench.checkpoint, bench.device)
+    solver = swm_solver(model, bench.device, num_samples=300, n_steps=30, topk=30)
+    pixels = torch.randint(256, (2, 1, 1, 3, model.args.height, model.args.width), dtype=torch.uint8)
+    return lambda: len(solver.solve({"pixels": pixels[0], "goal": pixels[1]})["actions"]), named("stable-worldmodel")
+
+
+def rollout(bench: Namespace) -> Case:
+    from support import cpu
+    from tools.bench import ours
+
+    cpu.keep_freed_memory()
+    return ours.rollout(bench, **bench.slow)
+
+
+if __name__ == "__main__":
+    worker.serve(globals())

@@ -47,9 +47,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
         __file__,
         __doc__,
         data=["world:push"],
-        max_steps=Preset(2400, 30_000, 100_000),
+        max_steps=Preset(3000, 30_000, 100_000),
         batch_size=Preset(12, 32, 8),
-        lr=Preset(4e-3, 1e-3, 3e-4),
+        lr=Preset(6e-3, 1e-3, 3e-4),
         min_lr_ratio=Preset(0.02, 0.1, 0.1),
         warmup_steps=Preset(30, 500, 2000),
         eval_batches=Preset(16, 8, 16),
@@ -81,13 +81,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("max_skip", Preset(1, 1, 2), "in training, future frames are 1 to this many apart", low=1)
     parser.section("diffusion")
     flag("history_repeat", Preset(0.05, 0.15, 0.15), "share of windows whose past is the current frame", high=1)
-    flag("current_noise", Preset(0.1, 0.2, 0.2), "the current frame gets noise of σ ~ U(0, this)")
+    flag("current_noise", Preset(0.05, 0.2, 0.2), "the current frame gets noise of σ ~ U(0, this)")
     flag("history_noise", 0.3, "past frames get noise of σ ~ N(0, this²)")
     flag("cond_dropout", Preset(0.0, 0.05, 0.05), "share of windows with no conditioning, for guidance", high=1)
-    flag("sigma_mean", Preset(1.5, 0.7, 0.7), "ln σ ~ N(this, 1.6²)", low=-10, high=10)
+    flag("sigma_mean", Preset(2.5, 0.7, 0.7), "ln σ ~ N(this, 1.6²)", low=-10, high=10)
     flag("sample_steps", Preset(2, 4, 8), "Euler steps", low=1)
     flag("sigma_max", 80.0, "the first step's σ", low=1e-6)
-    flag("sigma_min", Preset(1.0, 0.3, 0.1), "the last step's σ", low=1e-6)
+    flag("sigma_min", Preset(2.0, 0.3, 0.1), "the last step's σ", low=1e-6)
     flag("guidance", 1.0, "classifier-free guidance rises from 1 to this across the frames")
     parser.section("outputs")
     flag("video_every video_steps", Preset(0, 1000, 1000), "steps between videos; each evaluation writes one too")

@@ -121,8 +121,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("trm", "none", "how the reachability metric enters the cost", choices=["none", "replace", "add", "hybrid"])
     flag("trm_input", "tangent", "what it reads", choices=["euclidean", "tangent", "lorentz"])
     flag("trm_weight", 0.5, "its weight beside the cost; by default 4 for hybrid")
-    flag("trm_expectile", 0.05, "0.5 fits the mean time between two frames, and less the shorter ones", high=1)
-    flag("trm_steps", Preset(1000, 5000, 10_000), "steps to fit it, before each evaluation", low=1)
+    flag("trm_expectile", 0.1, "0.5 fits the mean time between two frames, and less the shorter ones", high=1)
+    flag("trm_noise", 0.2, "jitter on its inputs while it is fitted, which smooths out false minima")
+    flag("trm_steps", Preset(2000, 5000, 10_000), "steps to fit it, before each evaluation", low=1)
     args = parser.parse(argv)
 
     if args.geometry == "lewm":
@@ -229,6 +230,7 @@ class ViT(nn.Module):
 class JEPA(nn.Module):
     """Embeddings are the projector's output. Points are embeddings after the head, as tangent vectors."""
 
+    trm_stats: Tensor  # (2, D + 1): mean and deviation of the reachability metric's inputs
     action_stats: Tensor  # (4, frameskip × A): mean, deviation, least, greatest
 
     def __init__(self, args: Namespace, action_width: int) -> None:
@@ -244,6 +246,7 @@ class JEPA(nn.Module):
         raw = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))
         self.raw_curvature = nn.Parameter(raw, requires_grad=args.learn_curvature and self.hyperbolic)
         self.trm = mlp(4 * (width + 1), 256, 256, 1).requires_grad_(False)  # fit_trm trains it, apart from the rest
+        self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("action_stats", torch.ones(4, action_width))
 
     @classmethod
@@ -317,7 +320,7 @@ class JEPA(nn.Module):
 
     def reachability(self, a: Tensor, b: Tensor) -> Tensor:
         """The learned time from one frame's features to another's, as a share of an episode."""
-        a, b = torch.broadcast_tensors(a, b)
+        a, b = ((x - self.trm_stats[0]) / self.trm_stats[1] for x in torch.broadcast_tensors(a, b))
         return F.softplus(self.trm(torch.cat([a, b, a - b, (a - b).abs()], -1)).float())[..., 0]
 
     def cost(self, context: Tensor, past: Tensor, candidates: Tensor, goal: Tensor, trm: str) -> dict[str, Tensor]:
@@ -497,19 +500,21 @@ def fit_trm(model: JEPA, train: data.Windows) -> None:
     args, rng = model.args, np.random.default_rng(model.args.seed)
     episodes = embed_episodes(model, train, 50_000)
     features, lengths = model.trm_features(torch.cat(episodes)), np.array([len(episode) for episode in episodes])
+    model.trm_stats[0], model.trm_stats[1] = features.mean(0), features.std(0).mean() + 1e-8
     ranks.seed(features.device, args.seed)
     for layer in model.trm[::2]:
         layer.reset_parameters()
-    optimizer = torch.optim.AdamW(model.trm.requires_grad_().parameters(), 2e-3, fused=True)
+    optimizer = torch.optim.AdamW(model.trm.requires_grad_().parameters(), fused=True)
     with torch.enable_grad():
         for step in range(args.trm_steps):
-            optimizer.param_groups[0]["lr"] = 2e-3 * (1 - step / args.trm_steps)
+            optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / args.trm_steps)
             chosen = rng.integers(len(lengths), size=256)
             gaps = rng.integers(lengths[chosen])  # the gap is drawn first, so long ones are as common as short ones
             first = (lengths.cumsum() - lengths)[chosen] + rng.integers(lengths[chosen] - gaps)
             a, b = torch.from_numpy(rng.permuted(np.stack([first, first + gaps]), axis=0)).to(features.device)
             target = torch.from_numpy(np.float32(gaps / lengths.max())).to(features.device)
-            excess = model.reachability(features[a], features[b]) - target
+            jitter = args.trm_noise * model.trm_stats[1] * torch.randn_like(features[a])
+            excess = model.reachability(features[a] + jitter, features[b]) - target
             (torch.where(excess > 0, 1 - args.trm_expectile, args.trm_expectile) * excess.square()).mean().backward()
             optimizer.step()
             optimizer.zero_grad()

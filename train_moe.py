@@ -54,7 +54,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     )
     flag = parser.flag
     parser.section("data")
-    flag("token_budget", Preset(3_000_000, 1_000_000_000, 2_500_000_000), "sets the steps, if --max_steps is 0", low=1)
+    flag("token_budget", Preset(3_500_000, 1_000_000_000, 2_500_000_000), "sets the steps, if --max_steps is 0", low=1)
     flag("seq_len", Preset(48, 512, 1024), "context, in tokens; for text, by default at least 512", low=8)
     flag("holdout_types", HELD_OUT, "scene types that are never trained on", nargs="*", fixed=True)
     kinds = ("numeric", "bpe")

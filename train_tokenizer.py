@@ -40,7 +40,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         __file__,
         __doc__,
         data=["world:push"],
-        max_steps=Preset(2000, 30_000, 300_000),
+        max_steps=Preset(2500, 30_000, 300_000),
         batch_size=Preset(8, 16, 12),
         optimizer=Preset("muon", "muon", "adamw"),
         lr=Preset(4e-3, 1e-3, 1e-4),
@@ -80,7 +80,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("mae_p_max", Preset(0.0, 0.5, 0.9), "and this", high=1)
     flag("unmasked_weight", Preset(1.0, 1.0, 0.0), "weight of a visible patch in the loss; a masked one has 1")
     flag(
-        "latent_noise", Preset(0.3, 0.3, 0.0), "the decoder sees noise of σ ~ U(0, this), and learns to forgive errors"
+        "latent_noise",
+        Preset(0.25, 0.25, 0.0),
+        "the decoder sees noise of σ ~ U(0, this), and learns to forgive errors",
     )
     flag("lpips_weight", Preset(0.0, 0.2, 0.2), "weight of the perceptual term")
     flag("lpips_frac", 0.5, "share of a clip's frames that it sees", low=1e-3, high=1)

@@ -1,0 +1,206 @@
+"""Running the real command lines, and making small datasets."""
+
+import json
+import multiprocessing
+import os
+import runpy
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+ROOT = Path(__file__).resolve().parents[1]
+SHARED = Path(os.environ.get("FLATWORLD_TEST_DATA", ROOT.parent / "shared/data"))
+PEERS = Path(os.environ.get("FLATWORLD_PEERS", ROOT / "cache/peers"))
+real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real data are not in {SHARED}")
+STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
+SMALL = {
+    "tokenizer": "--data world:push:6 --height 32 --width 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",
+    "ctrlworld": "--data world:push:6 --d_model 32 --depth 1 --video_num_chunks 2",
+    "jepa": "--data world:tworoom:6 --height 16 --width 16 --history_size 2 --eval_episodes 0",
+    "moe": "--data world:physics:50 --d_model 32 --d_expert 32 --depth 2 --horizon 2",
+}
+
+# Importing torch takes longer than most tests. Each command is still a process of its own, with its own argv, signals
+# and exit status, but forked from one that has done the imports.
+FORK = multiprocessing.get_context("forkserver")
+FORK.set_forkserver_preload(
+    ["torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image", "av", "pyarrow.parquet", "pytest"]
+    + ["diffusers.models.autoencoders", "diffusers.models.unets", "transformers.models.auto.tokenization_auto"]
+)
+
+
+def child(argv, env, cwd, log, prelude):
+    for stream in (1, 2):
+        os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
+    os.environ.clear()
+    os.environ.update(env)
+    os.chdir(cwd)
+    sys.argv = argv
+    exec(prelude, {})
+    runpy.run_path(argv[0], run_name="__main__")
+
+
+@dataclass
+class Done:
+    statuses: list
+    text: str
+
+    def refused(self, *phrases):
+        assert set(self.statuses) == {2} and "Traceback" not in self.text, self.text
+        assert all(phrase in self.text for phrase in phrases), self.text
+        assert self.text.count("error:") == 1, self.text
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def run(script, *words, ranks=1, prelude="", status=0, env=None, cwd=ROOT):
+    """`prelude` is Python that runs first, to inject a fault. With status=None the caller checks it."""
+    argv, env = [str(ROOT / script), *map(str, words)], dict(os.environ) | (env or {})
+    meeting = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    places = [meeting | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks > 1 else [{}]
+    with tempfile.NamedTemporaryFile("r", errors="replace") as log:
+        processes = [FORK.Process(target=child, args=(argv, env | p, cwd, log.name, prelude)) for p in places]
+        for process in processes:
+            process.start()
+        deadline = time.monotonic() + 400
+        for process in processes:
+            process.join(max(0, deadline - time.monotonic()))
+        done = Done([process.exitcode for process in processes], log.read())
+        for process in processes:
+            process.kill()
+    assert status is None or set(done.statuses) == {status}, (done.statuses, done.text)
+    return done
+
+
+def start_run_sh(*words, cwd, **variables):
+    env = dict(os.environ, PYTHON=sys.executable) | {name: str(value) for name, value in variables.items()}
+    command = ["bash", str(ROOT / "run.sh"), *map(str, words)]
+    return subprocess.Popen(command, cwd=cwd, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def finish(process):
+    try:
+        text = process.communicate(timeout=400)[0]
+    finally:
+        process.kill()
+    return Done([process.returncode], text)
+
+
+def run_sh(*words, cwd, status=0, **variables):
+    done = finish(start_run_sh(*words, cwd=cwd, **variables))
+    assert status is None or done.statuses == [status], done.text
+    return done
+
+
+def summary(folder):
+    return json.loads((folder / "summary.json").read_text())
+
+
+def rows(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def losses(folder):
+    return [row["loss"] for row in rows(folder) if "loss" in row]
+
+
+def peer_python(name):
+    if not (PEERS / name / "installed").exists():
+        pytest.skip(f"{name} is not in {PEERS}: `bash run.sh bench` installs it")
+    return PEERS / name / "bin/python"
+
+
+def numbered(number, height=32, width=32):
+    """A frame that still shows its number after lossy coding."""
+    frame = np.empty((height, width, 3), np.uint8)
+    frame[: height // 2], frame[height // 2 :] = number % 16 * 16 + 8, number // 16 % 16 * 16 + 8
+    return frame
+
+
+def numbers_of(frames):
+    """From (..., 3, H, W)."""
+    height, width = frames.shape[-2:]
+    low, high = (np.asarray(frames[..., 0, row, width // 2]).astype(int) // 16 for row in (height // 4, -height // 4))
+    return (low + 16 * high).tolist()
+
+
+def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, rotation=0):
+    import av
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(str(path), "w", format="mp4" if path.suffix.lower() == ".mp4" else None) as file:
+        stream = file.add_stream(codec, rate=1000 if times else 10, options={"g": "7", "crf": "10"})
+        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        if pix_fmt == "gray":
+            stream.codec_context.color_range = 2  # full
+        if rotation:
+            stream.set_display_rotation(rotation)
+        for index, pixels in enumerate(frames):
+            frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
+            frame.pts = times[index] if times else index
+            file.mux(stream.encode(frame))
+        file.mux(stream.encode())
+
+
+def write_parquet(path, **columns):
+    import pyarrow
+    import pyarrow.parquet
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    pyarrow.parquet.write_table(pyarrow.table({name.replace("__", "/"): v for name, v in columns.items()}), path)
+
+
+def write_info(root, version, cameras=("cam",), **features):
+    (root / "meta").mkdir(parents=True, exist_ok=True)
+    features = {camera: {"dtype": "video"} for camera in cameras} | (features or {"action": {"dtype": "float32"}})
+    info = {"codebase_version": version, "fps": 10, "robot_type": None, "features": features}
+    (root / "meta/info.json").write_text(json.dumps(info, indent=1))
+
+
+def v2_files(root, episode, camera="cam"):
+    name = f"episode_{episode:06d}"
+    return root / f"data/chunk-000/{name}.parquet", root / f"videos/chunk-000/{camera}/{name}.mp4"
+
+
+def lerobot_v2(root, episodes=5, length=20, width=2, dtype=np.float32, size=(32, 32), cameras=("cam",)):
+    """Frame t of episode e shows the number e × length + t, and every action at that row is the same number."""
+    write_info(root, "v2.1", cameras)
+    (root / "meta/tasks.jsonl").write_text(json.dumps({"task_index": 0, "task": "déplace l'objet"}) + "\n")
+    lines = [json.dumps({"episode_index": e, "tasks": ["déplace l'objet"], "length": length}) for e in range(episodes)]
+    (root / "meta/episodes.jsonl").write_text("\n".join(lines) + "\n")
+    for episode in range(episodes):
+        numbers = episode * length + np.arange(length)
+        actions = list(numbers[:, None].repeat(width, 1).astype(dtype))
+        write_parquet(v2_files(root, episode)[0], action=actions, task_index=[0] * length)
+        for camera in cameras:
+            write_video(v2_files(root, episode, camera)[1], [numbered(n, *size) for n in numbers])
+    return root
+
+
+def lerobot_v3(root, lengths, frames=None, times=None):
+    """All episodes in one parquet file and one video, numbered straight through."""
+    write_info(root, "v3.0")
+    ends, total = np.cumsum(lengths), sum(lengths)
+    index = np.repeat(np.arange(len(lengths)), lengths)
+    jittered = np.arange(total) / 10 + np.random.default_rng(0).normal(0, 0.02, total)
+    actions = [[float(n)] for n in range(total)]
+    write_parquet(root / "data/chunk-000/file-000.parquet", action=actions, episode_index=index, timestamp=jittered)
+    write_parquet(
+        root / "meta/episodes/chunk-000/file-000.parquet",
+        episode_index=list(range(len(lengths))),
+        videos__cam__from_timestamp=np.float32((ends - lengths) / 10),
+        videos__cam__to_timestamp=np.float32(ends / 10),
+    )
+    write_video(root / "videos/cam/chunk-000/file-000.mp4", [numbered(n) for n in range(frames or total)], times=times)
+    return root

@@ -1,0 +1,170 @@
+"""The real diffusers and transformers classes, at tiny random sizes, loaded from folders as a user's would be."""
+
+import json
+import os
+import subprocess
+import sys
+from argparse import Namespace
+
+import av
+import numpy as np
+import pytest
+import torch
+from helpers import lerobot_v2, run, summary
+
+import train_ctrlworld
+from support.codecs import load_codec
+from support.errors import InputError
+from train_ctrlworld import SVD, WorldModel
+
+SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
+
+
+def save_vae(kind, folder):
+    import diffusers
+
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "block_out_channels": [32] * 3, "layers_per_block": 1}
+    if kind == "svd":
+        vae = diffusers.AutoencoderKLTemporalDecoder(**blocks)
+    elif kind == "image":
+        vae = diffusers.AutoencoderKL(up_block_types=["UpDecoderBlock2D"] * 3, shift_factor=0.1, **blocks)
+    else:
+        vae = diffusers.AutoencoderKLWan(4, z_dim=4, num_res_blocks=1, latents_mean=[0.1] * 4, latents_std=[2.0] * 4)
+    vae.save_pretrained(folder / "vae")
+    return vae.eval()
+
+
+def save_text_encoder(kind, folder):
+    import tokenizers
+    import transformers
+
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({"<pad>": 0, "<unk>": 1, "push": 2, "left": 3}, "<unk>"))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, pad_token="<pad>", unk_token="<unk>")
+    if kind == "clip":  # both towers in one folder, as OpenAI's are
+        tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+        config = transformers.CLIPConfig(text_config=tower | {"vocab_size": 4}, vision_config=tower, projection_dim=8)
+        transformers.CLIPModel(config).save_pretrained(folder)
+        return tokenizer.save_pretrained(folder)
+    model = transformers.T5EncoderModel if kind == "t5" else transformers.UMT5EncoderModel
+    config = model.config_class(vocab_size=4, d_model=16, d_kv=8, d_ff=16, num_layers=1, num_heads=2)
+    model(config).save_pretrained(folder / "text_encoder")
+    tokenizer.save_pretrained(folder / "tokenizer")
+
+
+@pytest.mark.parametrize("vae, encoder, frames", [("svd", "clip", 5), ("image", "t5", 5), ("wan", "umt5", 17)])
+def test_each_frozen_model_runs_from_cache_step_to_video(train, tmp_path, vae, encoder, frames):
+    save_vae(vae, tmp_path / "v"), save_text_encoder(encoder, tmp_path / "t")
+    source = lerobot_v2(tmp_path / "d", episodes=2, length=40)
+    frozen = ["--vae", tmp_path / "v", "--text_encoder", tmp_path / "t", "--height=16", "--width=16"]
+    for step in ("latents", "text"):
+        run("data.py", step, source, *frozen, "--cache", tmp_path / "c")
+    words = ["--data", source, "--cache", tmp_path / "c", "--num_frames=3", "--batch_size=1", "--max_steps=2"]
+    done = train("ctrlworld", tmp_path / "w", *frozen, *words)
+    assert done.text.count("caching") == 1  # the held-out frames alone
+    with av.open(str(tmp_path / "w/samples/rollout_0000002.mp4")) as file:
+        assert file.streams.video[0].frames == frames
+    world = WorldModel.load(tmp_path / "w/best.pt")
+    world.reset(np.zeros((1, 1, 3, 16, 16), np.uint8), "push left")
+    assert world.step(np.zeros((1, 8, 2))).shape == (1, 4, 1, 3, 16, 16)  # one frame for two actions, with any VAE
+    save_vae(vae, tmp_path / "v")
+    with pytest.raises(InputError, match="the codec was"):
+        WorldModel.load(tmp_path / "w/best.pt")
+
+
+def test_wan_latents_are_normalised_and_get_the_actions_of_their_four_frames(tmp_path, cached):
+    vae = save_vae("wan", tmp_path)
+    codec, source = load_codec(str(tmp_path), (16, 16), torch.device("cpu")), lerobot_v2(tmp_path / "d", 2, 47, 1)
+    latents, frames = cached(source, (16, 16), codec=codec), cached(source, (16, 16))
+    assert latents.frames(0).shape == (12, 1, 4, 2, 2) and latents.actions(0)[3, :, 0].tolist() == [8, 9, 10, 11]
+    clip = torch.tensor(frames.frames(0)[:33]).permute(1, 2, 0, 3, 4) / 127.5 - 1
+    expected = (vae.encode(clip).latent_dist.mode()[0].transpose(0, 1) - 0.1) / 2
+    torch.testing.assert_close(torch.tensor(latents.frames(0)[:9, 0]).float(), expected, atol=2e-3, rtol=0)
+
+
+def test_decoding_never_mixes_two_views(tmp_path):
+    save_vae("svd", tmp_path)
+    codec, latents = load_codec(str(tmp_path), (16, 16), torch.device("cpu")), torch.randn(2, 3, 4, 4, 4)
+    assert torch.equal(codec.decode(latents)[:1], codec.decode(latents[:1]))
+
+
+def test_t5_small_with_its_real_weights(train, tmp_path):
+    env = dict(os.environ, HF_HUB_OFFLINE="0")
+    fetch = "import huggingface_hub as h; print(h.snapshot_download('google-t5/t5-small', allow_patterns=['*.json', 'spiece.model', 'model.safetensors'], ignore_patterns='onnx/*'))"  # noqa: E501
+    fetched = subprocess.run([sys.executable, "-c", fetch], env=env, capture_output=True, text=True)
+    if fetched.returncode:
+        pytest.skip("google-t5/t5-small cannot be downloaded here")
+    train("ctrlworld", tmp_path, "--text_encoder", fetched.stdout.strip())
+    assert (tmp_path / "samples/rollout_0000006.mp4").exists()
+    texts = ["push the block to the left", "shove the block leftward", "the weather in Paris is mild"]
+    a, b, c = torch.tensor(WorldModel.load(tmp_path / "best.pt")._text(texts))
+    assert torch.cosine_similarity(a, b, 0) > torch.cosine_similarity(a, c, 0)
+
+
+def svd_flags(*words):
+    return train_ctrlworld.parse_args(["--backbone=svd", *words])
+
+
+def test_svd_has_the_published_parameter_count():
+    args = svd_flags("--d_model=320", "--depth=4", "--n_heads=5")
+    with torch.device("meta"):
+        assert sum(p.numel() for p in SVD(args, dict(SHAPE), False).unet.parameters()) == 1_524_623_082
+
+
+@pytest.mark.parametrize("recompute", ["false", "true"])
+def test_each_frames_spatial_attention_gets_that_frames_action(recompute):
+    model, seen = SVD(svd_flags("--d_model=32", "--depth=2", "--grad_checkpoint", recompute), dict(SHAPE), False), []
+    for name, module in model.named_modules():
+        if name.endswith(".transformer_blocks.0.attn2.to_k"):
+            module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    batch = {"actions": torch.randn(2, 4, 1, 7), "text": torch.randn(2, 512), "embodiment": torch.zeros(2).long()}
+    latents = torch.randn(2, 4, 1, 4, 8, 8)
+    model(latents[:, 1:], torch.ones(2), latents[:, :1], latents[:, 1:2], batch | {"keep": torch.ones(2)})
+    expected = model.action_encoder["action_encode"](batch["actions"]) + batch["text"].repeat(1, 2)[:, None, None]
+    assert len(seen) > 3
+    for vectors in seen:
+        torch.testing.assert_close(vectors, expected.flatten(0, 1))
+
+
+def test_published_checkpoints_go_in_and_out(tmp_path):
+    from diffusers import UNetSpatioTemporalConditionModel as UNet
+
+    unet = UNet(**SVD.layout(Namespace(depth=2, d_model=32, n_heads=1), 4), cross_attention_dim=16, layers_per_block=1)
+    unet.save_pretrained(tmp_path / "svd/unet")
+    save_vae("svd", tmp_path / "svd"), save_text_encoder("clip", tmp_path / "clip")
+    published = {name: weight + 0.01 for name, weight in unet.state_dict(prefix="unet.").items()}
+    for layer, inputs in ((0, 2), (2, 16), (4, 16)):
+        published |= torch.nn.Linear(inputs, 16).state_dict(prefix=f"action_encoder.action_encode.{layer}.")
+    torch.save(published | {"vae.frozen": torch.ones(1)}, tmp_path / "theirs.pt")
+    (tmp_path / "stat.json").write_text(json.dumps({"state_01": [-3, -4], "state_99": [5, 6]}))
+    words = [
+        "--svd_model_path=svd",
+        "--clip_model_path=clip",
+        "--init=theirs.pt",
+        "--height=16",
+        "--width=16",
+        "--smoke",
+    ]
+    words += ["--data", lerobot_v2(tmp_path / "d", 2), "--batch_size=1", "--video_num_chunks=1"]
+    run("train_ctrlworld.py", *words, "--lr=0", "--export=ours.pt", "--action_stats=stat.json", cwd=tmp_path)
+    ours = torch.load(tmp_path / "ours.pt", weights_only=True)
+    assert not ours.pop("embodiment_embed.weight").any()
+    torch.testing.assert_close(ours, published, atol=0, rtol=0)
+    world = WorldModel.load(tmp_path / "out/ctrlworld-smoke/best.pt")
+    assert (world.args.num_history, world.args.guidance, [e["low"] for e in world.embodiments.values()]) == (
+        6,
+        2,
+        [[-3, -4]],
+    )
+    world.reset(np.zeros((1, 1, 3, 16, 16), np.uint8), "push", pose=np.zeros((1, 2)))
+    assert world.step(np.zeros((1, 4, 2))).shape == (1, 2, 1, 3, 16, 16)
+    done = run("train_ctrlworld.py", *words, "--out=two", "--no_sample_video", cwd=tmp_path, ranks=2)
+    assert "hold no action statistics" in done.text and summary(tmp_path / "two")["status"] == "done"
+
+
+def test_a_folder_of_the_wrong_kind_is_refused(train, tmp_path):
+    (tmp_path / "empty").mkdir()
+    train("ctrlworld", tmp_path / "w", "--vae", tmp_path / "empty", status=2).refused("cannot be loaded")
+    train("ctrlworld", tmp_path / "w", "--text_encoder", tmp_path / "absent", status=2).refused("does not exist")
+    gone = "import sys; sys.modules['diffusers'] = None"
+    train("ctrlworld", tmp_path / "w", "--vae", tmp_path / "empty", prelude=gone, status=2).refused("pip install")

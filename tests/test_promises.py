@@ -1,0 +1,234 @@
+"""Exact resume, nothing lost, the NaN guard and agreeing ranks: for all four trainers, with real processes."""
+
+import json
+import shutil
+import signal
+
+import filelock
+import pytest
+import torch
+from helpers import ROOT, STAGES, finish, free_port, losses, rows, run, start_run_sh, summary
+
+from support import checkpoints
+from tools.soak import same_bits
+
+each_trainer = pytest.mark.parametrize("stage", STAGES)
+NOISY = {"tokenizer": ["--dropout=0.1"], "jepa": ["--dropout=0.1"], "ctrlworld": ["--cond_dropout=0.3"], "moe": []}
+
+
+def signal_at(step, name, rank=0):
+    return f"""
+import os, signal
+from support import ranks, run
+votes = run.Run.stop_votes
+def signalling(self):
+    if self.step + 1 == {step} and ranks.rank() == {rank}:
+        os.kill(os.getpid(), signal.{name})
+    return votes(self)
+run.Run.stop_votes = signalling
+"""
+
+
+def nan_at(steps):
+    """In the last rank's forward pass, where running statistics meet it too."""
+    return f"""
+import torch, model
+from support import ranks
+seed, forward, now = ranks.seed, model.Linear.forward, [None]
+def noting(device, *key):
+    now[0] = key[1] + 1 if len(key) > 1 else None
+    seed(device, *key)
+def poisoned(self, x):
+    bad = self.training and now[0] in {steps} and ranks.rank() == ranks.size() - 1
+    return forward(self, x) * (torch.nan if bad else 1)
+ranks.seed, model.Linear.forward = noting, poisoned
+"""
+
+
+def same_state(a, b):
+    a, b = checkpoints.read(a), checkpoints.read(b)
+    return all(same_bits(a.get(part), b.get(part)) for part in ("model", "optimizer", "rms"))
+
+
+def repeatable(folder):
+    timing = ("per_second", "data_wait", "flops_share")
+    return [{key: value for key, value in row.items() if not key.endswith(timing)} for row in rows(folder)]
+
+
+@each_trainer
+def test_a_run_that_is_stopped_and_killed_ends_with_the_bits_of_an_unbroken_one(train, tmp_path, stage):
+    words = ["--max_steps=9", "--grad_accum=2", "--num_workers=2", "--save_every=4", "--eval_every=3", *NOISY[stage]]
+    train(stage, whole := tmp_path / "whole", *words)
+    train(stage, broken := tmp_path / "broken", *words, prelude=signal_at(3, "SIGTERM"), status=143)
+    assert (summary(broken)["status"], summary(broken)["step"]) == ("stopped", 3)
+    train(stage, broken, *words, prelude=signal_at(8, "SIGKILL"), status=-signal.SIGKILL)
+    train(stage, broken, *words)
+    assert same_state(whole / "latest.pt", broken / "latest.pt") and same_state(whole / "best.pt", broken / "best.pt")
+    assert repeatable(whole) == repeatable(broken) and len(losses(broken)) == 9
+    assert summary(broken)["status"] == "done" and len(checkpoints.numbered(broken)) == 3
+
+
+def test_three_ranks_resume_exactly_after_a_signal_to_one(train, tmp_path):
+    train("moe", tmp_path / "whole", ranks=3)
+    train("moe", tmp_path / "broken", ranks=3, prelude=signal_at(3, "SIGUSR1", rank=2), status=128 + signal.SIGUSR1)
+    train("moe", tmp_path / "broken", ranks=3)
+    assert same_state(tmp_path / "whole/latest.pt", tmp_path / "broken/latest.pt")
+
+
+@each_trainer
+def test_one_rank_two_ranks_and_two_nodes_follow_one_curve(train, small, tmp_path, stage, record_property):
+    words = ["--max_steps=12", "--grad_accum=2", "--save_every=6", "--eval_batches=3"]
+    cluster = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OUTPUT_DIR": "nodes"}
+    nodes = [start_run_sh(stage, *small(stage), *words, cwd=tmp_path, NODE_RANK=node, **cluster) for node in range(2)]
+    for done in map(finish, nodes):
+        assert done.statuses == [0], done.text
+    train(stage, tmp_path / "one", *words, "--batch_size=8")
+    train(stage, tmp_path / "two", *words, ranks=2)
+    train(stage, tmp_path / "moved", *words, "--batch_size=8", "--resume", tmp_path / "two/step_0000006.pt")
+    one, two = losses(tmp_path / "one"), losses(tmp_path / "two")
+    curves = [two, losses(tmp_path / "nodes" / stage), two[:6] + losses(tmp_path / "moved")]
+    gap = (torch.tensor(curves) - torch.tensor(one)).abs().max().item()
+    record_property("loss_gap", gap)
+    assert gap < 2e-3
+    assert summary(tmp_path / "two")["eval"] == summary(tmp_path / "nodes" / stage)["eval"]
+    assert {file.name for file in tmp_path.glob("nodes/*.log")} == {"train_node0.log", "train_node1.log"}
+
+
+@pytest.mark.parametrize("stage", ["tokenizer", "ctrlworld"])
+def test_accumulation_changes_nothing_where_no_term_couples_samples(train, tmp_path, stage):
+    words = ["--unmasked_weight=0"] * (stage == "tokenizer")
+    train(stage, tmp_path / "a", *words)
+    train(stage, tmp_path / "b", *words, "--batch_size=1", "--grad_accum=4", "--grad_checkpoint")
+    assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=2e-3)
+
+
+@each_trainer
+def test_a_nan_on_one_rank_changes_nothing_and_sustained_ones_end_the_run(train, tmp_path, stage):
+    words = ["--save_every=1", "--keep=0", "--max_steps=3", "--min_lr_ratio=1"]
+    done = train(stage, tmp_path, *words, ranks=2, prelude=nan_at([3]))
+    assert "step 3 skipped: non-finite loss" in done.text and [row.get("skipped") for row in rows(tmp_path)][:3] == [
+        0,
+        0,
+        1,
+    ]
+    assert same_state(tmp_path / "step_0000002.pt", tmp_path / "step_0000003.pt")
+    done = train(stage, tmp_path, *words, "--max_steps=30", "--nan_cap=2", prelude=nan_at(range(6, 99)), status=3)
+    assert "diverged at step 8" in done.text and "gradient of" in done.text and "Traceback" not in done.text
+    last = checkpoints.read(tmp_path / "latest.pt")
+    assert summary(tmp_path)["status"] == "diverged" and last["step"] == 5
+    assert all(tensor.isfinite().all() for tensor in last["model"].values())
+
+
+@each_trainer
+def test_a_full_disk_a_cut_checkpoint_and_a_second_run_lose_nothing(train, tmp_path, stage):
+    train(stage, tmp_path, "--max_steps=2")
+    before = {file: file.read_bytes() for file in tmp_path.glob("*.pt")}
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    done = train(stage, tmp_path, "--save_every=4", prelude=full, status=2)
+    done.refused(
+        "WARNING: step 4 was not saved", "step 6 was not saved", "File too large", "changed: --max_steps was 2"
+    )
+    assert {file: file.read_bytes() for file in tmp_path.glob("*.pt")} == before and not list(tmp_path.glob(".*.tmp"))
+    with filelock.FileLock(tmp_path / ".lock"):
+        train(stage, tmp_path, status=2).refused("another run is using")
+    (tmp_path / "latest.pt").write_bytes(before[tmp_path / "latest.pt"][:50_000])
+    done = train(stage, tmp_path)
+    assert "latest.pt is damaged" in done.text and "newest whole checkpoint (step 2)" in done.text
+    assert [row["step"] for row in rows(tmp_path) if "loss" in row] == [1, 2, 3, 4, 5, 6]
+
+
+def test_a_flipped_bit_in_a_checkpoint_is_noticed(train, tmp_path):
+    train("tokenizer", tmp_path)
+    raw = bytearray((tmp_path / "latest.pt").read_bytes())
+    raw[len(raw) // 2] ^= 1
+    (tmp_path / "latest.pt").write_bytes(raw)
+    assert "a checksum is wrong" in train("tokenizer", tmp_path).text
+    assert checkpoints.read(tmp_path / "latest.pt", verify=True)["step"] == 6
+
+
+def test_a_new_run_never_overwrites_an_old_one(train, tmp_path):
+    train("tokenizer", tmp_path, "--save_every=3")
+    before = {file: file.read_bytes() for file in tmp_path.glob("*.*") if file.suffix in (".pt", ".json", ".jsonl")}
+    changes = {
+        "--d_model=64": "--d_model was 32",
+        "--seed=1": "--seed was 0",
+        "--optimizer=adamw": "--optimizer was muon",
+    }
+    changes |= {"--data=world:push:7": "the dataset was", f"--resume={tmp_path}/step_0000003.pt": "would overwrite"}
+    for word, message in changes.items():
+        train("tokenizer", tmp_path, word, status=2).refused(message)
+    train("moe", tmp_path, status=2).refused("another trainer")
+    assert all(file.read_bytes() == raw for file, raw in before.items())
+    run("train_tokenizer.py", "--config", tmp_path / "config.json", "--max_steps=7")
+    assert summary(tmp_path)["step"] == 7
+
+
+def test_the_wall_clock_stops_a_run_with_an_evaluation_and_a_save(train, tmp_path):
+    train("moe", tmp_path, "--max_steps=100000", "--max_wall_hours=1e-9")
+    assert summary(tmp_path)["status"] == "stopped" and "error_px" in summary(tmp_path)["eval"]
+    assert checkpoints.read(tmp_path / "latest.pt")["step"] == 1
+
+
+def test_wandb_continues_one_run_and_its_failure_never_stops_training(train, tmp_path):
+    words = ["--wandb_project=p", "--wandb_artifacts"]
+    env = {name: str(tmp_path / "wandb-home") for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR")}
+    for steps in (2, 4):
+        assert "W&B failed" not in train("tokenizer", tmp_path, *words, f"--max_steps={steps}", env=env).text
+    assert len({folder.name.split("-")[-1] for folder in tmp_path.glob("wandb/offline-run-*")}) == 1
+    done = train("tokenizer", tmp_path, *words, prelude="import wandb; wandb.init = lambda **_: 1 / 0")
+    assert "W&B failed" in done.text and summary(tmp_path)["step"] == 6
+
+
+@each_trainer
+def test_a_copy_under_a_new_name_trains_resumes_and_evaluates(small, tmp_path, stage):
+    copy, out = shutil.copy(ROOT / f"train_{stage}.py", tmp_path / "my_idea.py"), tmp_path / "out/my_idea"
+    run(copy, *small(stage), "--max_steps=3", "--precision=bf16", cwd=tmp_path)
+    copy.write_text(copy.read_text() + "# edited\n")
+    assert "changed: the text of my_idea.py" in run(copy, *small(stage), cwd=tmp_path).text
+    run(copy, "--eval_only", cwd=tmp_path)
+    assert summary(out / "eval")["eval"] == summary(out)["eval"] and len(losses(out)) == 6
+    assert (out / "my_idea.py").read_text() == copy.read_text() and json.loads((out / "config.json").read_text())[
+        "out"
+    ] == str(out)
+
+
+@each_trainer
+def test_compiling_captures_graphs_once_and_keeps_the_curve(train, tmp_path, stage):
+    """Dynamo traces for real. Inductor's code generation is left out, because it takes minutes on a CPU."""
+    compiled = """
+import functools, torch
+graphs = []
+def backend(graph, inputs):
+    print("captured a graph")
+    return graph.forward
+torch.compile = functools.partial(torch.compile, backend=backend)
+from support import run
+log_step = run.Run.log_step
+run.Run.log_step = lambda self, *more: (log_step(self, *more), print("stepped"))
+"""
+    done = train(stage, tmp_path / "a", "--compile", "--eval_every=2", prelude=compiled, env={"PYTHONUNBUFFERED": "1"})
+    first, _, later = done.text.partition("stepped")
+    assert "captured a graph" in first and "captured a graph" not in later
+    train(stage, tmp_path / "b")
+    assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=2e-3)
+
+
+@each_trainer
+def test_bad_input_gets_one_message_before_any_work(tmp_path, stage):
+    (tmp_path / "empty").mkdir()
+    (tmp_path / "c.json").write_text('{"batch_size": "many"}')
+    cases = {
+        "--data=absent": "absent does not exist",
+        "--data=empty": "is not a dataset",
+        "--data=world:x": "world:push",
+    }
+    cases |= {"--batch_size=0": "at least 1", "--lr=nan": "--lr", "--max_stesp=3": "did you mean --max_steps?"}
+    cases |= {
+        "--device=cuda": "not available",
+        "--config=c.json": "c.json: argument --batch_size",
+        "--min_lr=9": "above --lr",
+    }
+    for word, message in cases.items():
+        run(f"train_{stage}.py", word, cwd=tmp_path, status=2).refused(message)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["c.json", "empty"]
+    assert "[tiny" in run(f"train_{stage}.py", "--help").text

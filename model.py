@@ -102,7 +102,7 @@ def latent_grid(config: Namespace) -> tuple[int, int]:
 
 
 def mmbench2_rope(x: Tensor) -> Tensor:
-    """Adjacent channels are mixed, by a table that is laid out for halves. It is no rotation, but its weights expect it."""
+    """Adjacent channels are mixed, by a table laid out for halves. It is no rotation, but the weights expect it."""
     angles = rope_angles(torch.arange(x.shape[-2], device=x.device), x.shape[-1]).repeat(1, 2)
     swapped = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
     return x * angles.cos().to(x.dtype) + swapped * angles.sin().to(x.dtype)

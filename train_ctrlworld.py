@@ -404,7 +404,7 @@ class Reader:
         return sample | {
             "noise": rng.standard_normal((len(frames) + 1, *sample["latents"].shape[1:]), np.float32),
             "sigma": np.float32(np.exp(rng.normal(args.sigma_mean, 1.6))),
-            "context_sigmas": np.float32(context_sigmas),
+            "context_sigmas": np.array(context_sigmas, np.float32),
             "keep": rng.random() >= args.cond_dropout,
         }
 

@@ -185,6 +185,10 @@ def cnn(args: Namespace) -> nn.Sequential:
     return nn.Sequential(*layers, nn.Flatten(), Linear(cells * channels[-1], args.encoder_width))
 
 
+def trm_head(width: int) -> nn.Sequential:
+    return mlp(4 * (width + 1), 256, 256, 1)
+
+
 class Block(nn.Module):
     """A pre-norm transformer block: the ViT's, or with `conditioned` the predictor's, causal and under AdaLN-zero."""
 
@@ -245,7 +249,7 @@ class JEPA(nn.Module):
         self.head = nn.Identity() if args.geometry == "lewm" else two_layers(width, 2 * width, width, nn.LayerNorm)
         raw = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))
         self.raw_curvature = nn.Parameter(raw, requires_grad=args.learn_curvature and self.hyperbolic)
-        self.trm = mlp(4 * (width + 1), 256, 256, 1).requires_grad_(False)  # fit_trm trains it, apart from the rest
+        self.trm = trm_head(width).requires_grad_(False)  # fit_trm trains it, apart from the rest
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("action_stats", torch.ones(4, action_width))
 
@@ -502,8 +506,7 @@ def fit_trm(model: JEPA, train: data.Windows) -> None:
     features, lengths = model.trm_features(torch.cat(episodes)), np.array([len(episode) for episode in episodes])
     model.trm_stats[0], model.trm_stats[1] = features.mean(0), features.std(0).mean() + 1e-8
     ranks.seed(features.device, args.seed)
-    for layer in model.trm[::2]:
-        layer.reset_parameters()
+    model.trm.load_state_dict(trm_head(args.d_model).state_dict())
     optimizer = torch.optim.AdamW(model.trm.requires_grad_().parameters(), fused=True)
     with torch.enable_grad():
         for step in range(args.trm_steps):
@@ -575,7 +578,8 @@ def walk(world: World, step: Any, path: list[np.ndarray], actions: np.ndarray, g
 
 def goal_pairs(val: data.Windows, world: World, args: Args, hard: bool) -> np.ndarray:
     """Held-out starts and goals (N, 2, state), always the same. A hard goal comes from any held-out frame."""
-    own, rng, pairs = val.stretches[val.stretches[:, 0] == 0], np.random.default_rng(0), []
+    own, rng = val.stretches[val.stretches[:, 0] == 0], np.random.default_rng(0)
+    pairs: list[tuple[np.ndarray, np.ndarray]] = []
     gap = 0 if hard else max(1, round(args.goal_steps / val.caches[0].stride))
     windows = data.Windows(val.caches, own, gap + 1)
     require(len(windows), f"--goal_steps {args.goal_steps} is longer than the world's episodes")

@@ -253,7 +253,7 @@ class NumericEncoding:
     """
 
     GRAVITY, STATIC, JOINT, OBJECT, PAD, size = BINS, BINS + 1, BINS + 3, BINS + 6, BINS + 8, BINS + 9
-    RANGE = np.float32([2500, 2500, 100])  # largest changes: px/s, px/s, rad/s
+    RANGE = np.array([2500, 2500, 100], np.float32)  # largest changes: px/s, px/s, rad/s
     VELOCITY, PLACE = [2, 3, 5], [0, 1, 4]
     identity = "numeric"
 
@@ -274,9 +274,9 @@ class NumericEncoding:
     def describe(self, scene: Scene, states: np.ndarray, part: Any = 0) -> np.ndarray:
         """(..., N, VALUES): unrotated bounding box, motion, material, gravity, index, and which token comes next."""
         values = np.empty((*states.shape[:-1], VALUES), np.float32)
-        centre, half = states[..., :2] - np.float32([400, 300]), scene.objects[:, 1:3] / 2
+        centre, half = states[..., :2] - np.array([400, 300], np.float32), scene.objects[:, 1:3] / 2
         values[..., 0:2], values[..., 2:4] = (centre - half) / 400, (centre + half) / 400
-        values[..., 4:7] = states[..., self.VELOCITY] / np.float32([800, 800, 40])
+        values[..., 4:7] = states[..., self.VELOCITY] / np.array([800, 800, 40], np.float32)
         values[..., 7], values[..., 8] = np.sin(2 * states[..., 4]) * scene.objects[:, 0] / 4, scene.objects[:, 0] / 2
         values[..., 9], values[..., 10:12] = np.log(scene.objects[:, 3]) / 16, scene.objects[:, 4:] / 2
         values[..., 12:14], values[..., 14], values[..., 15] = scene.world[:2] / 2000, np.arange(len(half)) / 16, part
@@ -321,7 +321,7 @@ class NumericEncoding:
             frames.append(state)
 
     def choose(self, logits: Tensor) -> Tensor:
-        """The median bin. A bounce spreads its chance over many bins, so the likeliest single one is often no bounce."""
+        """The median bin. A bounce spreads its chance over many, so the likeliest one is often no bounce."""
         return (logits[:, :BINS].softmax(-1).cumsum(-1) < 0.5).sum(-1)
 
 
@@ -382,7 +382,8 @@ class TextEncoding:
 
     def write(self, scene: Scene, frames: list[np.ndarray], count: int, room: int) -> Writer:
         """Text is not constrained. An object whose line does not parse stays as it was."""
-        ids, written, lines = self.encode(scene, frames[-1][None])[0], [], 0
+        ids, lines = self.encode(scene, frames[-1][None])[0], 0
+        written: list[int] = []
         while len(written) < max(room, 1) and lines < count * (1 + len(scene.objects)):
             written.append((yield ids, np.zeros((len(ids), 0), np.float32)))
             ids, lines = np.array(written[-1:]), lines + self.bpe.decode(written[-1:]).count("\n")

@@ -2,11 +2,11 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -19,7 +19,7 @@ Frame = Any  # an (H, W, 3) uint8 array, a PIL image, a PyAV frame, or a functio
 
 @dataclass
 class Episode:
-    views: dict[str, Iterable[Frame]]  # by camera; generators, so that no episode has to fit in memory
+    views: Mapping[str, Iterable[Frame]]  # by camera; generators, so that no episode has to fit in memory
     length: int  # frames expected; the decoded count has to be close, unless this is only an estimate
     actions: np.ndarray | None = None  # (length − 1 or more, A): row t leads from frame t to frame t + 1
     state: np.ndarray | None = None  # (length, S)
@@ -46,7 +46,7 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
     format = ""
-    suffixes = ("",)  # of the files that matter, in lower case
+    suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case
 
     @staticmethod
     def find(files: Files) -> set[str]:
@@ -54,7 +54,7 @@ class Source:
         raise NotImplementedError
 
     def open(self) -> None:
-        """Read the little that is needed to set the fields above. `cameras` and `action_keys` hold the user's choice."""
+        """Read just enough to set the fields above. `cameras` and `action_keys` hold the user's choice."""
 
     @cached_property
     def names(self) -> Sequence[str]:

@@ -36,7 +36,7 @@ class CtrlWorld(Source):
                 continue
             self.choose_cameras([str(view) for view in range(len(views or ()))])
             self.columns = [key for key, rows in note.items() if isinstance(rows, list) and "videos" not in key]
-            self.action_keys = self.action_keys or [key for key in ("states", "actions") if key in note][:1]
+            self.action_keys = self.action_keys or ["states" if "states" in note else "actions"]
             self.choose_actions([key for key in self.columns if key != "texts"])
             return
         raise problems[0]

@@ -48,9 +48,10 @@ class Hdf5(Source):
         self.choose_cameras(pictures if self.cameras else [key for key in pictures if "pixels" in key] or pictures)
         vectors = [k for k, v in self.data.items() if v.ndim < 3 and v.dtype.kind in "iufb" and not k.startswith("ep_")]
         self.choose_actions(vectors)
-        self.state_keys = [key for key in ("state", "proprio") if key in vectors][:1]
+        self.state_keys: list[str] = [key for key in ("state", "proprio") if key in vectors][:1]
         for key in self.cameras:
-            check_size(*sorted(self.data[key].shape[1:])[1:], self.path)  # type: ignore[call-arg]
+            _, shorter, longer = sorted(self.data[key].shape[1:])  # channels come first or last
+            check_size(shorter, longer, self.path)
 
     @cached_property
     def names(self) -> list[str]:
@@ -76,7 +77,7 @@ class Hdf5(Source):
             texts = [self.data[key][start] for key in ("instruction", "task") if key in self.data]
         text = next((text.decode(errors="replace") for text in texts if isinstance(text, bytes)), "")
         views = {key: self.frames(key, start, end) for key in self.cameras}
-        return Episode(dict(views), end - start, actions, state, instruction=text, task=text)
+        return Episode(views, end - start, actions, state, instruction=text, task=text)
 
     def frames(self, key: str, start: int, end: int) -> Iterator[Frame]:
         column = self.data[key]

@@ -145,7 +145,7 @@ class LeRobot(Source):
     @cached_property
     def holders(self) -> dict[int, str]:
         """v3: the parquet file that really holds each episode."""
-        found = {}
+        found: dict[int, str] = {}
         for name in [name for key, name in self.located.items() if key[0] is None]:
             try:
                 with open_parquet(self.file(name)) as file:
@@ -242,7 +242,7 @@ class LeRobot(Source):
             skip = first - (int(ends[group - 1]) if group else 0)
             batches = file.iter_batches(32, range(group, len(ends)), [camera], use_threads=False)
             for cell in islice((cell for batch in batches for cell in batch[0]), skip, skip + length):
-                raw = cell.as_py()
+                raw: Any = cell.as_py()
                 raw = raw.get("bytes") if isinstance(raw, dict) else raw
                 require(isinstance(raw, bytes), f"{name} has no image bytes in {camera}")
                 yield read_image(raw)

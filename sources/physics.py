@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from sources.scenes import Scene, Scenes, corners
 from sources.world import Canvas, Generated, place
@@ -116,7 +115,7 @@ class Physics(Generated, Scenes):
         return map(make_scene, range(index * PER_FILE, min((index + 1) * PER_FILE, self.count)))
 
 
-def draw_scene(scene: Scene, generated: np.ndarray, truth: np.ndarray | None) -> Image.Image:
+def draw_scene(scene: Scene, generated: np.ndarray, truth: np.ndarray | None) -> np.ndarray:
     """One frame: the generated objects in outline, over the true ones in grey."""
     canvas = Canvas(400, 300, (0, 0), 800, (250, 250, 247))
     for is_circle, x1, y1, x2, y2, *_ in scene.statics.tolist():
@@ -135,4 +134,4 @@ def draw_scene(scene: Scene, generated: np.ndarray, truth: np.ndarray | None) ->
         if b >= 0 and (a >= 0 or x or y):  # the published set leaves out where a joint holds on to the world
             ends = generated[int(a), :2] if a >= 0 else (x, y), generated[int(b), :2]
             canvas.line(np.clip(ends, -1e4, 1e4).tolist(), (222, 90, 40))
-    return canvas.finish().transpose(Image.Transpose.FLIP_TOP_BOTTOM)
+    return np.asarray(canvas.finish())[::-1]  # y is up

@@ -165,7 +165,7 @@ class Scenes(Source):
         return sorted(self.files, key=natural)
 
     def scenes(self, index: int) -> Iterator[Scene | str]:
-        """The scenes of one file, and for each broken one the reason. An archive is read as a stream, never unpacked."""
+        """The scenes of one file, and for each broken one the reason. An archive is never unpacked."""
         path = self.file(self.names[index])
         name = self.names[index] or path.name
         try:

@@ -40,7 +40,7 @@ def pretrained(load: Callable[..., Any], name: str, subfolder: str, flag: str, *
 
 
 class Codec:
-    """Clips (B, T, 3, H, W) ↔ latents (B, T', C, h, w). This base stands for a dataset's own latents, with no decoder."""
+    """Clips (B, T, 3, H, W) ↔ latents (B, T', C, h, w). The base is a dataset's own latents, with no decoder."""
 
     identity = "the dataset's own latents"
     size, latent_shape = (192, 320), (4, 24, 40)
@@ -121,6 +121,8 @@ class TokenizerCodec(Codec):
 
 class VaeCodec(Codec):
     stored, decodes = False, True
+    mean: Tensor | float
+    std: Tensor | float
 
     def __init__(self, name: str, size: tuple[int, int], device: torch.device) -> None:
         diffusers = import_extra("diffusers")

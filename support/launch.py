@@ -175,7 +175,7 @@ def train(target: str | None, given: Options) -> int:
     node.start(out, options.get("device", ["auto"])[0] if options.get("device") else "auto")
     if "data" in shared and (not target or env("REQUIRE_FORCE") == "1"):
         # The cache step reads every episode anyway, so here the first few are enough.
-        chosen = {name: shared[name] for name in ("cameras", "action_keys") if name in shared}
+        chosen: Options = {name: shared[name] for name in ("cameras", "action_keys") if name in shared}
         flags = [
             *as_words(chosen),
             "--max_episodes=8",

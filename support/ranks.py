@@ -90,7 +90,8 @@ def connect(device: torch.device) -> None:
         store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
         options |= {"store": dist.PrefixStore(stage, store), "rank": rank(), "world_size": size()}
     dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **options)
-    atexit.register(lambda: device.type == "cpu" and dist.is_initialized() and dist.destroy_process_group())
+    if device.type == "cpu":  # gloo's threads can abort an exiting process, which would hide its status
+        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
 
 
 def disconnect() -> None:

@@ -42,18 +42,17 @@ class Run:
         self.saved = checkpoints.read(file) if file else {}
         self.step: int = self.saved.get("step", 0)
         self.identity: dict[str, str] = {}
-        self.state = {"id": uuid.uuid4().hex[:12], "evaluated": -1, "eval": {}, "best": None}
-        self.state |= {"train_seconds": 0.0, "units": 0}
+        self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "evaluated": -1, "eval": {}}
+        self.state |= {"best": None, "train_seconds": 0.0, "units": 0}
         self.state |= self.saved.get("run", {})
         self.evaluated = -1 if args.eval_only else self.state["evaluated"]
         self.saved_at = self.step if file and Path(file).name == "latest.pt" == self.own(file) else -1
         self.received: set[int] = set()
         self.stop_reason: int | None = None
         self.is_best, self.sample_file = False, self.state.get("sample")
-        if file:
-            self.compare_flags()
         self.same("dataset", ", ".join(source.identity for source in sources))
         if file:
+            self.compare_flags()
             say(f"{'evaluating' if args.eval_only else 'resuming from'} {file}, step {self.step}")
         require(file or not args.init or Path(args.init).is_file(), f"--init {args.init} does not exist")
         ranks.seed(self.device, args.seed)
@@ -96,8 +95,6 @@ class Run:
         before, now = self.saved["args"], vars(self.args)
         changes = {name: f"--{name} was {before[name]}, now {now[name]}" for name in now if name in before}
         changes = {name: text for name, text in changes.items() if before[name] != now[name]}
-        if not self.args.network & set(before):
-            self.refuse(f"it holds a {self.saved['kind']} from another trainer")
         fixed = self.args.network if self.args.eval_only else self.args.fixed | ({"init"} if self.args.init else set())
         if refused := [text for name, text in changes.items() if name in fixed]:
             self.refuse("; ".join(refused))
@@ -247,7 +244,7 @@ class Run:
         if self.guard.bad_steps > self.args.nan_cap:
             self.summarize("diverged")
             raise Diverged(
-                f"diverged at step {self.step}, after {self.guard.bad_steps} bad steps in a row: {self.guard.culprits}. "
+                f"diverged at step {self.step}, the last {self.guard.bad_steps} all bad: {self.guard.culprits}. "
                 f"The checkpoints in {self.folder} are as they were; try a lower --lr."
             )
         steps, seconds, waiting = self.window

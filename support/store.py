@@ -154,7 +154,7 @@ class Store:
         """Read the index, if there is one and every file has the size that it had then."""
         try:
             index = json.loads((self.folder / "index.json").read_bytes())
-            files = [*map(self.file, index["item"]), *(self.folder / f"{name}.npy" for name in self.tables)]
+            files = [*map(self.file, index["item"]), *(f"{self.folder}/{name}.npy" for name in self.tables)]
             if [os.stat(file).st_size for file in files] != index["bytes"] + index["table_bytes"]:
                 return False
         except (FileNotFoundError, NotADirectoryError, ValueError):

@@ -4,7 +4,6 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
-from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
@@ -20,12 +19,14 @@ def to_uint8(frames: Tensor) -> np.ndarray:
 
 def grid(tiles: np.ndarray) -> np.ndarray:
     """(..., rows, columns, H, W, 3) → (..., rows × H, columns × W, 3)."""
-    return rearrange(tiles, "... r c h w k -> ... (r h) (c w) k")
+    # Not einops: its first sight of an array would make torch.compile recompile the models.
+    *batch, rows, columns, height, width, _ = tiles.shape
+    return tiles.swapaxes(-4, -3).reshape(*batch, rows * height, columns * width, 3)
 
 
 def side_by_side(views: np.ndarray) -> np.ndarray:
     """(T, V, H, W, 3) → one picture a frame: a row of views, or 2 × 2 for four."""
-    return grid(rearrange(views, "t (r c) h w k -> t r c h w k", r=2 if views.shape[1] == 4 else 1))
+    return grid(views.reshape(len(views), 2 if views.shape[1] == 4 else 1, -1, *views.shape[2:]))
 
 
 def enlarge(pixels: np.ndarray) -> np.ndarray:

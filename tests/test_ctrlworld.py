@@ -121,7 +121,8 @@ def test_a_failed_video_is_reported_and_training_goes_on(train, tmp_path):
 
 
 def test_every_reference_flag_is_accepted():
-    words = """text_cond=true decode_chunk_size=7 init_ckpt_path=a ckpt_path=a bf16=true report_to=wandb video_save_local=0
+    words = """text_cond=true decode_chunk_size=7 init_ckpt_path=a ckpt_path=a bf16=true report_to=wandb
+        video_save_local=0
         train_batch_size=3 per_device_batch=3 gradient_accumulation_steps=2 learning_rate=1e-5 max_train_steps=9
         max_grad_norm=2 mixed_precision=bf16 checkpointing_steps=4 save_steps=4 save_total_limit=5 validation_steps=6
         video_steps=7 log_steps=8 output_dir=/o cache_dir=/c dataset_root=/d workers=2 blocks=5 min_lr_ratio=0.5"""
@@ -139,7 +140,8 @@ def test_every_reference_flag_is_accepted():
 @real_data
 @pytest.mark.parametrize("backbone", ["dit", "svd"])
 def test_real_svd_latents_train_as_they_are(tmp_path, backbone):
-    words = "--stored_latents --smoke --max_episodes=0 --batch_size=1 --d_model=32 --n_heads=1 --num_frames=2".split()
+    words = ["--stored_latents", "--smoke", "--max_episodes=0", "--batch_size=1", "--d_model=32", "--n_heads=1"]
+    words += ["--num_frames=2"]
     words += (
         ["--depth=1"]
         if backbone == "dit"

@@ -141,13 +141,15 @@ print(any([world.reached(step(action), goal) for action in actions]))
 @pytest.mark.parametrize(
     "words",
     [
-        "--geometry=lewm --trm=replace --trm_input=euclidean --encoder=vit --replan_every=1",
+        "--geometry=lewm --trm=replace --trm_input=euclidean --encoder=vit --replan_every=1 --rollout_warmup=3",
         "--geometry=euclidean --trm=add --stabilize=false --num_preds=2 --data=world:push:6",
-        "--trm=hybrid --trm_input=lorentz --rollout_hyp_weight=1 --tangent_weight=1 --radius_weight=1 --rollout_warmup=3",
+        "--trm=hybrid --trm_input=lorentz --rollout_hyp_weight=1 --tangent_weight=1 --radius_weight=1",
     ],
 )
 def test_every_mode_trains_and_plans(train, tmp_path, words):
-    done = train("jepa", tmp_path, "--smoke", "--eval_episodes=2", "--data=world:tworoom:40", "--max_episodes=0", *words.split())
+    done = train(
+        "jepa", tmp_path, "--smoke", "--eval_episodes=2", "--data=world:tworoom:40", "--max_episodes=0", *words.split()
+    )
     scores = summary(tmp_path)["eval"]
     assert "WARNING" not in done.text and None not in scores.values() and "cost/trm" in scores
     assert ("success_hard" in scores, "cone" in rows(tmp_path)[0]) == ("push" not in words, "geometry" not in words)

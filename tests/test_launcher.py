@@ -16,7 +16,8 @@ from tools.soak import children
 # A stand-in for a trainer, where the launcher is what is tested.
 SCRIPT = """
 import os, sys, time
-sys.stdout.write(" ".join(["ready", os.environ["RANK"], os.environ["WORLD_SIZE"], os.environ["CUDA_VISIBLE_DEVICES"], *sys.argv]) + "\\n")
+seen = [os.environ[name] for name in ("RANK", "WORLD_SIZE", "CUDA_VISIBLE_DEVICES")]
+sys.stdout.write(" ".join(["ready", *seen, *sys.argv]) + "\\n")
 if os.environ["RANK"] == os.environ.get("FAILING"):
     sys.exit(print("error: cannot build the cache: disk on fire", file=sys.stderr) or 2)
 time.sleep(float(os.environ.get("SLEEP", 0)))

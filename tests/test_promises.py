@@ -157,7 +157,7 @@ def test_a_new_run_never_overwrites_an_old_one(train, tmp_path):
     changes |= {"--data=world:push:7": "the dataset was", f"--resume={tmp_path}/step_0000003.pt": "would overwrite"}
     for word, message in changes.items():
         train("tokenizer", tmp_path, word, status=2).refused(message)
-    train("moe", tmp_path, status=2).refused("another trainer")
+    train("jepa", tmp_path, "--data=world:push:6", status=2).refused("does not fit")
     assert all(file.read_bytes() == raw for file, raw in before.items())
     run("train_tokenizer.py", "--config", tmp_path / "config.json", "--max_steps=7")
     assert summary(tmp_path)["step"] == 7

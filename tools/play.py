@@ -23,7 +23,8 @@ from tools.starts import Start, open_run
 from train_ctrlworld import WorldModel
 
 MAX_BODY = 1 << 16
-POLICY = "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; script-src 'unsafe-inline'; frame-ancestors 'none'"
+POLICY = "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; "
+POLICY += "script-src 'unsafe-inline'; frame-ancestors 'none'"
 
 
 def as_png(views: np.ndarray) -> str:
@@ -79,7 +80,7 @@ class Game:
         frames = self.model.step(actions[None])[0, -1].cpu().numpy()
         self.steps += per
         if self.world:
-            truth = self.world.render([self.simulate(action) for action in actions][-1], *cache.size, cache.args.fit)
+            truth = self.world.render([*map(self.simulate, actions)][-1], cache.size[0], cache.size[1], cache.args.fit)
         else:
             truth = self.start.frames(self.steps // cache.stride)
         return {"model": as_png(frames), "truth": as_png(truth), "action": actions[-1].tolist(), "steps": self.steps}

@@ -22,7 +22,8 @@ from support.logs import read_metrics
 BASELINES = "mean_image downsampled copy copy_codec shuffled_actions linear ballistic random no_trm untrained"
 LOWER_IS_BETTER = ("error_px", "latent_mse")
 COLOURS = ("#2a6fdb", "#de6e3c", "#2f9e6e", "#9b59b6", "#c9a227", "#d1495b")
-STYLE = """:root{color-scheme:light dark;font:15px/1.5 system-ui,sans-serif}body{max-width:70rem;margin:2rem auto;padding:0 1rem}
+STYLE = """:root{color-scheme:light dark;font:15px/1.5 system-ui,sans-serif}
+body{max-width:70rem;margin:2rem auto;padding:0 1rem}
 table{border-collapse:collapse;margin:.5rem 0}td,th{padding:.2rem .8rem;text-align:left;border-bottom:1px solid #8884}
 td{font-variant-numeric:tabular-nums;overflow-wrap:anywhere}.loses{color:#d33;font-weight:600}h2{margin-top:3rem}
 .row{display:flex;flex-wrap:wrap;gap:1rem;margin:1rem 0}figure{margin:0;max-width:100%}figcaption{opacity:.7}
@@ -97,7 +98,8 @@ def chart(title: str, curves: list[list[tuple[float, float]]]) -> str:
     texts = "".join(f'<text x="{x}" y="{y}" text-anchor="end">{text}</text>' for x, y, text in labels)
     axes = '<path d="M52 8V152H334" fill="none" stroke="#888"/>'
     caption = escape(title) + " (log scale)" * (scale is math.log)
-    return f'<figure><svg viewBox="0 0 340 172" role="img">{axes}{lines}{texts}</svg><figcaption>{caption}</figcaption></figure>'
+    drawing = f'<svg viewBox="0 0 340 172" role="img">{axes}{lines}{texts}</svg>'
+    return f"<figure>{drawing}<figcaption>{caption}</figcaption></figure>"
 
 
 def media(file: Path) -> str:

@@ -1,4 +1,4 @@
-"""The measuring loop that both sides run. It needs only torch, because a peer's environment may have no more of ours."""
+"""The measuring loop that both sides run. It needs only torch, since a peer's environment may have no more."""
 
 import json
 import sys

@@ -194,6 +194,8 @@ class EpisodeCache(Store):
         self.build(ranks.rank(), ranks.size())
         index, name = self.index, self.source.name
         report_skipped(self.source, len(index["item"]), index["skipped"], 0 if self.only else self.args.min_usable)
+        for note in () if self.only else self.source.notes:
+            say(f"{name}: {note}")
         if not self.only and any(index["trimmed"]):
             say(f"{name}: {sum(index['trimmed'])} episodes lose a few frames or rows at the end, where these differ")
         if not self.only and any(index["reshaped"]):

@@ -65,10 +65,11 @@ class SelfAttention(nn.Module):
         self.qkv, self.out = Linear(width, 3 * inner), Linear(inner, width)
 
     def forward(self, x: Tensor, causal: bool = False) -> Tensor:
+        if x.shape[1] == 1:  # a lone token reads its own value
+            return self.out(cpu.linear(x, self.qkv.weight.chunk(3)[2], self.qkv.bias.chunk(3)[2]))
         q, k, v = (part.transpose(1, 2) for part in self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(2))
-        if x.shape[1] > 1:  # a lone token reads its own value
-            v = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=causal)
-        return self.out(v.transpose(1, 2).flatten(2))
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout * self.training, is_causal=causal)
+        return self.out(y.transpose(1, 2).flatten(2))
 
 
 def mlp(*widths: int, activation: type[nn.Module] = nn.SiLU) -> nn.Sequential:

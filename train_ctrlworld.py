@@ -85,7 +85,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flag("history_noise", 0.3, "past frames get noise of σ ~ N(0, this²)")
     flag("cond_dropout", Preset(0.0, 0.05, 0.05), "share of windows with no conditioning, for guidance", high=1)
     flag("sigma_mean", Preset(2.5, 0.7, 0.7), "ln σ ~ N(this, 1.6²)", low=-10, high=10)
-    flag("sample_steps", Preset(2, 4, 8), "Euler steps", low=1)
+    flag("sample_steps", Preset(1, 4, 8), "Euler steps", low=1)
     flag("sigma_max", 80.0, "the first step's σ", low=1e-6)
     flag("sigma_min", Preset(2.0, 0.3, 0.1), "the last step's σ", low=1e-6)
     flag("guidance", 1.0, "classifier-free guidance rises from 1 to this across the frames")

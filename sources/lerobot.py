@@ -72,7 +72,12 @@ class LeRobot(Source):
         require(isinstance(features, dict) and features, f"{where} has no features")
         require(re.fullmatch(r"\d+\.?\d*", str(fps)) and float(str(fps)) > 0, f"{where}: fps is {fps!r}")
         self.format, self.v3, self.fps = f"lerobot v{version}", version[0] == "3", float(str(fps))
-        kinds = {key: str(item.get("dtype")) for key, item in info["features"].items() if isinstance(item, dict)}
+        features = {key: item for key, item in info["features"].items() if isinstance(item, dict)}
+        kinds = {key: str(item.get("dtype")).strip().lower() for key, item in features.items()}
+        unknown = [
+            key for key, kind in kinds.items() if not re.fullmatch(r"video|image|string|bool|(float|u?int)\d*", kind)
+        ]
+        self.notes += [f"{key} is left out: its dtype is {kinds[key]!r}" for key in unknown]
         folders = {part for folder in {name.rpartition("/")[0] for name in self.files} for part in folder.split("/")}
         declared = [key for key, kind in kinds.items() if kind in ("video", "image") and not self.is_depth(key)]
         self.images = {key for key in declared if kinds[key] == "image"}

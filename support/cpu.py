@@ -59,7 +59,9 @@ class _Linear(torch.autograd.Function):
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return _Linear.apply(x, weight, bias) if ONEDNN and is_plain(x) else F.linear(x, weight, bias)
+    if not (ONEDNN and is_plain(x) and x.numel() * len(weight) > 1 << 21):  # a small product is all overhead
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
 
 
 class _RMSNorm(torch.autograd.Function):

@@ -196,6 +196,7 @@ SAVED_AS = {
     "utf-16": lambda root: rewrite_text(root, lambda text: text.encode("utf-16")),
     "crlf and blank lines": lambda root: rewrite_text(root, lambda text: text.replace("\n", "\r\n \r\n").encode()),
     "upper case": lambda root: [f.rename(f.with_suffix(f.suffix.upper())) for f in list(root.rglob("episode_*"))],
+    "dtypes in capitals": lambda root: rewrite_text(root, lambda text: text.replace('"video"', '" VIDEO"').encode()),
     "litter": with_litter,
     "symlinks": as_symlinks,
     "a link to itself": lambda root: (root / "videos/loop").symlink_to(root),

@@ -193,7 +193,8 @@ class EpisodeCache(Store):
         """Build the cache with all ranks, if it is missing, and open it."""
         self.build(ranks.rank(), ranks.size())
         index, name = self.index, self.source.name
-        report_skipped(self.source, len(index["item"]), index["skipped"], 0 if self.only else self.args.min_usable)
+        partial = self.only or (self.codec and self.codec.stored)  # few of a dataset's episodes may come with latents
+        report_skipped(self.source, len(index["item"]), index["skipped"], 0 if partial else self.args.min_usable)
         for note in () if self.only else self.source.notes:
             say(f"{name}: {note}")
         if not self.only and any(index["trimmed"]):
@@ -433,8 +434,18 @@ def collate(samples: list[dict[str, Any]]) -> Batch:
     return {name: torch.from_numpy(np.array([sample[name] for sample in samples])) for name in samples[0]}
 
 
+def pinned(batch: Batch, device: torch.device) -> Batch:
+    """Only from pinned memory is a copy to the device sure not to wait for it."""
+    if device.type in ("cpu", "mps"):
+        return batch
+    torch.accelerator.set_device_index(device.index)  # a new thread starts on device 0, and would claim it
+    return {name: tensor.pin_memory() for name, tensor in batch.items()}
+
+
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    return {name: tensor.to(device, non_blocking=device.type != "mps") for name, tensor in batch.items()}
+    return {
+        name: tensor.to(device, non_blocking=device.type != "mps") for name, tensor in pinned(batch, device).items()
+    }
 
 
 class Batches:
@@ -456,10 +467,7 @@ class Batches:
         batch = collate(
             [self.sample(np.random.default_rng([seed, step, place])) for place in range(first, first + size)]
         )
-        if self.device.type in ("cpu", "mps"):
-            return batch
-        torch.accelerator.set_device_index(self.device.index)  # a new thread starts on device 0, and would claim it
-        return {name: tensor.pin_memory() for name, tensor in batch.items()}
+        return pinned(batch, self.device)
 
     def make_step(self, step: int) -> list[Batch]:
         return [self.make(step, micro) for micro in range(self.args.grad_accum)]

@@ -142,7 +142,7 @@ class Guard:
         norms = {name: f"grad_norm/{name}".rstrip("/") for name in grads}
         values = {name: total / self.grad_accum for name, total in self.sums.items()}
         values |= {norms[name]: self.norm(grads[name]) / self.loss_scale for name in grads}
-        on_host = torch.tensor(list(votes.values())).to(self.device, non_blocking=True)
+        on_host = torch.tensor(list(votes.values()), device=self.device)
         means = ranks.mean(torch.cat([torch.stack(list(values.values())), on_host])).tolist()
         stats = dict(zip([*values, *votes], means))
         finite_loss = math.isfinite(stats["loss"])

@@ -511,7 +511,7 @@ class WorldModel:
         """`vae` and `text_encoder` say where those frozen models are, if they have moved."""
         saved = checkpoints.read(path)
         require("embodiments" in saved, f"{path} holds a {saved['kind']}, not a world model of train_ctrlworld.py")
-        return cls(saved, torch.device(device), vae, text_encoder)
+        return cls(saved, ranks.pick_device(str(device)), vae, text_encoder)
 
     def _choose(self, name: str) -> None:
         require(name in self.embodiments, f"{name} is not one of this model's embodiments: {list(self.embodiments)}")

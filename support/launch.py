@@ -102,14 +102,19 @@ def kind_of(script: Path) -> str:
     return next((stage for stage, mark in marks.items() if mark in text), "jepa")
 
 
-def is_done(folder: Path, options: Options) -> bool:
-    """Whether a stage that the user did not name has finished on this data."""
+def finished_on(folder: Path) -> list[str]:
+    """The data on which the run in a folder has finished, if it has."""
     try:
         summary, config = (json.loads((folder / name).read_text()) for name in ("summary.json", "config.json"))
     except (OSError, ValueError):
-        return False
-    same = "data" not in options or config["data"] == [absolute(path) for path in options["data"]]
-    return summary["status"] == "done" and same and (folder / "best.pt").exists()
+        return []
+    return config["data"] if summary["status"] == "done" and (folder / "best.pt").exists() else []
+
+
+def is_done(folder: Path, data: list[str]) -> bool:
+    """If it finished on other data, its trainer runs after all, and refuses by name."""
+    theirs = finished_on(folder)
+    return theirs == list(map(absolute, data)) if data else bool(theirs) and theirs[0].startswith("world:")
 
 
 def feedable(stages: list[str], shared: Options, node: Node, only: str | None) -> list[str]:
@@ -195,12 +200,12 @@ def train(target: str | None, given: Options) -> int:
         if stage == kind == "ctrlworld" and not has_codec:
             own["vae"] = [str(out / f"tokenizer{suffix}" / "best.pt")]
         folders.append(folder := Path(absolute(own["out"][0])))
-        if stage != kind and node.agree(is_done(folder, own)):
+        if stage != kind and node.agree(is_done(folder, own.get("data", []))):
             node.say(f"{stage} is done: {folder}")
             continue
         node.say(f"== {folder.name}")
         node.run_on_all([str(script if stage == kind else ROOT / f"train_{stage}.py"), *as_words(own)])
-        if "eval_only" not in own and not node.agree(is_done(folder, {})):
+        if "eval_only" not in own and not node.agree(bool(finished_on(folder))):
             break  # it stopped for --max_wall_hours
     if not target:
         node.run_on_first(["-m", "tools.report", *map(str, folders), "--to", str(out / "report.html")])

@@ -264,7 +264,7 @@ class Run:
         self.log({f"eval/{name}": value for name, value in scores.items()})
         score = scores.get(self.best.lstrip("-"), math.nan) * (-1 if self.best.startswith("-") else 1)
         score = score if math.isfinite(score) else -math.inf
-        self.is_best = self.state["best"] is None or score > self.state["best"]
+        self.is_best = self.state["best"] is None or score >= self.state["best"]
         self.state |= {"evaluated": self.step, "eval": scores, "best": score if self.is_best else self.state["best"]}
         self.evaluated, self.saved_at = self.step, -1
         if not self.over:

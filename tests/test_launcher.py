@@ -57,7 +57,7 @@ def stages(monkeypatch, tmp_path):
             for name in ("start", "finish", "run_on_first"):
                 patch.setattr(nodes.Node, name, lambda *_: None)
             patch.setattr(nodes.Node, "run_on_all", record)
-            patch.setattr(launch, "is_done", lambda folder, options: not options)
+            patch.setattr(launch, "finished_on", lambda folder: ["other data"])
             patch.setattr(sys, "argv", ["launch", *words])
             launch.main()
         return commands

@@ -94,6 +94,9 @@ def main() -> None:
         began = time.perf_counter()
         train = data.split([data.EpisodeCache(open_source(str(source)), settings, (8, 8)).prepare()], 2)[0]
         print(f"opening it and splitting it: {time.perf_counter() - began:.2f} s")
+        source, began = lerobot_folder(folder / "large", args.large, 4), time.perf_counter()
+        fingerprint = open_source(str(source)).fingerprint
+        print(f"fingerprint of as many LeRobot episodes ({fingerprint}): {time.perf_counter() - began:.2f} s")
         rng, most = np.random.default_rng(0), 0
         for _ in range(5000):
             window = train.draw(rng)

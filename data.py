@@ -308,19 +308,25 @@ class TextCache(Store):
 
     CHUNK = 256
 
-    def __init__(self, texts: Sequence[str], encoder: TextEncoder, args: Namespace) -> None:
+    def __init__(self, texts: Sequence[str], identity: str, args: Namespace, encoder: TextEncoder | None) -> None:
         self.texts, self.encoder = sorted(set(texts)), encoder
         self.places = {text: divmod(place, self.CHUNK) for place, text in enumerate(self.texts)}
-        super().__init__(
-            args.cache, "instructions", {"kind": "text", "texts": digest(self.texts), "encoder": encoder.identity}
-        )
+        super().__init__(args.cache, "instructions", {"kind": "text", "texts": digest(self.texts), "encoder": identity})
 
     def items(self) -> Sequence[int]:
         return range((len(self.texts) - 1) // self.CHUNK + 1)
 
     def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
+        assert self.encoder
         add(self.encoder(self.texts[item * self.CHUNK : (item + 1) * self.CHUNK]))
         return {}
+
+    def prepare(self) -> "TextCache":
+        """Only the first rank has the encoder."""
+        ranks.on_first(self.build)
+        require(self.open(), f"{self.folder} is missing on rank {ranks.rank()}: --cache must be on shared storage")
+        self.encoder = None
+        return self
 
     def __call__(self, text: str) -> np.ndarray:
         item, row = self.places[text]
@@ -611,7 +617,7 @@ def main() -> None:
             cache = SceneCache(source, args)
         elif args.command == "text":
             encoder = TextEncoder(args.text_encoder, ranks.pick_device(args.device))
-            cache = TextCache(instructions(source, args.max_episodes), encoder, args)
+            cache = TextCache(instructions(source, args.max_episodes), encoder.identity, args, encoder)
         elif args.command == "latents":
             codec = load_codec(args.vae, (args.height, args.width), ranks.pick_device(args.device))
             cache = EpisodeCache(source, args, codec.size, codec)

@@ -143,7 +143,7 @@ def choose_codec(args: Args, sources: list[Any]) -> None:
 
 
 # ----------------------------------------------------------------------------------------------------------- network
-# `shape` is what the data decide: views, latent (C, h, w), actions a frame, action width, text width, embodiments.
+# `shape` comes from find_shape, below.
 
 
 class Denoiser(nn.Module):
@@ -361,6 +361,20 @@ def find_embodiments(train: data.Windows, stats_file: str | None) -> dict[str, d
     return found
 
 
+def find_shape(caches: list[Any], embodiments: dict[str, Any], scale: float, text_width: int) -> dict[str, Any]:
+    """What the data decide about the network. Datasets with fewer views or actions are padded to it."""
+    require(len({tuple(cache.index["shape"][1:]) for cache in caches}) == 1, "the datasets' latents differ in shape")
+    return {
+        "views": max(len(cache.source.cameras) for cache in caches),
+        "latent": caches[0].index["shape"][1:],  # (C, h, w)
+        "latent_scale": scale,
+        "action_count": max(cache.action_count for cache in caches),  # that lead to one latent
+        "action_dim": max(len(embodiment["low"]) for embodiment in embodiments.values()),
+        "text_width": text_width,  # 0 for hashed words
+        "embodiments": len(embodiments),
+    }
+
+
 def scale_actions(
     actions: np.ndarray, embodiment: dict[str, Any], args: Namespace, shape: dict[str, Any]
 ) -> np.ndarray:
@@ -370,6 +384,12 @@ def scale_actions(
     if args.backbone == "svd":
         return data.pad_to(scaled[..., -1:, :], shape["action_dim"])
     return data.pad_to(scaled, args.max_skip * shape["action_count"], shape["action_dim"])
+
+
+def latent_stats(train: data.Windows) -> Tensor:
+    """(2, C, 1, 1): each channel's mean and deviation."""
+    latents = np.concatenate([w.cache.frames(w.episode)[w.start] for w in train.spread(2000)]).astype(np.float32)
+    return torch.tensor(np.stack([latents.mean((0, 2, 3)), latents.std((0, 2, 3)) + 1e-4]))[..., None, None]
 
 
 class Reader:
@@ -600,9 +620,16 @@ class Judge:
         self.long = data.Windows(val.caches, self.val.stretches, 1 + int(chunks) * chunk)
         count = len(self.long.stretches)
         require(args.video_episode < count, f"--video_episode {args.video_episode}: there are {count}, from 0")
+        filmed = self.long.window(args.video_episode).cache
+        self.fps = filmed.source.fps / filmed.stride
         lpips = metrics.find_lpips("alex", args.lpips_weights, min(codec.size), download=False)
         self.lpips = None if isinstance(lpips, str) else lpips.to(run.device)
         self.now = args.num_history * args.history_gap  # the current frame's place in a sample
+
+    def starts(self) -> list[list[Any]]:
+        """Where play and policy may begin: a dataset, its episode, a frame, and the embodiment."""
+        factor = self.codec.time_factor
+        return [[w.dataset, w.fact("item"), w.first * factor, embodiment_of(w)] for w in self.val.episodes()]
 
     def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
         sample, other = self.reader.rollout(windows.span - 1, window, rng), window
@@ -682,24 +709,31 @@ class Judge:
 NOT_HIDDEN = ("embed", "head", "adaln", "conv_in", "conv_out")  # these get AdamW, not Muon
 
 
-def open_frozen(args: Args, run: Run) -> tuple[codecs.Codec, text.TextEncoder | None]:
+def open_frozen(args: Args, run: Run) -> tuple[codecs.Codec, text.TextEncoder | None, int]:
+    """The codec, the text encoder (on the first rank alone), and the width of its vectors."""
     if run.saved and args.eval_only and args.vae == run.saved["args"]["vae"]:
         codec = codecs.codec_from(run.saved["codec"], run.device)
     else:
         codec = codecs.load_codec(args.vae, (args.height, args.width), run.device) if args.vae else codecs.Codec()
     sized = {"height", "width"} & args.typed and "config" not in args.typed and codec.decodes
-    require(
-        not sized or codec.size == (args.height, args.width), f"--height and --width must be the codec's {codec.size}"
-    )
+    fits = not sized or codec.size == (args.height, args.width)
+    require(fits, f"--height and --width must be the codec's {codec.size}")
     codec.stored, codec.chunk = args.stored_latents, args.decode_chunk_size or codec.chunk
-    encoder = text.TextEncoder(args.text_encoder, run.device) if args.text_encoder and args.text_cond else None
     run.same("codec", codec.identity)
-    run.same("text encoder", encoder.identity if encoder else "none")
+    encoder = None
+
+    def load_encoder() -> tuple[str, int]:
+        nonlocal encoder
+        encoder = text.TextEncoder(args.text_encoder, run.device)
+        return encoder.identity, encoder.width
+
+    identity, width = ranks.on_first(load_encoder) if args.text_encoder and args.text_cond else ("none", 0)
+    run.same("text encoder", identity)
     if args.init and not run.saved and published_weights(args.init):
         require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
         if not args.action_stats:
             say("WARNING: published weights hold no action statistics. Give --action_stats, or actions change meaning.")
-    return codec, encoder
+    return codec, encoder, width
 
 
 def main() -> int:
@@ -709,51 +743,36 @@ def main() -> int:
     run = Run(args, sources)
     device = run.device
 
-    codec, encoder = open_frozen(args, run)
+    codec, encoder, text_width = open_frozen(args, run)
     caches = [data.EpisodeCache(source, args, codec.size, codec).prepare() for source in sources]
     run.same("dataset's contents", " ".join(cache.contents for cache in caches))
-    require(len({tuple(cache.index["shape"][1:]) for cache in caches}) == 1, "the datasets' latents differ in shape")
     train, val = data.split(caches, args.num_frames)
     embodiments = run.saved.get("embodiments") or find_embodiments(train, args.action_stats)
     known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
     require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
     val = data.Windows(caches, val.stretches[known], args.num_frames)
-    shape = run.saved.get("shape") or {
-        "views": max(len(source.cameras) for source in sources),
-        "latent": caches[0].index["shape"][1:],
-        "latent_scale": codec.scale,
-        "action_count": max(cache.action_count for cache in caches),
-        "action_dim": max(len(embodiment["low"]) for embodiment in embodiments.values()),
-        "text_width": encoder.width if encoder else 0,
-        "embodiments": len(embodiments),
-    }
+    shape = run.saved.get("shape") or find_shape(caches, embodiments, codec.scale, text_width)
     embed_text: Any = text.hashed_words
-    if encoder:
-        embed_text = data.TextCache([t for cache in caches for t in cache.index["instruction"]], encoder, args)
-        embed_text.build(ranks.rank(), ranks.size())
-        del embed_text.encoder, encoder  # umT5 takes 11 GB, and its work is done
+    if text_width:
+        instructions = [instruction for cache in caches for instruction in cache.index["instruction"]]
+        embed_text = data.TextCache(instructions, run.identity["text encoder"], args, encoder).prepare()
+    del encoder  # umT5 takes 11 GB, and its work is done
     reader = Reader(args, shape, embodiments, embed_text)
     batches = data.Batches(lambda rng: reader.training(train.draw(rng), rng), args, device, run.step)
 
     ranks.seed(device, args.seed)
     model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
     if isinstance(model, DiT):
-        latents = np.concatenate([w.cache.frames(w.episode)[w.start] for w in train.spread(2000)]).astype(np.float32)
-        model.mean[:, 0, 0], model.std[:, 0, 0] = map(
-            torch.tensor, (latents.mean((0, 2, 3)), latents.std((0, 2, 3)) + 1e-4)
-        )
+        model.mean[:], model.std[:] = latent_stats(train)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = Guard(model, optimizer, args)
     judge = Judge(model, run, val, reader, codec)
-    held_out = [
-        [w.dataset, w.fact("item"), w.first * codec.time_factor, embodiment_of(w)] for w in judge.val.episodes()
-    ]
     run.start(
         model,
         guard,
         best="psnr" if codec.decodes else "-latent_mse",
         unit=("windows", 1),
-        extra={"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": held_out},
+        extra={"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": judge.starts()},
         data_shaped=("action_embed", "action_encoder.action_encode.0", "embodiment_embed", "view_embed", "text_embed"),
         convert=published_weights,
     )
@@ -761,9 +780,6 @@ def main() -> int:
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
-    fps = (
-        sources[judge.long.window(args.video_episode).dataset].fps / judge.long.window(args.video_episode).cache.stride
-    )
 
     for step in itertools.count(run.step):
         if run.eval_due or run.picture_due(args.video_every):
@@ -771,7 +787,7 @@ def main() -> int:
                 if run.eval_due:
                     run.log_eval(judge.scores())
                 if codec.decodes and not args.no_sample_video:
-                    run.sample("rollout", judge.video, fps, keep_old=args.video_save_local)
+                    run.sample("rollout", judge.video, judge.fps, keep_old=args.video_save_local)
         if run.save_due:
             run.save()
         if run.over:

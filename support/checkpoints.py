@@ -15,9 +15,9 @@ FORMAT = 1
 Checkpoint = dict[str, Any]
 
 
-def read(path: str | Path, kind: str | None = None, verify: bool = False) -> Checkpoint:
+def read(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> Checkpoint:
     """One of our checkpoints. `kind` is the name of the network class that it has to hold."""
-    saved = load_pt(Path(path), verify=verify)
+    saved = load_pt(Path(path), mmap, verify)
     require(isinstance(saved, dict) and "format" in saved, f"{path} is not a flatworld checkpoint")
     require(saved["format"] == FORMAT, f"{path} has format {saved['format']}: it needs a newer flatworld")
     require(kind in (None, saved["kind"]), f"{path} holds a {saved['kind']}, and a {kind} is needed here")
@@ -34,21 +34,20 @@ def step_of(file: Path) -> int:
 
 def newest_whole(folder: Path, say: Callable[[str], None]) -> tuple[Path, int] | None:
     """The checkpoint to continue from, with its step."""
-    files = [folder / "latest.pt", folder / "best.pt", *reversed(numbered(folder))]
+    files = [folder / "latest.pt", *reversed(numbered(folder)), folder / "best.pt"]
     files = [file for file in files if file.exists()]
     found: tuple[Path, int] | None = None
     damaged = False
     for file in files:
-        if found and file.name.startswith("step_") and step_of(file) <= found[1]:
+        if found and (file.name == "best.pt" or step_of(file) <= found[1]):
             break
         try:
-            step = read(file, verify=True)["step"]
+            step = read(file, verify=True, mmap=True)["step"]
         except InputError as error:
             damaged = True
             say(f"WARNING: {error}")
             continue
-        if not found or step > found[1]:
-            found = file, step
+        found = file, step
     require(found or not files, f"no checkpoint in {folder} can be read: move them away, or give another --out")
     if found and damaged:
         say(f"WARNING: falling back to {found[0]}, the newest whole checkpoint (step {found[1]})")

@@ -10,9 +10,9 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from support import ranks
+from support import checkpoints, ranks
 from support.errors import InputError, require
-from support.files import load_pt, read_json
+from support.files import read_json
 
 
 class Preset(NamedTuple):
@@ -256,7 +256,10 @@ class Flags(Parser):
         if not file.exists():
             require("init" in given, f"--eval_only needs a checkpoint, and {file} is missing: give --out or --resume")
             return {}
-        saved = load_pt(file, mmap=True)
-        require(isinstance(saved, dict) and "format" in saved, f"{file} is not a flatworld checkpoint: use --init")
+        try:
+            saved = checkpoints.read(file, mmap=True)
+        except InputError:  # the run says so, when it falls back to the same one
+            newest = checkpoints.newest_whole(file.parent, lambda warning: None) if "resume" not in given else None
+            saved = checkpoints.read(newest[0] if newest else file, mmap=True)
         local = {"resume", "init", "config", "device", "precision", "compile", "wandb_project", "export", "prompt"}
         return {k: v for k, v in saved["args"].items() if k in self.values and k not in local and v is not None}

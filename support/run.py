@@ -39,12 +39,14 @@ class Run:
         ranks.connect(self.device)
         cpu.keep_freed_memory()
         file = ranks.on_first(self.claim)
-        self.saved = checkpoints.read(file) if file else {}
+        self.saved = checkpoints.read(file, mmap=self.device.type != "cpu") if file else {}  # ranks share the pages
         self.step: int = self.saved.get("step", 0)
         self.identity: dict[str, str] = {}
         self.state: dict[str, Any] = {"id": uuid.uuid4().hex[:12], "evaluated": -1, "eval": {}}
         self.state |= {"best": None, "train_seconds": 0.0, "units": 0}
         self.state |= self.saved.get("run", {})
+        if not ranks.on_first((self.folder / "best.pt").exists):  # as after --resume from another folder
+            self.state["best"] = None
         self.evaluated = -1 if args.eval_only else self.state["evaluated"]
         self.saved_at = self.step if file and Path(file).name == "latest.pt" == self.own(file) else -1
         self.received: set[int] = set()

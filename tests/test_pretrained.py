@@ -60,7 +60,7 @@ def test_each_frozen_model_runs_from_cache_step_to_video(train, tmp_path, vae, e
     for step in ("latents", "text"):
         run("data.py", step, source, *frozen, "--cache", tmp_path / "c")
     words = ["--data", source, "--cache", tmp_path / "c", "--num_frames=3", "--batch_size=1", "--max_steps=2"]
-    done = train("ctrlworld", tmp_path / "w", *frozen, *words)
+    done = train("ctrlworld", tmp_path / "w", *frozen, *words, ranks=1 + (encoder == "t5"))
     assert done.text.count("caching") == 1  # the held-out frames alone
     with av.open(str(tmp_path / "w/samples/rollout_0000002.mp4")) as file:
         assert file.streams.video[0].frames == frames

@@ -89,7 +89,7 @@ def test_one_rank_two_ranks_and_two_nodes_follow_one_curve(train, small, tmp_pat
     curves = [two, losses(tmp_path / "nodes" / stage), two[:6] + losses(tmp_path / "moved")]
     gap = (torch.tensor(curves) - torch.tensor(one)).abs().max().item()
     record_property("loss_gap", gap)
-    assert gap < 2e-3
+    assert gap < 2e-3 and (tmp_path / "moved/best.pt").exists()
     assert summary(tmp_path / "two")["eval"] == summary(tmp_path / "nodes" / stage)["eval"]
     assert {file.name for file in tmp_path.glob("nodes/*.log")} == {"train_node0.log", "train_node1.log"}
 
@@ -143,6 +143,9 @@ def test_a_flipped_bit_in_a_checkpoint_is_noticed(train, tmp_path):
     raw[len(raw) // 2] ^= 1
     (tmp_path / "latest.pt").write_bytes(raw)
     assert "a checksum is wrong" in train("tokenizer", tmp_path).text
+    shutil.copytree(tmp_path, copy := tmp_path / "copy")
+    (copy / "latest.pt").write_bytes(raw[:999])
+    assert "falling back" in run("train_tokenizer.py", "--eval_only", "--out", copy).text
     assert checkpoints.read(tmp_path / "latest.pt", verify=True)["step"] == 6
 
 

@@ -46,7 +46,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         lr=Preset(4e-3, 1e-3, 1e-4),
         min_lr_ratio=Preset(0.02, 0.05, 1.0),
         warmup_steps=Preset(30, 500, 0),
-        eval_batches=Preset(32, 32, 32),
+        eval_batches=32,
+        grad_checkpoint=Preset(False, False, True),
         num_workers=Preset(1, 4, 8),
     )
     flag = parser.flag

@@ -114,11 +114,11 @@ def trained(stage: str, args: flags.Args) -> str:
 
 
 def tokenizer_quality(args: flags.Args) -> dict[str, Any]:
-    """The published recipe gets the best of three rates, by a short trial, and then --peer_minutes of training."""
+    """The published recipe gets the best of four rates, by a short trial, and then --peer_minutes of training."""
     recipe = "--arch mmbench2 --optimizer adamw --min_lr_ratio 1 --warmup_steps 0 --mae_p_max 0.9 --unmasked_weight 0"
     recipe += " --latent_noise 0 --dropout 0.05 --lpips_weight 0 --save_every 0"
     root, trials = Path(args.out, "tokenizer_quality"), {}
-    for rate in (3e-4, 1e-3, 3e-3):
+    for rate in (1e-4, 3e-4, 1e-3, 3e-3):
         trials[rate] = train(
             "tokenizer", root / f"peer-{rate}", args, *recipe.split(), "--lr", rate, "--max_steps", args.trial_steps
         )
@@ -180,7 +180,7 @@ def main() -> None:
     parser.flag("rounds", 7, "alternations", low=1)
     parser.flag("seconds", 1.5, "of work in each measurement")
     parser.flag("peer_minutes", 10.0, "of training for tokenizer_quality's peer", low=0.01)
-    parser.flag("trial_steps", 300, "of training at each of its three rates", low=1)
+    parser.flag("trial_steps", 300, "of training at each of its four rates", low=1)
     parser.flag("lpips_weights", os.environ.get("LPIPS_WEIGHTS"), "AlexNet's weights, for rollout", type=flags.path)
     parser.flag("cache", flags.path(cache), "decoded data", type=flags.path)
     parser.flag("peers", flags.path(f"{cache}/peers"), "the peers' environments", type=flags.path)

@@ -48,7 +48,7 @@ class Hdf5(Source):
         self.choose_cameras(pictures if self.cameras else [key for key in pictures if "pixels" in key] or pictures)
         vectors = [k for k, v in self.data.items() if v.ndim < 3 and v.dtype.kind in "iufb" and not k.startswith("ep_")]
         self.choose_actions(vectors)
-        self.state_keys: list[str] = [key for key in ("state", "proprio") if key in vectors][:1]
+        self.state_keys = sorted({"state", "proprio"} & set(vectors), reverse=True)[:1]
         for key in self.cameras:
             _, shorter, longer = sorted(self.data[key].shape[1:])  # channels come first or last
             check_size(shorter, longer, self.path)

@@ -123,9 +123,9 @@ def natural(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
-def stamp(path: str | Path) -> tuple[int, int, int]:
+def stamp(path: Path | os.DirEntry[str]) -> tuple[int, int, int]:
     try:
-        status = os.stat(path)
+        status = path.stat()
     except FileNotFoundError:  # a broken link: whoever opens it names it
         return 0, 0, 0
     return status.st_size, status.st_mtime_ns, status.st_ctime_ns
@@ -153,7 +153,7 @@ def walk(root: Path) -> Files:
             if entry.is_dir():
                 folders.append((entry.path, f"{prefix}{entry.name}/"))
             else:
-                files[prefix + entry.name] = stamp(entry.path)
+                files[prefix + entry.name] = stamp(entry)
     return {name: files[name] for name in sorted(files)}
 
 

@@ -1,5 +1,6 @@
 import dataclasses
 import json
+from argparse import Namespace
 
 import numpy as np
 import pytest
@@ -13,6 +14,7 @@ from optim import MuonAdamW
 from sources import open_source
 from sources.physics import KINDS, make_scene
 from sources.scenes import parse_scene
+from tools.bench.worker import peak_megabytes
 from train_moe import Experts, NumericEncoding, PhysicsLM, TextEncoding
 
 ARGS = train_moe.parse_args(["--d_model=32", "--d_expert=48"])
@@ -79,6 +81,12 @@ def test_fused_cross_entropy_equals_the_plain_one(chunk):
     plain = F.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="sum")
     results = [(y, *torch.autograd.grad(y * 8, inputs)) for y in (fused_cross_entropy(*inputs, targets, chunk), plain)]
     torch.testing.assert_close(*results, atol=2e-3, rtol=1e-4)
+
+
+def test_fused_cross_entropy_never_holds_all_the_logits(tmp_path):
+    inputs, targets = [torch.randn(n, 8, requires_grad=True) for n in (2000, 2000)], torch.randint(2000, (2000,))
+    bench = Namespace(device="cpu", out=tmp_path)
+    assert 0 < peak_megabytes(lambda: fused_cross_entropy(*inputs, targets, 100).backward(), bench) < 16 / 3
 
 
 def test_cached_generation_equals_uncached():

@@ -173,9 +173,9 @@ def test_the_changes_in_the_docs_work_on_a_copy(tmp_path):
 
 
 def test_the_benchmark_saves_ratios_with_their_spread(tmp_path):
-    run_sh("bench", "fused_ce_memory", "--rounds=1", "--seconds=0", "--json=r.json", cwd=tmp_path)
-    result = json.loads((tmp_path / "r.json").read_text())["fused_ce_memory"]
-    assert 3 < result["low"] <= result["ratio"] <= result["high"]  # of memory, which no clock decides
+    run_sh("bench", "muon_step", "--rounds=1", "--seconds=0", "--json=r.json", cwd=tmp_path)
+    result = json.loads((tmp_path / "r.json").read_text())["muon_step"]
+    assert result["low"] == result["ratio"] == result["high"] == pytest.approx(result["ours"] / result["peer"])
 
 
 def test_a_short_soak_ends_with_the_same_bits():
@@ -189,5 +189,5 @@ def test_the_docs_link_to_files_that_exist_and_name_real_flags():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
         for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
             assert os.path.exists(page.parent / link), f"{page.name}: {link}"
-        for flag in set(re.findall(r"[` ]--([a-zA-Z_]+)", page.read_text())) - {"a_b", "a"}:
+        for flag in set(re.findall(r"[` ]--([a-zA-Z_]+)", re.sub(".*# theirs", "", page.read_text()))) - {"a_b", "a"}:
             assert re.search(rf'[" -]{flag}[" =]', source), f"{page.name}: --{flag}"

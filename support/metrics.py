@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from support import ranks
-from support.errors import InputError, first_line, require
+from support.errors import first_line, require
 from support.files import load_pt
 
 BACKBONES = {  # torchvision's ImageNet weights
@@ -109,7 +109,7 @@ def find_lpips(net: str, weights: str | None, side: int, download: bool) -> LPIP
             file.parent.mkdir(parents=True, exist_ok=True)
             url, checksum = f"https://download.pytorch.org/models/{file.name}", file.stem.split("-")[-1]
             torch.hub.download_url_to_file(url, str(file), checksum, progress=ranks.rank() == 0)
-        except (OSError, RuntimeError, InputError) as error:
+        except (OSError, RuntimeError) as error:
             reason = f"its download failed: {first_line(error)}"
         finally:
             socket.setdefaulttimeout(None)

@@ -163,9 +163,10 @@ def concat_with_grad(tensor: Tensor) -> Tensor:
 
 def gather(value: T) -> list[T]:
     """Every rank's Python value. It waits for the device, so keep it out of a training step."""
-    values = [value] * size() if dist.is_initialized() else [value]
-    if dist.is_initialized():
-        dist.all_gather_object(values, value)
+    if not dist.is_initialized():
+        return [value]
+    values = [value] * size()
+    dist.all_gather_object(values, value)
     return values
 
 

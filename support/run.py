@@ -48,7 +48,7 @@ class Run:
         if not ranks.on_first((self.folder / "best.pt").exists):  # as after --resume from another folder
             self.state["best"] = None
         self.evaluated = -1 if args.eval_only else self.state["evaluated"]
-        self.saved_at = self.step if file and Path(file).name == "latest.pt" == self.own(file) else -1
+        self.saved_at = self.step if file == str(self.folder / "latest.pt") else -1
         self.received: set[int] = set()
         self.stop_reason: int | None = None
         self.is_best, self.sample_file = False, self.state.get("sample")
@@ -56,16 +56,14 @@ class Run:
         if file:
             self.compare_flags()
             say(f"{'evaluating' if args.eval_only else 'resuming from'} {file}, step {self.step}")
-        require(file or not args.init or Path(args.init).is_file(), f"--init {args.init} does not exist")
         ranks.seed(self.device, args.seed)
-
-    def own(self, file: str) -> str | None:
-        return Path(file).name if Path(file).parent == self.folder else None
 
     def claim(self) -> str | None:
         """Lock the folder. Returns the checkpoint to continue from."""
         args = self.args
         require(args.resume == "auto" or Path(args.resume).is_file(), f"--resume {args.resume} does not exist")
+        fresh = args.init and not (self.folder / "latest.pt").exists()
+        require(not fresh or Path(args.init).is_file(), f"--init {args.init} does not exist")
         make_folder(self.folder / "samples", "--out")
         self.lock = filelock.FileLock(self.folder / ".lock")
         try:
@@ -83,7 +81,7 @@ class Run:
         if args.resume == "auto":
             return str(newest[0]) if newest else None
         if newest:
-            same = self.own(args.resume) and checkpoints.read(args.resume)["step"] == newest[1]
+            same = Path(args.resume).parent == self.folder and checkpoints.read(args.resume)["step"] == newest[1]
             require(same, f"--resume would overwrite the run in {args.out}: give another --out, or --resume auto")
         return args.resume
 
@@ -250,8 +248,11 @@ class Run:
                 f"The checkpoints in {self.folder} are as they were; try a lower --lr."
             )
         steps, seconds, waiting = self.window
-        if self.step == self.first_step + 10:
-            say(f"about {(self.args.max_steps - self.step) * seconds / steps / 60:.1f} minutes of training to go")
+        if self.step == self.first_step + 10:  # the first steps are slow, so the estimate comes from the next ten
+            self.warmed_up = self.state["train_seconds"]
+        if self.step == self.first_step + 20:
+            pace = (self.state["train_seconds"] - self.warmed_up) / 10
+            say(f"about {(self.args.max_steps - self.step) * pace / 60:.1f} minutes of training to go")
         if logged:
             speed = {f"{self.unit}_per_second": self.per_step * steps / seconds, "data_wait": waiting / seconds}
             self.log(stats | speed | {"flops_share": self.flops_share * steps / seconds})

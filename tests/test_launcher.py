@@ -221,3 +221,21 @@ def test_the_trainers_run_under_bare_torchrun(small, tmp_path):
     )
     assert done.returncode == 0 and "× 2 ranks" in done.stdout, shlex.join(command) + done.stderr
     assert json.loads((tmp_path / "out/moe/summary.json").read_text())["step"] == 6
+
+
+def test_a_signal_to_one_node_stops_both(tmp_path):
+    launchers = two_nodes(tmp_path)
+    for launcher in launchers:
+        wait_for(launcher, "ready")
+    launchers[1].send_signal(signal.SIGUSR1)
+    assert [finish(launcher).statuses for launcher in launchers] == [[138], [138]]
+
+
+@pytest.mark.parametrize("status, requeued", [(138, True), (0, False), (3, False)])
+def test_the_sbatch_script_requeues_only_at_the_time_limit(tmp_path, status, requeued):
+    for name, body in {"srun": f"exit {status}", "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
+    done = subprocess.run(["bash", ROOT / "docs/train.sbatch"], env=env, capture_output=True, text=True)
+    assert (done.returncode, done.stdout) == (status, "requeue 7\n" * requeued)

@@ -173,12 +173,13 @@ def test_the_wall_clock_stops_a_run_with_an_evaluation_and_a_save(train, tmp_pat
 
 
 def test_wandb_continues_one_run_and_its_failure_never_stops_training(train, tmp_path):
-    words = ["--wandb_project=p", "--wandb_artifacts"]
+    words = ["--wandb_project=p", "--wandb_artifacts", "--video_save_local=0"]
     env = {name: str(tmp_path / "wandb-home") for name in ("WANDB_DATA_DIR", "WANDB_CACHE_DIR", "WANDB_CONFIG_DIR")}
     for steps in (2, 4):
-        assert "W&B failed" not in train("tokenizer", tmp_path, *words, f"--max_steps={steps}", env=env).text
+        assert "W&B failed" not in train("ctrlworld", tmp_path, *words, f"--max_steps={steps}", env=env).text
     assert len({folder.name.split("-")[-1] for folder in tmp_path.glob("wandb/offline-run-*")}) == 1
-    done = train("tokenizer", tmp_path, *words, prelude="import wandb; wandb.init = lambda **_: 1 / 0")
+    assert [file.name for file in tmp_path.glob("samples/*")] == ["rollout_0000004.mp4"]
+    done = train("ctrlworld", tmp_path, *words, prelude="import wandb; wandb.init = lambda **_: 1 / 0")
     assert "W&B failed" in done.text and summary(tmp_path)["step"] == 6
 
 

@@ -25,6 +25,7 @@ COLOURS = ("#2a6fdb", "#de6e3c", "#2f9e6e", "#9b59b6", "#c9a227", "#d1495b")
 STYLE = """:root{color-scheme:light dark;font:15px/1.5 system-ui,sans-serif}
 body{max-width:70rem;margin:2rem auto;padding:0 1rem}
 table{border-collapse:collapse;margin:.5rem 0}td,th{padding:.2rem .8rem;text-align:left;border-bottom:1px solid #8884}
+td:first-child{white-space:nowrap}
 td{font-variant-numeric:tabular-nums;overflow-wrap:anywhere}.loses{color:#d33;font-weight:600}h2{margin-top:3rem}
 .row{display:flex;flex-wrap:wrap;gap:1rem;margin:1rem 0}figure{margin:0;max-width:100%}figcaption{opacity:.7}
 img,video{max-width:100%;max-height:22rem}svg{width:21rem;font-size:11px;fill:currentColor}"""
@@ -59,6 +60,10 @@ def shown(value: Any) -> str:
     return "n/a" if value is None else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def brief(value: float) -> str:
+    return f"{value:.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
 def find_results(paths: list[str]) -> list[Result]:
     folders: list[Path] = []
     for path in map(Path, map(os.path.abspath, paths)):
@@ -86,7 +91,7 @@ def chart(title: str, curves: list[list[tuple[float, float]]]) -> str:
     if max(map(len, curves)) < 2:
         return ""
     low, high, last = min(y for _, y in points), max(y for _, y in points), max(x for x, _ in points)
-    scale = math.log if low > 0 and "loss" in title else float
+    scale = math.log if low > 0 and title in ("loss", "mse") else float
     span, lines = (scale(high) - scale(low)) or 1, ""
     for index, curve in enumerate(curves):
         thinned = curve[:: len(curve) // 400 + 1]
@@ -94,7 +99,7 @@ def chart(title: str, curves: list[list[tuple[float, float]]]) -> str:
             f"{52 + 280 * x / last:.1f},{150 - 140 * (scale(y) - scale(low)) / span:.1f}" for x, y in thinned
         )
         lines += f'<polyline points="{path}" fill="none" stroke-width="1.5" stroke="{COLOURS[index % len(COLOURS)]}"/>'
-    labels = ((48, 14, f"{high:.3g}"), (48, 152, f"{low:.3g}"), (332, 166, f"step {last}"))
+    labels = ((48, 14, brief(high)), (48, 152, brief(low)), (332, 166, f"step {last}"))
     texts = "".join(f'<text x="{x}" y="{y}" text-anchor="end">{text}</text>' for x, y, text in labels)
     axes = '<path d="M52 8V152H334" fill="none" stroke="#888"/>'
     caption = escape(title) + " (log scale)" * (scale is math.log)
@@ -120,7 +125,9 @@ def verdict(result: Result) -> str:
 def section(kind: str, results: list[Result]) -> str:
     """Runs of one kind of model, side by side."""
     logs = [read_metrics(result.folder / "metrics.jsonl") for result in results]
-    keys = ["loss", *dict.fromkeys(f"eval/{row[0]}" for result in results for row in result.comparisons()), "psnr"]
+    # The tokenizer's loss is divided by its own running size, so only its raw error shows progress.
+    keys = ["mse" if any("mse" in row for row in logs[0]) else "loss"]
+    keys += [*dict.fromkeys(f"eval/{row[0]}" for result in results for row in result.comparisons()), "psnr"]
     keys += dict.fromkeys(key for rows in logs for row in rows[:1] for key in row if key.endswith("_per_second"))
     charts = [
         chart(key, [[(r["step"], r[key]) for r in rows if r.get(key) is not None] for rows in logs]) for key in keys

@@ -131,13 +131,12 @@ def as_lerobot_v3(bench: Namespace) -> Path:
         for episode in episodes:
             for frame in episode:
                 feature = {"dtype": "video", "shape": frame.shape, "names": ["height", "width", "channels"]}
-                dataset = dataset or LeRobotDataset.create(
-                    "local/bench", round(bench.fps), {bench.camera: feature}, root, image_writer_threads=2
-                )
+                if dataset is None:
+                    dataset = LeRobotDataset.create("local/bench", round(bench.fps), {bench.camera: feature}, root)
                 dataset.add_frame({bench.camera: np.array(frame), "task": "bench"})
-            assert dataset
+            assert dataset is not None
             dataset.save_episode()
-        assert dataset, f"{bench.root} has no videos that lerobot can be given"
+        assert dataset is not None, f"{bench.root} has no videos that lerobot can be given"
         dataset.finalize()
         (root / "written").touch()
     return root

@@ -1,10 +1,12 @@
 """What a source is: a numbered list of episodes, read on demand, that knows nothing of models."""
 
+import hashlib
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -74,12 +76,17 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever a file does. Caches are keyed by it."""
-        return digest([str(self.path.resolve()), self.files])
+        return digest([str(self.path.resolve()), self.hash_files(3)])
 
     @cached_property
     def identity(self) -> str:
         """Survives copying the dataset elsewhere. Runs are tied to it."""
-        return f"{self.format} {digest([(name, stamp[0]) for name, stamp in self.files.items()])[:8]}"
+        return f"{self.format} {self.hash_files(1)[:8]}"
+
+    def hash_files(self, fields: int) -> str:
+        """Of every file's name, and the first `fields` of its stamp."""
+        stamps = np.fromiter(chain.from_iterable(self.files.values()), "<i8").reshape(-1, 3)
+        return hashlib.sha256(os.fsencode("\0".join(self.files)) + stamps[:, :fields].tobytes()).hexdigest()
 
     def file(self, name: str) -> Path:
         """Metadata can name only files that were found under the root."""

@@ -1,10 +1,11 @@
 """How caching scales: time and peak memory by episodes and by length, opening a large cache, and the cores it uses.
 
-python -m tools.bench.caches [--episodes 1000] [--large 100000]
+python -m tools.bench.caches [--episodes 1000] [--large 100000]        Linux only
 """
 
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -67,8 +68,12 @@ def build(name: str, source: Path, cache: Path, side: int) -> None:
     process = subprocess.Popen(
         list(map(str, words)), env=Node.environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
     )
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds, megabytes = time.perf_counter() - began, usage.ru_maxrss / (1e6 if sys.platform == "darwin" else 1e3)
+    megabytes = 0.0
+    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:  # its ru_maxrss would start from this process's own
+        peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
+        megabytes = int(peak[1]) / 1e3 if peak else megabytes
+        time.sleep(0.05)
+    (_, status, usage), seconds = ended, time.perf_counter() - began
     assert status == 0, f"caching {source} failed"
     busy = (usage.ru_utime + usage.ru_stime) / seconds
     print(f"{name:<34}{seconds:7.1f} s {megabytes:6.0f} MB   {busy:.1f} of {ranks.cores()} cores", flush=True)

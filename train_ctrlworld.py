@@ -54,6 +54,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         warmup_steps=Preset(30, 500, 2000),
         eval_batches=Preset(16, 8, 16),
         keep=Preset(3, 3, 10),
+        grad_checkpoint=Preset(False, False, True),
         num_workers=Preset(1, 4, 4),
     )
     flag, frozen = parser.flag, flags.folder_or_name

@@ -243,6 +243,8 @@ class Node:
         """Leave after a failure or a signal, having told the other nodes."""
         stopped = status - 128 in (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1)
         if self.signal and (stopped or status in (0, 1)):
+            if self.count > 1:  # ranks that end at once do not leave the heartbeat time to pass it on
+                self.tell("signal", str(int(self.signal)))
             self.leave(128 + self.signal)
         if self.count > 1 and status == 1:
             time.sleep(1.5)  # a broken collective is usually the echo of a failure that another node is reporting

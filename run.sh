@@ -39,7 +39,7 @@ test)
     "$python" -m ruff format --check .
     "$python" -m mypy
     PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch
-    exec "$python" -m pytest -n 2 "$@"
+    exec "$python" -m pytest -n 2 --dist loadgroup "$@"
     ;;
 setup)
     python=$("$python" -P "$root/support/setup.py")

@@ -1,16 +1,17 @@
-"""Muon and AdamW as one optimizer, the learning-rate schedule, and the guard against non-finite steps."""
+"""Muon and AdamW as one optimizer, the learning-rate schedule, and the loss scale with its guard against NaNs."""
 
 import math
 from argparse import Namespace
 from collections import defaultdict
-from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from support import ranks
+from support import ranks, released
+
+__getattr__ = released.forward("optim")
 
 
 def cosine(step: int, args: Namespace) -> float:
@@ -22,15 +23,26 @@ def cosine(step: int, args: Namespace) -> float:
     return floor + (args.lr - floor) * (1 + math.cos(math.pi * progress)) / 2
 
 
+def every(interval: int, step: int) -> bool:
+    """Whether something that happens every `interval` steps is due after `step` of them. 0 means never."""
+    return interval > 0 and step > 0 and step % interval == 0
+
+
+# --------------------------------------------------------------------------------------------------------- optimizer
+
+
 def orthogonalize(x: Tensor) -> Tensor:
-    """Push the singular values of matrices (N, rows ≤ columns) toward 1, by five Newton–Schulz steps.
+    """Push the singular values of matrices (N, rows, columns) toward 1, by five Newton–Schulz steps.
 
     The quintic's coefficients are Keller Jordan's (kellerjordan.github.io/posts/muon).
     """
+    if x.shape[1] > x.shape[2]:  # the Gram matrix is taken on the shorter side
+        return orthogonalize(x.mT).mT
     x = x / torch.linalg.vector_norm(x, dim=(1, 2), keepdim=True).clamp_min(1e-7)
     for _ in range(5):
         gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+        polynomial = torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315)
+        x = torch.baddbmm(x, polynomial, x, beta=3.4445)
     return x
 
 
@@ -56,12 +68,14 @@ class MuonAdamW(torch.optim.Optimizer):
         groups: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
-                matrix = parameter.ndim >= 2
-                muon = matrix and args.optimizer == "muon" and not any(part in name for part in not_hidden)
-                groups[muon, matrix].append(parameter)
-        self.weight_decay, self.betas = args.weight_decay, betas  # not in the state, so that a resume may change them
-        settings = [{"params": group, "muon": muon, "decays": matrix} for (muon, matrix), group in groups.items()]
+                is_matrix = parameter.ndim >= 2
+                is_hidden = is_matrix and not any(part in name for part in not_hidden)
+                groups[is_hidden and args.optimizer == "muon", is_matrix].append(parameter)
+        settings = [{"params": group, "muon": muon, "decays": decays} for (muon, decays), group in groups.items()]
         super().__init__(settings, {"lr": args.lr, "fused": True})
+        # These are not in the state, so that a resumed run may change them.
+        self.weight_decay = args.weight_decay
+        self.betas = betas
         device = next(model.parameters()).device
         self.muon_dtype = torch.bfloat16 if ranks.has_bf16(device) else torch.float32
         self.muon_batch = 1 << 20 if device.type == "cpu" else 1 << 26  # numbers at once: a CPU's cache, a GPU's memory
@@ -73,123 +87,145 @@ class MuonAdamW(torch.optim.Optimizer):
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
         for group in self.param_groups:
-            if params := [parameter for parameter in group["params"] if parameter.grad is not None]:
-                update = self.muon if group["muon"] else self.adamw
-                update(params, group["lr"], self.weight_decay * group["decays"])
+            params = [parameter for parameter in group["params"] if parameter.grad is not None]
+            decay = self.weight_decay if group["decays"] else 0.0
+            if params and group["muon"]:
+                self.muon(params, group["lr"], decay)
+            elif params:
+                self.adamw(params, group["lr"], decay)
 
     def buffers(self, params: list[Any], name: str, scalar: bool = False) -> list[Tensor]:
-        for p in params:
-            if name not in self.state[p]:
-                self.state[p][name] = p.new_zeros(()) if scalar else torch.zeros_like(p)
-        return [self.state[p][name] for p in params]
+        """Each parameter's state of this name, which starts at zero."""
+        for parameter in params:
+            if name not in self.state[parameter]:
+                self.state[parameter][name] = parameter.new_zeros(()) if scalar else torch.zeros_like(parameter)
+        return [self.state[parameter][name] for parameter in params]
 
     def adamw(self, params: list[Any], lr: float, decay: float) -> None:
-        moments = self.buffers(params, "exp_avg"), self.buffers(params, "exp_avg_sq")
-        steps, grads = self.buffers(params, "step", scalar=True), [p.grad for p in params]
-        settings: dict[str, Any] = {"beta1": self.betas[0], "beta2": self.betas[1], "lr": lr, "weight_decay": decay}
-        adamw(params, grads, *moments, [], steps, fused=True, amsgrad=False, eps=1e-8, maximize=False, **settings)
+        adamw(
+            params,
+            grads=[parameter.grad for parameter in params],
+            exp_avgs=self.buffers(params, "exp_avg"),
+            exp_avg_sqs=self.buffers(params, "exp_avg_sq"),
+            max_exp_avg_sqs=[],
+            state_steps=self.buffers(params, "step", scalar=True),
+            fused=True,
+            amsgrad=False,
+            beta1=self.betas[0],
+            beta2=self.betas[1],
+            lr=lr,
+            weight_decay=decay,
+            eps=1e-8,
+            maximize=False,
+        )
 
     def muon(self, params: list[Any], lr: float, decay: float) -> None:
-        by_shape: dict[tuple[int, ...], list[Tensor]] = defaultdict(list)
-        for p in params:
-            by_shape[as_matrices(p).shape].append(p)
-        for (count, rows, columns), alike in by_shape.items():
-            at_once = max(1, self.muon_batch // (count * rows * columns))
+        """Matrices of one shape are orthogonalized together."""
+        by_shape: dict[torch.Size, list[Tensor]] = defaultdict(list)
+        for parameter in params:
+            by_shape[as_matrices(parameter).shape].append(parameter)
+        for shape, alike in by_shape.items():
+            at_once = max(1, self.muon_batch // shape.numel())
             for start in range(0, len(alike), at_once):
-                batch: list[Any] = alike[start : start + at_once]
-                grads, momenta = [p.grad for p in batch], self.buffers(batch, "momentum")
-                torch._foreach_lerp_(momenta, grads, 0.05)
-                torch._foreach_lerp_(grads, momenta, 0.95)  # Nesterov, in place: the gradients are spent
-                x = torch.cat([as_matrices(grad) for grad in grads]).to(self.muon_dtype)
-                x = orthogonalize(x.mT).mT if rows > columns else orthogonalize(x)
-                x = x.to(batch[0].dtype, memory_format=torch.contiguous_format)
-                torch._foreach_mul_(batch, 1 - lr * decay)
-                updates = [update.reshape(p.shape) for update, p in zip(x.split(count), batch)]
-                torch._foreach_add_(batch, updates, alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
+                self.muon_on_alike(alike[start : start + at_once], lr, decay)
+
+    def muon_on_alike(self, params: list[Any], lr: float, decay: float) -> None:
+        count, rows, columns = as_matrices(params[0]).shape
+        grads = [parameter.grad for parameter in params]
+        momenta = self.buffers(params, "momentum")
+        torch._foreach_lerp_(momenta, grads, 0.05)
+        torch._foreach_lerp_(grads, momenta, 0.95)  # Nesterov, in place: the gradients are spent
+        stacked = torch.cat([as_matrices(grad) for grad in grads]).to(self.muon_dtype)
+        stacked = orthogonalize(stacked).to(params[0].dtype, memory_format=torch.contiguous_format)
+        updates = [update.reshape(parameter.shape) for update, parameter in zip(stacked.split(count), params)]
+        torch._foreach_mul_(params, 1 - lr * decay)
+        torch._foreach_add_(params, updates, alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
 
 
-class Guard:
-    """Scales the loss for fp16, clips, and steps the optimizer only if every rank's loss and gradient are finite.
+# ------------------------------------------------------------------------------------------------------------- guard
 
-    `clips` maps the name of a submodule to its largest gradient norm; by default --clip covers the whole model.
+
+def gradients(module: nn.Module) -> list[Tensor]:
+    return [parameter.grad for parameter in module.parameters() if parameter.grad is not None]
+
+
+@torch.no_grad()
+def weight_norm(module: nn.Module) -> Tensor:
+    return nn.utils.get_total_norm(module.parameters())
+
+
+class NanGuard:
+    """The loss scale that fp16 needs, and what it takes to leave no trace of a step with a NaN in it.
+
+    The scale starts at 2¹⁴, halves on a non-finite gradient, doubles after 200 good steps, and stays within 1 to 2¹⁶.
+    In other precisions it is 1.
     """
 
-    def __init__(
-        self, model: nn.Module, optimizer: MuonAdamW, args: Namespace, clips: dict[str, float] | None = None
-    ) -> None:
-        self.model, self.optimizer, self.grad_accum = model, optimizer, args.grad_accum
-        self.clips = clips or {"": args.clip}
-        self.params = {name: list(model.get_submodule(name).parameters()) for name in self.clips}
-        self.device = next(model.parameters()).device
-        self.fp16 = args.precision == "fp16"
+    def __init__(self, precision: str) -> None:
+        self.fp16 = precision == "fp16"
         self.loss_scale = 2.0**14 if self.fp16 else 1.0
-        self.good_steps = self.bad_steps = 0  # in a row
-        self.culprits = ""
-        self.sums: dict[str, Tensor] = {}
-        # Running statistics move in the forward pass, before anyone knows whether the step is good.
-        self.statistics = [buffer for name, buffer in model.named_buffers() if "running_" in name]
-        self.backup = [buffer.clone() for buffer in self.statistics]
+        self.good_steps = 0  # in a row
+        self.bad_steps = 0  # in a row
+        self.culprits = ""  # of the last bad step
+        self.buffers: dict[str, Tensor] = {}
 
-    def backward(self, loss: Tensor, stats: dict[str, Tensor]) -> None:
-        """One micro-batch's backward pass. Its loss and its scalar `stats` are averaged over the step."""
-        (loss * (self.loss_scale / self.grad_accum)).backward()
-        for name, value in ({"loss": loss} | stats).items():
-            self.sums[name] = self.sums.get(name, 0) + value.detach().float()
+    def remember_buffers(self, model: nn.Module) -> None:
+        """Call this before a step. Running statistics move in its forward pass, before anyone knows if it is good."""
+        self.buffers = {name: buffer.detach().clone() for name, buffer in model.named_buffers()}
 
-    def step(self, votes: dict[str, float]) -> dict[str, float]:
-        """Returns the means over ranks of the stats and of `votes`. This is a step's one wait for the device."""
-        grads = {name: [p.grad for p in params if p.grad is not None] for name, params in self.params.items()}
-        norms = {name: f"grad_norm/{name}".rstrip("/") for name in grads}
-        values = {name: total / self.grad_accum for name, total in self.sums.items()}
-        values |= {norms[name]: self.norm(grads[name]) / self.loss_scale for name in grads}
-        on_host = torch.tensor(list(votes.values()), device=self.device)
-        means = ranks.mean(torch.cat([torch.stack(list(values.values())), on_host])).tolist()
-        stats = dict(zip([*values, *votes], means))
-        finite_loss = math.isfinite(stats["loss"])
-        if finite_loss and all(math.isfinite(stats[key]) for key in norms.values()):
-            for name, clip in self.clips.items():
-                factor = min(1.0, clip / (stats[norms[name]] + 1e-6)) if clip else 1.0
-                if factor != self.loss_scale:
-                    torch._foreach_mul_(grads[name], factor / self.loss_scale)
-            self.optimizer.step()
-            self.good_steps, self.bad_steps = self.good_steps + 1, 0
-            if self.fp16 and self.good_steps % 200 == 0:
-                self.loss_scale = min(2 * self.loss_scale, 2.0**16)
-            self.remember()
-        else:
-            self.good_steps, self.bad_steps = 0, self.bad_steps + 1
-            self.culprits = self.name_culprits(stats)
-            if finite_loss:  # a smaller scale cannot mend the forward pass
-                self.loss_scale = max(self.loss_scale / 2, 1.0)
-            for buffer, backup in zip(self.statistics, self.backup):
-                buffer.copy_(backup)
-        self.optimizer.zero_grad()
-        self.sums = {}
-        stats |= {"lr": self.optimizer.param_groups[0]["lr"], "skipped": float(self.bad_steps > 0)}
-        return stats | ({"loss_scale": self.loss_scale} if self.fp16 else {})
+    def grad_norm(self, module: nn.Module) -> Tensor:
+        """The norm that the gradients have without the loss scale."""
+        device = next(module.parameters()).device
+        return nn.utils.get_total_norm(gradients(module)).to(device) / self.loss_scale
 
-    def norm(self, tensors: Iterable[Tensor]) -> Tensor:
-        return nn.utils.get_total_norm(tensors).to(self.device)
+    @staticmethod
+    def all_finite(*values: float) -> bool:
+        return all(math.isfinite(value) for value in values)
+
+    def unscale_and_clip(self, module: nn.Module, grad_norm: float, clip: float) -> None:
+        """Divide the gradients by the loss scale and bring their norm down to `clip`, in one pass. 0 does not clip."""
+        factor = min(1.0, clip / (grad_norm + 1e-6)) if clip else 1.0
+        grads = gradients(module)
+        if grads and factor != self.loss_scale:
+            torch._foreach_mul_(grads, factor / self.loss_scale)
+
+    def count_good_step(self) -> None:
+        self.good_steps += 1
+        self.bad_steps = 0
+        if self.fp16 and self.good_steps % 200 == 0:
+            self.loss_scale = min(2 * self.loss_scale, 2.0**16)
 
     @torch.no_grad()
-    def weight_norms(self) -> dict[str, Tensor]:
-        return {f"weight_norm/{name}".rstrip("/"): self.norm(params) for name, params in self.params.items()}
-
-    def remember(self) -> None:
-        if self.statistics:
-            torch._foreach_copy_(self.backup, self.statistics)
-
-    def name_culprits(self, stats: dict[str, float]) -> str:
-        terms = [name for name in self.sums if not math.isfinite(stats[name])]
-        grads = [
-            name for name, p in self.model.named_parameters() if p.grad is not None and not p.grad.isfinite().all()
+    def undo_bad_step(self, model: nn.Module, stats: dict[str, float]) -> None:
+        """Put every buffer back, and name the first statistics and gradients that are not finite."""
+        self.good_steps = 0
+        self.bad_steps += 1
+        if math.isfinite(stats["loss"]):  # a smaller scale cannot mend the forward pass
+            self.loss_scale = max(self.loss_scale / 2, 1.0)
+        for name, before in self.buffers.items():
+            model.get_buffer(name).copy_(before)
+        bad_stats = [name for name, value in stats.items() if not math.isfinite(value)]
+        bad_grads = [
+            f"gradient of {name}"
+            for name, parameter in model.named_parameters()
+            if parameter.grad is not None and not parameter.grad.isfinite().all()
         ]
-        return "non-finite " + (", ".join(terms[:3] + [f"gradient of {name}" for name in grads[:3]]) or "gradient norm")
+        self.culprits = "non-finite " + ", ".join(bad_stats[:3] + bad_grads[:3])
+
+    def divergence(self, nan_cap: int) -> str:
+        """Why the run has to end, if it has had more than `nan_cap` bad steps in a row."""
+        return f"the last {self.bad_steps} all bad: {self.culprits}" if self.bad_steps > nan_cap else ""
+
+    def report(self) -> dict[str, float]:
+        report = {"skipped": float(self.bad_steps > 0)}
+        if self.fp16:
+            report["loss_scale"] = self.loss_scale
+        return report
 
     def state_dict(self) -> dict[str, float]:
         return {"loss_scale": self.loss_scale, "good_steps": self.good_steps, "fp16": self.fp16}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["fp16"] == self.fp16:
-            self.loss_scale, self.good_steps = state["loss_scale"], state["good_steps"]
-        self.remember()
+            self.loss_scale = state["loss_scale"]
+            self.good_steps = state["good_steps"]

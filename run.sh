@@ -1,13 +1,21 @@
 #!/usr/bin/env bash
-# Sets up, then trains on one node or many. `bash run.sh help` gives the commands, docs/clusters.md the variables.
-# The logic is in support/launch.py. Paths are relative to where you stand, so this script never changes folder.
+# Sets up, then runs the stages on one node or many: check, caches, training, report.
+# docs/clusters.md lists the variables. Paths are relative to where you stand, so training never changes folder.
 set -eo pipefail
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
+
+usage="usage: bash run.sh                      every stage, on built-in worlds or on DATA_ROOT, then a report
+       bash run.sh STAGE [flags]        tokenizer, ctrlworld, jepa or moe; the flags go to the trainer
+       bash run.sh my_idea.py [flags]   a copy of a trainer
+       bash run.sh setup | test | play | policy | report | bench | copy DIR
+docs/clusters.md lists the variables; \`bash run.sh STAGE --help\` lists the flags."
 
 fail() {
     echo "error: $1" >&2
     exit 2
 }
+
+# ------------------------------------------------------------------------------------------------------------ set-up
 
 env_file=${ENV_FILE:-${FACT_ENV_FILE:-}}
 if [ -n "$env_file" ]; then
@@ -19,6 +27,19 @@ if [ -n "$env_file" ]; then
     set +a
 fi
 
+target=
+case ${1:-} in
+"" | -*) ;;
+*) target=$1 && shift ;;
+esac
+for word in "$@"; do
+    case $word in -h | --help) asks_for_help=1 ;; esac
+done
+if [ "$target" = help ] || { [ -z "$target" ] && [ -n "${asks_for_help:-}" ]; }; then
+    echo "$usage"
+    exit 0
+fi
+
 python=
 for candidate in "${PYTHON:-python}" python3 python3.13 python3.12 python3.11; do
     if "$candidate" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
@@ -28,25 +49,108 @@ for candidate in "${PYTHON:-python}" python3 python3.13 python3.12 python3.11; d
 done
 [ -n "$python" ] || fail "flatworld needs Python 3.11 or later: put one on PATH, or set PYTHON"
 
-# The active Python if it has what we need (clusters bring their own torch), else .venv.
-case ${1:-} in
-test)
+if [ "$target" = test ]; then
     [ -d "$root/tests" ] || fail "the tests come with a git checkout, not with a wheel or a copy"
     python=$("$python" -P "$root/support/setup.py" pretrained dev)
-    shift
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
     "$python" -m mypy
     PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch
     exec "$python" -m pytest -n 2 --dist loadgroup "$@"
-    ;;
-setup)
-    python=$("$python" -P "$root/support/setup.py")
-    echo "ready: $python"
-    ;;
-*)
-    python=$("$python" -P "$root/support/setup.py")
-    PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" exec "$python" -P -m support.launch "$@"
-    ;;
+fi
+
+# The active Python if it has what we need (clusters bring their own torch), else .venv.
+python=$("$python" -P "$root/support/setup.py")
+export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
+
+case $target in
+setup) echo "ready: $python" && exit 0 ;;
+play | policy | report | bench) exec "$python" -P -m "tools.$target" "$@" ;;
+copy) exec "$python" -P -m tools.lay_out "$@" ;;
+"") script=$root/train_ctrlworld.py ;;
+tokenizer | ctrlworld | jepa | moe) script=$root/train_$target.py ;;
+*.py) script=$target ;;
+*) fail "$target is not a stage, a script or a tool"$'\n'"$usage" ;;
 esac
+[ -f "$script" ] || fail "$script does not exist"
+[ -z "${asks_for_help:-}" ] || exec "$python" "$script" --help
+
+# ---------------------------------------------------------------------------------------------------------- torchrun
+
+# A signal goes on to torchrun, and from there to the ranks, which save. A second Ctrl-C does not wait for that.
+child='' signal=''
+forward() {
+    if [ "$1" = INT ] && [ "$signal" = INT ]; then
+        exit 130 # torchrun sees that we have gone, and kills the ranks
+    fi
+    signal=$1
+    [ -z "$child" ] || kill -s "$1" "$child" 2>/dev/null || true
+}
+
+launches=0
+torchrun() {
+    launches=$((launches + 1))
+    [ -z "$signal" ] || exit $((128 + $(kill -l "$signal")))
+    # support/torchrun.py is torch's own launcher, with true exit statuses.
+    FLATWORLD_LAUNCHER=$$ "$python" -P -m support.torchrun \
+        --nnodes="$nodes" --node_rank="$node_rank" --nproc_per_node="$ranks" \
+        --master_addr="$address" --master_port="$port" --rdzv_id="$job/$launches" \
+        -- "$@" <&0 &
+    child=$!
+    while kill -0 "$child" 2>/dev/null; do
+        wait "$child" || true # a signal interrupts the wait
+    done
+    wait "$child" # its status; any but 0 ends this script
+    child=
+}
+
+say() {
+    echo "$1" | tee -a "$FLATWORLD_LOG" || true
+}
+
+# ------------------------------------------------------------------------------------------------------------ stages
+
+# 1. Check the flags and the data. This writes the plan, as shell variables: job.sh, and a file for each stage to run.
+plan=$(mktemp -d)
+trap 'rm -rf "$plan"' EXIT
+"$python" -P -m tools.stages "$plan" "$target" "$script" "$@"
+declare output_dir nodes node_rank ranks address port job name has_cache_step
+declare -a folders flags
+# shellcheck source=/dev/null
+. "$plan/job.sh"
+
+export FLATWORLD_LOG=$output_dir/train_node$node_rank.log FLATWORLD_STOPPED=$plan/stopped FLATWORLD_BEGAN
+ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard 2>/dev/null || ulimit -Sn 10240 2>/dev/null || true
+trap 'forward TERM' TERM
+trap 'forward INT' INT
+trap 'forward USR1' USR1
+trap 'forward HUP' HUP
+
+for stage in "$plan"/stage_*.sh; do
+    [ -f "$stage" ] || break
+    # shellcheck source=/dev/null
+    . "$stage"
+    FLATWORLD_BEGAN=$(date +%s)
+
+    # 2. Caches, built by all the devices of all the nodes.
+    if [ -n "$has_cache_step" ]; then
+        say "== $name: caches"
+        torchrun "$script" "${flags[@]}" --cache_only
+    fi
+
+    # 3. Training, which continues from the last checkpoint.
+    say "== $name: training"
+    torchrun "$script" "${flags[@]}"
+    [ ! -e "$FLATWORLD_STOPPED" ] || break # by --max_wall_hours
+done
+
+# 4. The report.
+if [ -z "$target" ] && [ "$node_rank" = 0 ]; then
+    say "== report"
+    finished=()
+    for folder in "${folders[@]}"; do
+        [ ! -f "$folder/summary.json" ] || finished+=("$folder")
+    done
+    "$python" -P -m tools.report "${finished[@]}" --to "$output_dir/report.html" | tee -a "$FLATWORLD_LOG"
+fi

@@ -11,9 +11,10 @@ import math
 import os
 import shlex
 from argparse import Namespace
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -23,171 +24,247 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from model import Linear, SelfAttention, learned, mlp, modulate, run_layer, zeroed
-from optim import Guard, MuonAdamW, cosine
+from model import Linear, SelfAttention, evaluating, learned, mlp, modulate, run_layer, zeroed
+from optim import MuonAdamW, NanGuard, cosine, every
+from sources import Source
 from sources.base import as_matrix
 from sources.frames import fit_all
-from support import checkpoints, codecs, flags, metrics, ranks, text, video
+from support import (
+    aliases,
+    checkpoints,
+    codecs,
+    convert,
+    flags,
+    hardware,
+    metrics,
+    ranks,
+    resume,
+    scripts,
+    summary,
+    text,
+    video,
+)
+from support.checkpoints import Checkpoint, Progress
 from support.errors import import_extra, require, run_main
-from support.files import load_pt, read_json
-from support.flags import Args, Preset
+from support.files import read_json
+from support.flags import Args, Switch, integer, real
+from support.folder import RunFolder, export
+from support.logger import Logger
 from support.logs import say
-from support.run import Run
+from support.meter import Meter
+from support.stop import StopRequest
+
+KIND = "ctrlworld"  # what its checkpoints hold
+NEEDS = ("video", "actions", "codec")  # what it trains on; run.sh trains a tokenizer first, unless a codec is given
 
 # ------------------------------------------------------------------------------------------------------------- flags
 
-PUBLISHED: dict[str, Any] = {"num_history": 6, "history_gap": 4, "max_skip": 2, "history_repeat": 0.15}
-PUBLISHED |= {"current_noise": 0.2, "history_noise": 0.3, "sigma_mean": 0.7, "cond_dropout": 0.05}
-PUBLISHED |= {"sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002, "guidance": 2.0, "height": 192, "width": 320}
-PUBLISHED |= {"optimizer": "adamw", "lr": 1e-5, "min_lr_ratio": 1.0, "warmup_steps": 0, "grad_checkpoint": True}
+# fmt: off
+PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                   tiny   small    full
+    "max_steps":       (3000,  30_000,  100_000),
+    "batch_size":      (12,    32,      8),
+    "lr":              (6e-3,  1e-3,    3e-4),
+    "min_lr_ratio":    (0.02,  0.1,     0.1),
+    "warmup_steps":    (30,    500,     2000),
+    "grad_checkpoint": (False, False,   True),
+    "num_workers":     (1,     4,       4),
+    "height":          (64,    128,     192),
+    "width":           (64,    128,     320),
+    "d_model":         (96,    384,     1024),
+    "n_heads":         (2,     6,       16),
+    "depth":           (3,     8,       16),
+    "num_history":     (1,     3,       6),
+    "history_gap":     (1,     2,       4),
+    "max_skip":        (1,     1,       2),
+    "history_repeat":  (0.05,  0.15,    0.15),
+    "current_noise":   (0.05,  0.2,     0.2),
+    "cond_dropout":    (0.0,   0.05,    0.05),
+    "sigma_mean":      (2.5,   0.7,     0.7),
+    "sample_steps":    (1,     4,       8),
+    "sigma_min":       (2.0,   0.3,     0.1),
+    "eval_every":      (0,     2000,    5000),
+    "eval_batches":    (16,    8,       16),
+    "video_every":     (0,     1000,    1000),
+    "save_every":      (500,   2000,    10_000),
+    "keep":            (3,     3,       10),
+}
+# With --svd_model_path, the published settings take the preset's place.
+PUBLISHED: dict[str, Any] = {
+    "backbone": "svd", "height": 192, "width": 320, "num_history": 6, "history_gap": 4, "max_skip": 2,
+    "history_repeat": 0.15, "current_noise": 0.2, "history_noise": 0.3, "sigma_mean": 0.7, "cond_dropout": 0.05,
+    "sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002, "guidance": 2.0,
+    "optimizer": "adamw", "lr": 1e-5, "min_lr_ratio": 1.0, "warmup_steps": 0, "grad_checkpoint": True,
+}
+# A checkpoint is used only with the values of these that it was trained with.
+NETWORK_FLAGS = (
+    "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
+    "max_skip",
+)
+# fmt: on
+DATA_FLAGS = ("stored_latents", "height", "width")  # a resumed run cannot change these either
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    parser = flags.Flags(
-        __file__,
-        __doc__,
-        data=["world:push"],
-        max_steps=Preset(3000, 30_000, 100_000),
-        batch_size=Preset(12, 32, 8),
-        lr=Preset(6e-3, 1e-3, 3e-4),
-        min_lr_ratio=Preset(0.02, 0.1, 0.1),
-        warmup_steps=Preset(30, 500, 2000),
-        eval_batches=Preset(16, 8, 16),
-        keep=Preset(3, 3, 10),
-        grad_checkpoint=Preset(False, False, True),
-        num_workers=Preset(1, 4, 4),
-    )
-    flag, frozen = parser.flag, flags.folder_or_name
-    parser.section("data")
-    flags.add_source_flags(parser)
-    flag("vae", None, "a tokenizer's checkpoint, or a VAE; by default tokenizer/best.pt beside --out", type=frozen)
-    flag(
-        "stored_latents", False, "train on the latents that come with the dataset; --vae then only decodes", fixed=True
-    )
-    flag("height", Preset(64, 128, 192), "of a frame for a VAE; a tokenizer has its own", low=1, high=8192, fixed=True)
-    flag("width", Preset(64, 128, 320), "likewise", low=1, high=8192, fixed=True)
-    flag("text_encoder clip_model_path", None, "CLIP, T5 or umT5; by default hashed words are learned", type=frozen)
-    flag("action_stats", None, "the published stat.json, in place of the data's own percentiles", type=flags.path)
-    flag("svd_model_path", None, "Stable Video Diffusion: selects svd, with the published settings", type=frozen)
-    parser.section("network")
-    flag("backbone", "dit", "a transformer from scratch, or SVD's UNet", choices=["dit", "svd"])
-    flag("d_model", Preset(96, 384, 1024), "width of a token; for svd from scratch, of its first level", low=1)
-    flag("n_heads", Preset(2, 6, 16), "attention heads", low=1)
-    flag("depth blocks", Preset(3, 8, 16), "blocks; for svd from scratch, levels", low=1)
-    flag("latent_patch", 0, "side of a token in latents; 0 gives about 16 tokens a view at tiny, else 128")
-    flag("text_cond", True, "condition on the instruction")
-    flag("num_history", Preset(1, 3, 6), "past frames")
-    flag("num_frames", 5, "frames from the current one on", low=2)
-    flag("history_gap", Preset(1, 2, 4), "past frames are this many times as far apart as future ones", low=1)
-    flag("max_skip", Preset(1, 1, 2), "in training, future frames are 1 to this many apart", low=1)
-    parser.section("diffusion")
-    flag("history_repeat", Preset(0.05, 0.15, 0.15), "share of windows whose past is the current frame", high=1)
-    flag("current_noise", Preset(0.05, 0.2, 0.2), "the current frame gets noise of σ ~ U(0, this)")
-    flag("history_noise", 0.3, "past frames get noise of σ ~ N(0, this²)")
-    flag("cond_dropout", Preset(0.0, 0.05, 0.05), "share of windows with no conditioning, for guidance", high=1)
-    flag("sigma_mean", Preset(2.5, 0.7, 0.7), "ln σ ~ N(this, 1.6²)", low=-10, high=10)
-    flag("sample_steps", Preset(1, 4, 8), "Euler steps", low=1)
-    flag("sigma_max", 80.0, "the first step's σ", low=1e-6)
-    flag("sigma_min", Preset(2.0, 0.3, 0.1), "the last step's σ", low=1e-6)
-    flag("guidance", 1.0, "classifier-free guidance rises from 1 to this across the frames")
-    parser.section("outputs")
-    flag("video_every video_steps", Preset(0, 1000, 1000), "steps between videos; each evaluation writes one too")
-    flag("video_episode", 0, "which held-out episode")
-    flag("video_num_chunks", 4, "chunks in a rollout", low=1)
-    flag("no_sample_video", False, "write no videos")
-    flag("video_save_local", True, "if false, with W&B on, keep only the newest video")
-    flag("decode_chunk_size", 0, "frames that a VAE decodes at once; 0 leaves it to the codec")
-    flag("lpips_weights", None, "AlexNet's ImageNet weights, to score LPIPS", type=flags.path)
-    flag("export", None, "write the final weights here, as a published checkpoint", type=flags.path)
-    flag("bf16", False, "the same as --precision bf16")
-    flag("mixed_precision", None, "the same as --precision", choices=["no", "fp16", "bf16"])
-    flag("report_to", None, "wandb logs to the project ctrlworld, if none is named", choices=["wandb", "none"])
-    parser.alias(data="dataset_root", out="output_dir", init="init_ckpt_path ckpt_path", num_workers="workers")
-    parser.alias(batch_size="train_batch_size per_device_batch", grad_accum="gradient_accumulation_steps")
-    parser.alias(lr="learning_rate", max_steps="max_train_steps", clip="max_grad_norm", keep="save_total_limit")
-    parser.alias(save_every="checkpointing_steps save_steps", eval_every="validation_steps", log_every="log_steps")
-    args = parser.parse(argv)
+    parser = flags.ArgumentParser(__doc__)
+    flags.add_common_flags(parser)
+    flags.add_video_flags(parser)
+    parser.set_defaults(data=["world:push"])
 
+    group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
+    group.add_argument("--vae", type=flags.folder_or_name, help="the codec; by default tokenizer/best.pt beside --out")
+    group.add_argument("--script", type=flags.path, help="the script of that tokenizer, if it is not found")
+    group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own; --vae then only decodes")
+    group.add_argument("--height", type=integer(1, 8192), help="of a frame for a VAE; a tokenizer has its own")
+    group.add_argument("--width", type=integer(1, 8192), help="likewise")
+    group.add_argument("--text_encoder", type=flags.folder_or_name, help="CLIP, T5 or umT5; else words are learned")
+    group.add_argument("--svd_model_path", type=flags.folder_or_name, help="fine-tune SVD, with the published settings")
+    group.add_argument("--action_stats", type=flags.path, help="the published stat.json, not the data's percentiles")
+
+    group = parser.add_argument_group("network")
+    group.add_argument("--backbone", choices=["dit", "svd"], default="dit", help="a transformer, or SVD's UNet")
+    group.add_argument("--d_model", type=integer(1), help="width of a token; for svd from scratch, of its first level")
+    group.add_argument("--n_heads", type=integer(1), help="attention heads")
+    group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
+    group.add_argument("--latent_patch", type=integer(), default=0, help="side of a token, in latents; 0 chooses one")
+    group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
+    group.add_argument("--num_history", type=integer(), help="past frames")
+    group.add_argument("--num_frames", type=integer(2), default=5, help="frames from the current one on")
+    group.add_argument("--history_gap", type=integer(1), help="past frames are this many times further apart")
+    group.add_argument("--max_skip", type=integer(1), help="in training, future frames are 1 to this many apart")
+
+    group = parser.add_argument_group("diffusion")
+    group.add_argument("--history_repeat", type=real(0, 1), help="share of windows whose past is the current frame")
+    group.add_argument("--current_noise", type=real(), help="the current frame gets noise of σ ~ U(0, this)")
+    group.add_argument("--history_noise", type=real(), default=0.3, help="past frames get noise of σ ~ N(0, this²)")
+    group.add_argument("--cond_dropout", type=real(0, 1), help="share of windows with no conditioning, for guidance")
+    group.add_argument("--sigma_mean", type=real(-10, 10), help="in training, ln σ ~ N(this, 1.6²)")
+    group.add_argument("--sample_steps", type=integer(1), help="Euler steps")
+    group.add_argument("--sigma_max", type=real(1e-6), default=80.0, help="the first step's σ")
+    group.add_argument("--sigma_min", type=real(1e-6), help="the last step's σ")
+    group.add_argument("--guidance", type=real(), default=1.0, help="classifier-free; it rises to this over a chunk")
+
+    group = parser.add_argument_group("outputs")
+    group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
+    group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
+    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="chunks in a rollout")
+    group.add_argument("--no_sample_video", action=Switch, help="write no videos")
+    group.add_argument("--video_save_local", action=Switch, default=True, help="if false, W&B alone keeps old videos")
+    group.add_argument("--decode_chunk_size", type=integer(), default=0, help="frames decoded at once; 0 chooses")
+    group.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
+    group.add_argument("--export", type=flags.path, help="write the final weights here, as a published checkpoint")
+
+    aliases.add_reference_flags(parser, KIND)
+    args = flags.parse(parser, argv, __file__, KIND, PRESETS)
     if args.svd_model_path:
-        no_vae = os.path.isdir(args.svd_model_path) and not os.path.isdir(f"{args.svd_model_path}/vae")
-        args.prefer(backbone="svd", vae=None if no_vae else args.svd_model_path, **PUBLISHED)
-        args.prefer(text_encoder="openai/clip-vit-base-patch32" if args.text_cond else None)
-        args.prefer(batch_size=min(args.batch_size, 4), precision="fp32" if args.precision == "fp32" else "fp16")
-    if args.bf16 or args.mixed_precision:
-        args.prefer(precision="bf16" if args.bf16 else args.mixed_precision.replace("no", "fp32"))
-    if args.report_to:
-        args.wandb_project = (args.wandb_project or "ctrlworld") if args.report_to == "wandb" else None
+        prefer_published_settings(args)
+    aliases.apply_reference_flags(args, KIND)
+
     if args.smoke:
         args.prefer(sample_steps=2, video_num_chunks=2)
     if args.stored_latents:
         args.prefer(height=192, width=320)
-    require(args.d_model % args.n_heads == 0, "--d_model must be a multiple of --n_heads")
-    require(args.backbone == "dit" or args.svd_model_path or args.d_model % 32 == 0, "svd needs a --d_model of 32 × n")
-    require(args.backbone == "svd" or not args.svd_model_path, "--svd_model_path needs --backbone svd")
-    require(args.sigma_min <= args.sigma_max, "--sigma_min is above --sigma_max")
-    require(args.backbone == "svd" or not args.export, "--export writes the published format, so it needs svd")
-    checkpoints.check_export(args.export, args.out)
+    check_args(args)
     return args
 
 
-def choose_codec(args: Args, sources: list[Any]) -> None:
-    if args.vae or args.stored_latents:
-        return
-    beside = [Path(args.out).parent / name / "best.pt" for name in ["tokenizer-smoke"] * args.smoke + ["tokenizer"]]
-    args.vae = next((str(file) for file in beside if file.is_file()), None)
-    if not args.vae and all(any("latent" in name for name in source.files) for source in sources):
-        say(f"there is no {beside[0]} and no --vae, so this trains on the dataset's own latents, and makes no video")
-        args.stored_latents = True
-    make = shlex.join(["python", "train_tokenizer.py", "--data", *args.data, "--out", str(beside[0].parent)])
-    make += " --smoke" * args.smoke
-    require(args.vae or args.stored_latents, f"there is no codec at {beside[0]}. Give --vae, or make it: {make}")
+def prefer_published_settings(args: Args) -> None:
+    args.prefer(**PUBLISHED, batch_size=min(args.batch_size, 4))
+    if not os.path.isdir(args.svd_model_path) or os.path.isdir(f"{args.svd_model_path}/vae"):
+        args.prefer(vae=args.svd_model_path)
+    if args.text_cond:
+        args.prefer(text_encoder="openai/clip-vit-base-patch32")
+    if not ranks.is_laptop(args.device):
+        args.prefer(precision="fp16")
+
+
+def check_args(args: Args) -> None:
+    require(args.d_model % args.n_heads == 0, "--d_model must be a multiple of --n_heads")
+    require(args.sigma_min <= args.sigma_max, "--sigma_min is above --sigma_max")
+    if args.backbone == "svd":
+        require(args.svd_model_path or args.d_model % 32 == 0, "svd needs a --d_model of 32 × n")
+    else:
+        require(not args.svd_model_path, "--svd_model_path needs --backbone svd")
+        require(not args.export, "--export writes the published format, so it needs svd")
+    checkpoints.check_export(args.export, args.out)
 
 
 # ----------------------------------------------------------------------------------------------------------- network
-# `shape` comes from find_shape, below.
+# Latents are (B, T, V, C, h, w): windows, frames, views, channels, rows and columns. An action has A numbers.
+
+
+class Shape(TypedDict):
+    """What the data decide about the network. Datasets with fewer views or actions are padded to it."""
+
+    views: int
+    latent: list[int]  # (C, h, w)
+    latent_scale: float  # by which the codec multiplied its latents
+    action_count: int  # actions that lead to one latent
+    action_dim: int
+    text_width: int  # of the frozen encoder's vectors; 0 for hashed words
+    embodiments: int
+    unet: NotRequired[dict[str, Any]]  # svd's configuration, so that a checkpoint loads without the pretrained folder
+
+
+def per_window(values: Tensor) -> Tensor:
+    """(B,) → a shape that broadcasts over latents."""
+    return values.view(-1, 1, 1, 1, 1, 1)
+
+
+def per_view(values: Tensor) -> Tensor:
+    """(B, V) → a shape that broadcasts over latents."""
+    return values[:, None, :, None, None, None]
 
 
 class Denoiser(nn.Module):
-    """EDM's preconditioning (Karras et al., arXiv 2206.00364) round a backbone. Latents are (B, T, V, C, h, w)."""
+    """EDM's preconditioning (Karras et al., arXiv 2206.00364) around a backbone."""
 
     redraws_current = False  # whether the current frame is among the denoised ones
     mean: Tensor
     std: Tensor
 
-    def __init__(self, args: Namespace, shape: dict[str, Any], cond_width: int) -> None:
+    def __init__(self, args: Namespace, shape: Shape, cond_width: int) -> None:
         super().__init__()
         self.embodiment_embed = nn.Embedding(max(16, shape["embodiments"]), cond_width)
         nn.init.zeros_(self.embodiment_embed.weight)
-        self.text_cond, width = args.text_cond, shape["text_width"]
-        if self.text_cond and not width:
+        self.text_cond = args.text_cond
+        text_width = shape["text_width"]
+        if self.text_cond and not text_width:
             self.text_embed: nn.Module = nn.Embedding(text.BUCKETS, cond_width, padding_idx=0)
             nn.init.zeros_(self.text_embed.weight)  # so that an unseen word means nothing
-        elif self.text_cond and (args.backbone == "dit" or cond_width % width):
-            self.text_embed = zeroed(Linear(width, cond_width))
+        elif self.text_cond and (args.backbone != "svd" or cond_width % text_width):
+            self.text_embed = zeroed(Linear(text_width, cond_width))
 
     def standardise(self, latents: Tensor, views: Tensor) -> Tensor:
         """Views that only pad a batch become zeros."""
-        return (latents.float() - self.mean) / self.std * views[:, None, :, None, None, None]
+        return (latents.float() - self.mean) / self.std * per_view(views)
+
+    def embed_text(self, instruction: Tensor) -> Tensor:
+        """Ids of hashed words (B, L), or a frozen encoder's vectors (B, text_width) → (B, D)."""
+        if not instruction.is_floating_point():
+            word_count = (instruction > 0).sum(1, keepdim=True).clamp_min(1)
+            return self.text_embed(instruction).sum(1) / word_count
+        if hasattr(self, "text_embed"):
+            return self.text_embed(instruction)
+        return instruction.tile(self.embodiment_embed.embedding_dim // instruction.shape[1])  # as published
 
     def context(self, batch: data.Batch) -> Tensor:
         """(B, 1, D): what all the frames of a window share."""
-        vector, words = self.embodiment_embed(batch["embodiment"]), batch["text"]
-        if self.text_cond and not words.is_floating_point():
-            vector = vector + self.text_embed(words).sum(1) / (words > 0).sum(1, keepdim=True).clamp_min(1)
-        elif self.text_cond:
-            vector = vector + (
-                self.text_embed(words) if hasattr(self, "text_embed") else words.tile(vector.shape[1] // words.shape[1])
-            )
+        vector = self.embodiment_embed(batch["embodiment"])
+        if self.text_cond:
+            vector = vector + self.embed_text(batch["text"])
         return vector[:, None]
 
     def forward(self, noisy: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
         """The clean frames. `current` is (B, 1, ...). Of `batch` it reads actions, skip, text, embodiment and keep."""
-        s = sigma.view(-1, 1, 1, 1, 1, 1)
-        c_in = (s**2 + 1).rsqrt()
+        c_in = (per_window(sigma) ** 2 + 1).rsqrt()
+        c_skip = c_in**2
+        c_out = per_window(sigma) * c_in
+        c_noise = sigma.log() / 4
         # dit denoises the change since the current frame, so that a still scene costs it nothing.
         origin = 0 if self.redraws_current else current
-        output = self.backbone(c_in * (noisy - origin), sigma.log() / 4, history - origin, current, batch)
-        return origin + c_in**2 * (noisy - origin) - s * c_in * output.float()
+        output = self.backbone(c_in * (noisy - origin), c_noise, history - origin, current, batch)
+        return origin + c_skip * (noisy - origin) - c_out * output.float()
 
     def backbone(self, x: Tensor, c_noise: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
         raise NotImplementedError
@@ -198,88 +275,123 @@ class Block(nn.Module):
 
     def __init__(self, width: int, heads: int) -> None:
         super().__init__()
-        self.space, self.time = SelfAttention(width, heads), SelfAttention(width, heads)
-        self.mlp, self.adaln = mlp(width, 4 * width, width), zeroed(Linear(width, 9 * width))
+        self.space = SelfAttention(width, heads)
+        self.time = SelfAttention(width, heads)
+        self.mlp = mlp(width, 4 * width, width)
+        self.adaln = zeroed(Linear(width, 9 * width))
 
-    def forward(self, x: Tensor, cond: Tensor) -> Tensor:  # (B, T, N, D), (B, T, D)
-        m = self.adaln(cond)[:, :, None].chunk(9, -1)
-        x = x.addcmul(1 + m[2], self.space(modulate(x, m[0], m[1]).flatten(0, 1)).view_as(x))
-        moved = self.time(rearrange(modulate(x, m[3], m[4]), "b t n d -> (b n) t d"), causal=True)
-        x = x.addcmul(1 + m[5], rearrange(moved, "(b n) t d -> b t n d", b=len(x)))
-        return x.addcmul(1 + m[8], self.mlp(modulate(x, m[6], m[7])))
+    def forward(self, x: Tensor, cond: Tensor) -> Tensor:  # (B, T, tokens, D), (B, T, D)
+        for_space, for_time, for_mlp = self.adaln(cond)[:, :, None].chunk(3, -1)
+
+        shift, scale, gate = for_space.chunk(3, -1)
+        y = self.space(modulate(x, shift, scale).flatten(0, 1))
+        x = x.addcmul(1 + gate, y.view_as(x))
+
+        shift, scale, gate = for_time.chunk(3, -1)
+        y = self.time(rearrange(modulate(x, shift, scale), "b t n d -> (b n) t d"), causal=True)
+        x = x.addcmul(1 + gate, rearrange(y, "(b n) t d -> b t n d", b=len(x)))
+
+        shift, scale, gate = for_mlp.chunk(3, -1)
+        y = self.mlp(modulate(x, shift, scale))
+        return x.addcmul(1 + gate, y)
+
+
+def choose_patch(args: Namespace, h: int, w: int) -> int:
+    """--latent_patch, or the side that gives about 16 tokens a view at tiny, and otherwise about 128."""
+    sides = [side for side in range(1, h + 1) if h % side == 0 and w % side == 0]
+    if args.latent_patch:
+        require(args.latent_patch in sides, f"--latent_patch {args.latent_patch} does not divide latents of {h} × {w}")
+        return args.latent_patch
+    wanted = 16 if args.preset == "tiny" else 128
+    return min(sides, key=lambda side: abs(math.log(h * w / side**2 / wanted)))
 
 
 class DiT(Denoiser):
-    def __init__(self, args: Namespace, shape: dict[str, Any]) -> None:
+    def __init__(self, args: Namespace, shape: Shape) -> None:
         super().__init__(args, shape, args.d_model)
-        (channels, h, w), width = shape["latent"], args.d_model
-        sides = [side for side in range(1, h + 1) if h % side == w % side == 0]
-        wanted = 16 if args.preset == "tiny" else 128
-        self.patch = args.latent_patch or min(sides, key=lambda side: abs(math.log(h * w / side**2 / wanted)))
-        require(self.patch in sides, f"--latent_patch {self.patch} does not divide latents of {h} × {w}")
+        channels, h, w = shape["latent"]
+        width = args.d_model
+        self.patch = choose_patch(args, h, w)
+        self.recompute = args.grad_checkpoint
         self.register_buffer("mean", torch.zeros(channels, 1, 1))
         self.register_buffer("std", torch.ones(channels, 1, 1))
+
         self.patch_embed = Linear(channels * self.patch**2, width)
         # Each token starts from the current frame in and around its cell, which is where things will move in from.
-        self.current_embed = nn.Conv2d(channels, width, 3 * self.patch, self.patch, self.patch)
+        self.current_embed = nn.Conv2d(channels, width, 3 * self.patch, stride=self.patch, padding=self.patch)
         self.place_embed = nn.Parameter(0.5 * torch.randn(h * w // self.patch**2, width))
         self.view_embed = nn.Parameter(0.5 * torch.randn(shape["views"], 1, width))
         self.frame_embed = learned(args.num_history + args.num_frames - 1, width)
-        self.action_embed = Linear((args.max_skip * shape["action_count"] + 1) * shape["action_dim"] + 1, width)
-        self.noise_embed, self.cond_mlp = Linear(16, width), mlp(width, width, width)
+        actions_a_frame = args.max_skip * shape["action_count"]
+        self.action_embed = Linear((actions_a_frame + 1) * shape["action_dim"] + 1, width)
+        self.noise_embed = Linear(16, width)
+        self.cond_mlp = mlp(width, width, width)
         self.blocks = nn.ModuleList(Block(width, args.n_heads) for _ in range(args.depth))
-        self.final_adaln, self.head = zeroed(Linear(width, 2 * width)), zeroed(Linear(width, channels * self.patch**2))
-        self.recompute = args.grad_checkpoint
+        self.final_adaln = zeroed(Linear(width, 2 * width))
+        self.head = zeroed(Linear(width, channels * self.patch**2))
 
-    def backbone(self, x: Tensor, c_noise: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
-        past, frames = history.shape[1], history.shape[1] + x.shape[1]
+    def condition(self, c_noise: Tensor, past: int, future: int, batch: data.Batch) -> Tensor:
+        """(B, past + future, D): each frame's actions and place in time, with the noise level and the instruction."""
         actions = batch["actions"][:, past + 1 :]  # (B, future, actions a frame, A)
         so_far = actions.sum(2).cumsum(1) / (2 * actions.shape[2])  # for velocities, the way since the current frame
-        skip = (batch["skip"] - 1.0)[:, None, None].expand(-1, x.shape[1], 1)
-        cond = F.pad(self.action_embed(torch.cat([actions.flatten(2), so_far, skip], -1)), (0, 0, past, 0))
-        angles = c_noise[:, None, None] * torch.arange(1, 9, device=x.device) / 2
+        skip = repeat(batch["skip"] - 1.0, "b -> b t 1", t=future)
+        cond = self.action_embed(torch.cat([actions.flatten(2), so_far, skip], -1))
+        cond = F.pad(cond, (0, 0, past, 0))  # past frames get no actions
+        angles = c_noise[:, None, None] * torch.arange(1, 9, device=c_noise.device) / 2
         level = self.noise_embed(torch.cat([angles.cos(), angles.sin()], -1) / 2)
-        cond = (cond + self.context(batch)) * batch["keep"][:, None, None] + level + self.frame_embed[:frames]
-        cond = F.silu(self.cond_mlp(F.silu(cond)) + cond)
+        cond = (cond + self.context(batch)) * batch["keep"][:, None, None]
+        cond = cond + level + self.frame_embed[: past + future]
+        return F.silu(self.cond_mlp(F.silu(cond)) + cond)
+
+    def backbone(self, x: Tensor, c_noise: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
+        past = history.shape[1]
+        cond = self.condition(c_noise, past, x.shape[1], batch)
+        sizes = {"i": self.patch, "j": self.patch, "v": x.shape[2], "h": x.shape[4] // self.patch}
 
         x = torch.cat([history, x], 1)
         around = rearrange(self.current_embed(current.flatten(0, 2)), "(b v) d h w -> b 1 v (h w) d", b=len(x))
-        sizes = {"i": self.patch, "j": self.patch, "v": x.shape[2], "h": x.shape[4] // self.patch}
         x = self.patch_embed(rearrange(x, "b t v c (h i) (w j) -> b t v (h w) (c i j)", **sizes))
-        x = (x + (2 * around + self.place_embed + self.view_embed)).flatten(2, 3)
+        x = x + (2 * around + self.place_embed + self.view_embed)
+        x = x.flatten(2, 3)  # (B, T, tokens, D)
         for block in self.blocks:
             x = run_layer(block, self.recompute, x, cond)
-        x = self.head(modulate(x[:, past:], *self.final_adaln(cond[:, past:, None]).chunk(2, -1)))
+        shift, scale = self.final_adaln(cond[:, past:, None]).chunk(2, -1)
+        x = self.head(modulate(x[:, past:], shift, scale))
         return rearrange(x, "b t (v h w) (c i j) -> b t v c (h i) (w j)", **sizes)
 
 
 def own_frame_only(module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """diffusers hands every frame all the frames' vectors, (B × T, T, D). Each is to get its own, (B × T, 1, D)."""
     vectors = named["encoder_hidden_states"]
-    return inputs, named | {"encoder_hidden_states": vectors[:: vectors.shape[1]].flatten(0, 1)[:, None]}
+    frames = vectors.shape[1]
+    own = rearrange(vectors[::frames], "b t d -> (b t) 1 d")
+    return inputs, named | {"encoder_hidden_states": own}
 
 
 class SVD(Denoiser):
     """The published model, under the names that its checkpoints use. Views are stacked along the height."""
 
     redraws_current = True
+    added_ids: Tensor
 
-    def __init__(self, args: Namespace, shape: dict[str, Any], pretrained: bool) -> None:
-        kind, channels = import_extra("diffusers").UNetSpatioTemporalConditionModel, shape["latent"][0]
+    def __init__(self, args: Namespace, shape: Shape, pretrained: bool) -> None:
+        unet_class = import_extra("diffusers").UNetSpatioTemporalConditionModel
+        channels, h, w = shape["latent"]
         if pretrained:
-            unet, _ = codecs.pretrained(kind.from_pretrained, args.svd_model_path, "unet", "--svd_model_path")
+            unet, _ = codecs.pretrained(unet_class.from_pretrained, args.svd_model_path, "unet", "--svd_model_path")
         else:
-            unet = kind.from_config(shape.get("unet") or self.layout(args, channels))
+            unet = unet_class.from_config(shape.get("unet") or self.layout(args, channels))
         shape["unet"] = {key: value for key, value in unet.config.items() if not key.startswith("_")}
-        width, (h, w), multiple = unet.config.cross_attention_dim, shape["latent"][1:], 2 ** (len(unet.down_blocks) - 1)
         theirs = unet.config.out_channels
         require(theirs == channels, f"the UNet makes latents of {theirs} channels, and the codec's have {channels}")
-        require(
-            h * shape["views"] % multiple == w % multiple == 0,
-            f"the UNet needs latents of {multiple} × n, not {h} × {w}",
-        )
+        multiple = 2 ** (len(unet.down_blocks) - 1)
+        divides = h * shape["views"] % multiple == 0 and w % multiple == 0
+        require(divides, f"the UNet needs latents of {multiple} × n, not {h} × {w}")
+
+        width = unet.config.cross_attention_dim
         super().__init__(args, shape, width)
-        self.unet, self.scale = unet.train(), shape["latent_scale"]
+        self.unet = unet.train()
+        self.scale = shape["latent_scale"]
         self.action_encoder = nn.ModuleDict({"action_encode": mlp(shape["action_dim"], width, width, width)})
         self.register_buffer("mean", torch.zeros(()), persistent=False)
         self.register_buffer("std", torch.ones(()), persistent=False)
@@ -293,8 +405,10 @@ class SVD(Denoiser):
     @staticmethod
     def layout(args: Namespace, channels: int) -> dict[str, Any]:
         """SVD's UNet at any size. --d_model 320 --depth 4 --n_heads 5 is the published one."""
-        growth, attending = [2 ** min(level, 2) for level in range(args.depth)], max(1, args.depth - 1)
-        kinds = ["CrossAttn"] * attending + [""] * (args.depth - attending)
+        growth = [2 ** min(level, 2) for level in range(args.depth)]
+        kinds = ["CrossAttn"] * args.depth
+        if args.depth > 1:
+            kinds[-1] = ""  # the deepest level has no attention
         return {
             "in_channels": 2 * channels,
             "out_channels": channels,
@@ -305,197 +419,295 @@ class SVD(Denoiser):
         }
 
     def backbone(self, x: Tensor, c_noise: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
-        cond = self.action_encoder["action_encode"](batch["actions"][:, :, 0]) + self.context(batch)
+        poses = batch["actions"][:, :, 0]
+        cond = self.action_encoder["action_encode"](poses) + self.context(batch)
+        cond = cond * batch["keep"][:, None, None]
         x = torch.cat([history, x], 1)
-        x = rearrange(torch.cat([x, current.expand_as(x) / self.scale], 3), "b t v c h w -> b t c (v h) w")
-        x = self.unet(x, c_noise, cond * batch["keep"][:, None, None], self.added_ids.expand(len(x), -1)).sample  # type: ignore[operator]
+        x = torch.cat([x, current.expand_as(x) / self.scale], 3)  # every frame sees the current one, in its channels
+        x = rearrange(x, "b t v c h w -> b t c (v h) w")
+        x = self.unet(x, c_noise, cond, self.added_ids.expand(len(x), -1)).sample
         return rearrange(x[:, history.shape[1] :], "b t c (v h) w -> b t v c h w", v=current.shape[2])
 
 
-def make_denoiser(args: Namespace, shape: dict[str, Any], pretrained: bool = False) -> Denoiser:
+def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> Denoiser:
     return DiT(args, shape) if args.backbone == "dit" else SVD(args, shape, pretrained)
-
-
-def published_weights(path: str) -> dict[str, Tensor] | None:
-    """A published checkpoint is a bare state dict, with frozen parts that we leave out."""
-    saved = load_pt(Path(path), mmap=True)
-    if isinstance(saved, dict) and "format" in saved:
-        return None
-    weights = {str(name).removeprefix("module."): w for name, w in saved.items()} if isinstance(saved, dict) else {}
-    trained = ("unet.", "action_encoder.action_encode.", "embodiment_embed.", "text_embed.")
-    return {name: weight for name, weight in weights.items() if name.startswith(trained)} or None
 
 
 # -------------------------------------------------------------------------------------------------------------- data
 
 
+class Embodiment(TypedDict):
+    id: int  # its row in the embedding
+    low: list[float]  # the raw actions that become −1
+    high: list[float]  # and 1
+    action_count: int  # actions that lead to one latent
+    cameras: list[str]
+
+
 def embodiment_of(window: data.Window) -> str:
-    return f"{window.fact('embodiment') or f'dataset {window.dataset}'}, {window.fact('action_dim')} actions"
+    robot = window.fact("embodiment") or f"dataset {window.dataset}"
+    return f"{robot}, {window.fact('action_dim')} actions"
 
 
-def find_embodiments(train: data.Windows, stats_file: str | None) -> dict[str, dict[str, Any]]:
-    """Each embodiment's embedding, and the raw actions that become −1 and 1: the training split's percentiles."""
-    firsts = {embodiment_of(window): window for window in reversed(list(train.episodes()))}
-    found: dict[str, dict[str, Any]] = {}
-    numbered = {
-        name: int(own) for name, w in firsts.items() if (own := w.fact("embodiment")).isdecimal() and int(own) < 16
-    }
-    free = (number for number in itertools.count() if number not in numbered.values())
-    for name, window in sorted(firsts.items(), key=lambda item: (item[1].dataset, item[1].episode)):
-        rows = data.action_rows(train, lambda other: embodiment_of(other) == name)  # noqa: B023
-        low, high = np.percentile(rows, [1, 99], axis=0)
-        rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
-        low, high = np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
-        if stats_file:
-            stats = read_json(Path(stats_file))
-            fits = [
-                isinstance(row := stats.get(key), list) and len(row) == len(low) for key in ("state_01", "state_99")
-            ]
-            require(all(fits), f"{stats_file} needs state_01 and state_99, of {len(low)} numbers each, for {name}")
-            low, high = as_matrix([stats["state_01"], stats["state_99"]], stats_file)
-        found[name] = {
-            "id": numbered[name] if name in numbered else next(free),
-            "low": low.tolist(),
-            "high": high.tolist(),
-        }
-        found[name] |= {"action_count": window.cache.action_count, "cameras": window.cache.source.cameras}
-    return found
+def action_range(train: data.Windows, name: str, stats_file: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The 1st and 99th percentiles of an embodiment's actions in the training split, or those in the file."""
+    rows = data.action_rows(train, lambda window: embodiment_of(window) == name)
+    if stats_file:
+        stats = read_json(Path(stats_file))
+        bounds = [stats.get("state_01"), stats.get("state_99")]
+        fits = all(isinstance(bound, list) and len(bound) == rows.shape[1] for bound in bounds)
+        require(fits, f"{stats_file} needs state_01 and state_99, of {rows.shape[1]} numbers each, for {name}")
+        low, high = as_matrix(bounds, stats_file)
+        return low, high
+    low, high = np.percentile(rows, [1, 99], axis=0)
+    rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
+    return np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
 
 
-def find_shape(caches: list[Any], embodiments: dict[str, Any], scale: float, text_width: int) -> dict[str, Any]:
-    """What the data decide about the network. Datasets with fewer views or actions are padded to it."""
-    require(len({tuple(cache.index["shape"][1:]) for cache in caches}) == 1, "the datasets' latents differ in shape")
-    return {
-        "views": max(len(cache.source.cameras) for cache in caches),
-        "latent": caches[0].index["shape"][1:],  # (C, h, w)
-        "latent_scale": scale,
-        "action_count": max(cache.action_count for cache in caches),  # that lead to one latent
-        "action_dim": max(len(embodiment["low"]) for embodiment in embodiments.values()),
-        "text_width": text_width,  # 0 for hashed words
-        "embodiments": len(embodiments),
-    }
+def find_embodiments(train: data.Windows, stats_file: str | None) -> dict[str, Embodiment]:
+    examples: dict[str, data.Window] = {}
+    for window in train.episodes():
+        examples.setdefault(embodiment_of(window), window)
+    # Ctrl-World's folders number their embodiments, and published weights expect those numbers.
+    own_ids = {}
+    for name, window in examples.items():
+        label = window.fact("embodiment")
+        if label.isdecimal() and int(label) < 16:
+            own_ids[name] = int(label)
+    free_ids = (number for number in itertools.count() if number not in own_ids.values())
+    embodiments = {}
+    for name, window in examples.items():
+        low, high = action_range(train, name, stats_file)
+        embodiments[name] = Embodiment(
+            id=own_ids[name] if name in own_ids else next(free_ids),
+            low=low.tolist(),
+            high=high.tolist(),
+            action_count=window.cache.action_count,
+            cameras=window.cache.source.cameras,
+        )
+    return embodiments
 
 
-def scale_actions(
-    actions: np.ndarray, embodiment: dict[str, Any], args: Namespace, shape: dict[str, Any]
-) -> np.ndarray:
+def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: float, text_width: int) -> Shape:
+    latent_shapes = {tuple(cache.index["shape"][1:]) for cache in caches}
+    require(len(latent_shapes) == 1, "the datasets' latents differ in shape")
+    return Shape(
+        views=max(len(cache.source.cameras) for cache in caches),
+        latent=list(latent_shapes.pop()),
+        latent_scale=scale,
+        action_count=max(cache.action_count for cache in caches),
+        action_dim=max(len(embodiment["low"]) for embodiment in embodiments.values()),
+        text_width=text_width,
+        embodiments=len(embodiments),
+    )
+
+
+def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, shape: Shape) -> np.ndarray:
     """Raw (..., actions that led to the frame, A) → what the backbone takes: all of them, or for svd the last pose."""
-    low, high = np.float32(embodiment["low"]), np.float32(embodiment["high"])
+    low = np.array(embodiment["low"], np.float32)
+    high = np.array(embodiment["high"], np.float32)
     scaled = np.clip((2 * actions - low - high) / np.maximum(high - low, 1e-8), -1, 1).astype(np.float32)
     if args.backbone == "svd":
         return data.pad_to(scaled[..., -1:, :], shape["action_dim"])
     return data.pad_to(scaled, args.max_skip * shape["action_count"], shape["action_dim"])
 
 
-def latent_stats(train: data.Windows) -> Tensor:
-    """(2, C, 1, 1): each channel's mean and deviation."""
-    latents = np.concatenate([w.cache.frames(w.episode)[w.start] for w in train.spread(2000)]).astype(np.float32)
-    return torch.tensor(np.stack([latents.mean((0, 2, 3)), latents.std((0, 2, 3)) + 1e-4]))[..., None, None]
+def latent_stats(train: data.Windows) -> tuple[Tensor, Tensor]:
+    """Each channel's mean and deviation, (C, 1, 1)."""
+    frames = [window.cache.frames(window.episode)[window.start] for window in train.spread(2000)]
+    latents = np.concatenate(frames).astype(np.float32)
+    mean = torch.tensor(latents.mean((0, 2, 3)))
+    std = torch.tensor(latents.std((0, 2, 3)) + 1e-4)
+    return mean[:, None, None], std[:, None, None]
 
 
 class Reader:
-    """Windows → arrays."""
+    """Windows → samples."""
 
-    def __init__(self, args: Args, shape: dict[str, Any], embodiments: dict[str, Any], embed_text: Any) -> None:
-        self.args, self.shape, self.embodiments, self.embed_text = args, shape, embodiments, embed_text
+    def __init__(
+        self, args: Args, shape: Shape, embodiments: dict[str, Embodiment], embed_text: Callable[[str], np.ndarray]
+    ) -> None:
+        self.args = args
+        self.shape = shape
+        self.embodiments = embodiments
+        self.embed_text = embed_text
 
-    def rows(self, window: data.Window, frames: np.ndarray, skip: int = 1) -> dict[str, Any]:
+    def rows(self, window: data.Window, frames: np.ndarray, skip: int = 1) -> data.Sample:
         """These frames, each with all the actions of the `skip` rows up to it. Before the start, the first repeats."""
-        embodiment, frames = self.embodiments[embodiment_of(window)], np.maximum(frames, window.first)
+        embodiment = self.embodiments[embodiment_of(window)]
+        frames = np.maximum(frames, window.first)
         latents = window.cache.frames(window.episode)[frames]
-        since = np.maximum(frames[:, None] + np.arange(1 - skip, 1), window.first)
-        actions = window.cache.actions(window.episode)[since].reshape(len(frames), -1, window.fact("action_dim"))
+        action_rows = np.maximum(frames[:, None] + np.arange(1 - skip, 1), window.first)
+        actions = window.cache.actions(window.episode)[action_rows]
+        actions = actions.reshape(len(frames), -1, window.fact("action_dim"))
         return {
-            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),
-            "views": np.arange(self.shape["views"]) < latents.shape[1],
-            "actions": scale_actions(actions, embodiment, self.args, self.shape),
+            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),  # (T, V, C, h, w)
+            "views": np.arange(self.shape["views"]) < latents.shape[1],  # (V,): which are real, and not padding
+            "actions": scale_actions(actions, embodiment, self.args, self.shape),  # (T, actions a frame, A)
             "skip": skip,
             "text": self.embed_text(window.fact("instruction")),
             "embodiment": embodiment["id"],
         }
 
-    def training(self, window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
-        args, now = self.args, window.start
-        skip = min(int(rng.integers(1, args.max_skip + 1)), (window.end - 1 - now) // (args.num_frames - 1))
-        skip = 1 if window.cache.time_factor > 1 else skip  # such a latent cannot skip the frames inside it
+    def training(self, window: data.Window, rng: np.random.Generator) -> data.Sample:
+        """The past frames, the current one and the future ones, with everything that is random about their loss."""
+        args = self.args
+        widest_skip = (window.end - 1 - window.start) // (args.num_frames - 1)
+        skip = min(int(rng.integers(1, args.max_skip + 1)), widest_skip)
+        if window.cache.time_factor > 1:  # such a latent cannot skip the frames inside it
+            skip = 1
         gap = 0 if rng.random() < args.history_repeat else args.history_gap * skip
-        frames = now + np.concatenate([gap * np.arange(-args.num_history, 0), skip * np.arange(args.num_frames)])
-        sample = self.rows(window, frames, skip)
-        context_sigmas = [*rng.normal(0, args.history_noise, args.num_history), rng.uniform(0, args.current_noise)]
+        offsets = np.concatenate([gap * np.arange(-args.num_history, 0), skip * np.arange(args.num_frames)])
+        sample = self.rows(window, window.start + offsets, skip)
+        history_sigmas = rng.normal(0, args.history_noise, args.num_history)
+        current_sigma = rng.uniform(0, args.current_noise)
         return sample | {
-            "noise": rng.standard_normal((len(frames) + 1, *sample["latents"].shape[1:]), np.float32),
+            # One more than the frames: svd has the current frame twice, as context and among the noisy ones.
+            "noise": rng.standard_normal((len(offsets) + 1, *sample["latents"].shape[1:]), np.float32),
             "sigma": np.float32(np.exp(rng.normal(args.sigma_mean, 1.6))),
-            "context_sigmas": np.array(context_sigmas, np.float32),
-            "keep": rng.random() >= args.cond_dropout,
+            "context_sigmas": np.array([*history_sigmas, current_sigma], np.float32),
+            "keep": rng.random() >= args.cond_dropout,  # whether the model sees the actions and the instruction
         }
 
-    def rollout(self, frames: int, window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
+    def rollout(self, frames: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
         """All the past that a chunk can look at, the current frame, and `frames` more."""
         past = self.args.num_history * self.args.history_gap
         sample = self.rows(window, window.start + np.arange(-past, frames + 1))
         return sample | {"seed": rng.integers(2**31)}
 
 
+def choose_codec(args: Args, sources: list[Source]) -> None:
+    """Without --vae: the tokenizer that was trained beside --out, or else the latents that come with the data."""
+    if args.vae or args.stored_latents:
+        return
+    names = ["tokenizer-smoke", "tokenizer"] if args.smoke else ["tokenizer"]
+    beside = [Path(args.out).parent / name / "best.pt" for name in names]
+    for file in beside:
+        if file.is_file():
+            args.vae = str(file)
+            return
+    command = ["python", "train_tokenizer.py", "--data", *args.data, "--out", str(beside[0].parent)]
+    if args.smoke:
+        command.append("--smoke")
+    have_latents = all(source.has_latents for source in sources)
+    require(have_latents, f"there is no codec at {beside[0]}. Give --vae, or make it: {shlex.join(command)}")
+    say(f"there is no {beside[0]} and no --vae, so this trains on the dataset's own latents, and makes no video")
+    args.stored_latents = True
+
+
+def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> codecs.Codec:
+    size = args.height, args.width
+    with scripts.preferring(args.script):
+        if saved and args.eval_only and args.vae == saved.args["vae"]:
+            codec = codecs.codec_from(saved.extra["codec"], device, came_in=saved.path)
+        elif args.vae:
+            codec = codecs.load_codec(args.vae, size, device)
+        else:
+            codec = codecs.Codec()
+    size_was_typed = bool({"height", "width"} & args.given) and "config" not in args.given
+    if size_was_typed and codec.decodes:
+        require(codec.size == size, f"--height and --width must be the codec's {codec.size}")
+    codec.stored = args.stored_latents
+    codec.chunk = args.decode_chunk_size or codec.chunk
+    return codec
+
+
+def open_text_encoder(args: Args, device: torch.device) -> tuple[text.TextEncoder | None, str, int]:
+    """The encoder, which only the first rank loads, and on every rank its identity and the width of its vectors."""
+    if not (args.text_encoder and args.text_cond):
+        return None, "none", 0
+    encoder = None
+
+    def load() -> tuple[str, int]:
+        nonlocal encoder
+        encoder = text.TextEncoder(args.text_encoder, device)
+        return encoder.identity, encoder.width
+
+    identity, width = ranks.on_first(load)
+    return encoder, identity, width
+
+
 # -------------------------------------------------------------------------------------------------------------- loss
 
 
 def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Args) -> Tensor:
-    """One loss for each window."""
-    latents, noise, past = model.standardise(batch["latents"], batch["views"]), batch["noise"], args.num_history
-    # The past is seen through noise, so that a rollout copes with its own errors.
-    s = batch["context_sigmas"][..., None, None, None, None]
-    context = (latents[:, : past + 1] + s * noise[:, : past + 1]) * (s**2 + 1).rsqrt()
-    target, sigma = latents[:, past + (not model.redraws_current) :], batch["sigma"]
-    noisy = target + sigma.view(-1, 1, 1, 1, 1, 1) * noise[:, -target.shape[1] :]
-    errors = (net(noisy, sigma, context[:, :past], context[:, past:], batch) - target).square().mean((1, 3, 4, 5))
-    return (1 + sigma**-2) * (errors * batch["views"]).sum(1) / batch["views"].sum(1)
+    """One loss for each window. `net` is `model`, wrapped for several ranks."""
+    past = args.num_history
+    latents = model.standardise(batch["latents"], batch["views"])
+    noise = batch["noise"]
+
+    # The past and the current frame are seen through noise, so that a rollout copes with its own errors.
+    context_sigmas = batch["context_sigmas"][..., None, None, None, None]
+    context = latents[:, : past + 1] + context_sigmas * noise[:, : past + 1]
+    context = context * (context_sigmas**2 + 1).rsqrt()
+
+    sigma = batch["sigma"]
+    target = latents[:, past:] if model.redraws_current else latents[:, past + 1 :]
+    noisy = target + per_window(sigma) * noise[:, -target.shape[1] :]
+    denoised = net(noisy, sigma, context[:, :past], context[:, past:], batch)
+    errors = (denoised - target).square().mean((1, 3, 4, 5))  # (B, V)
+    edm_weight = 1 + sigma**-2
+    return edm_weight * (errors * batch["views"]).sum(1) / batch["views"].sum(1)
 
 
 # ---------------------------------------------------------------------------------------------------------- sampling
 
 
 def karras_sigmas(args: Namespace) -> list[float]:
-    return [*(np.linspace(args.sigma_max ** (1 / 7), args.sigma_min ** (1 / 7), args.sample_steps) ** 7).tolist(), 0.0]
+    roots = np.linspace(args.sigma_max ** (1 / 7), args.sigma_min ** (1 / 7), args.sample_steps)
+    return [*(roots**7).tolist(), 0.0]
 
 
 def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Batch, args: Namespace) -> Tensor:
     """Euler steps from noise to the frames after `context`, which is the past frames and then the current one."""
-    history, current, sigmas = context[:, :-1], context[:, -1:], karras_sigmas(args)
-    ramp = torch.linspace(1, args.guidance, args.num_frames, device=noise.device).view(-1, 1, 1, 1, 1)
-    ramp = ramp[int(not model.redraws_current) :][: noise.shape[1]]
-    ones, x = noise.new_ones(len(noise)), current + sigmas[0] * noise
-    for sigma, following in itertools.pairwise(sigmas):
+    history = context[:, :-1]
+    current = context[:, -1:]
+    guidance = torch.linspace(1, args.guidance, args.num_frames, device=noise.device).view(-1, 1, 1, 1, 1)
+    if not model.redraws_current:
+        guidance = guidance[1:]
+    ones = noise.new_ones(len(noise))
+    sigmas = karras_sigmas(args)
+    x = current + sigmas[0] * noise
+    for sigma, next_sigma in itertools.pairwise(sigmas):
         clean = model(x, sigma * ones, history, current, batch | {"keep": ones})
         if args.guidance != 1:
-            clean = torch.lerp(model(x, sigma * ones, history, current, batch | {"keep": 0 * ones}), clean, ramp)
-        clean = clean * batch["views"][:, None, :, None, None, None]
-        x = torch.lerp(clean, x, following / sigma)
-    return x[:, int(model.redraws_current) :]
+            unconditioned = model(x, sigma * ones, history, current, batch | {"keep": torch.zeros_like(ones)})
+            clean = torch.lerp(unconditioned, clean, guidance[: x.shape[1]])
+        clean = clean * per_view(batch["views"])
+        x = torch.lerp(clean, x, next_sigma / sigma)
+    return x[:, 1:] if model.redraws_current else x
 
 
 @torch.no_grad()
 def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -> Tensor:
     """The latents that follow `past`, one for each further row of actions. Later chunks see the model's own frames."""
-    timeline, total = model.standardise(past, batch["views"]), batch["actions"].shape[1]
-    size, seeds = (args.num_frames, *timeline.shape[2:]), batch["seed"].tolist()
-    while (now := timeline.shape[1] - 1) < total - 1:
-        context = [now - args.history_gap * back for back in range(args.num_history, -1, -1)]
+    timeline = model.standardise(past, batch["views"])
+    known = past.shape[1]
+    total = batch["actions"].shape[1]
+    noise_shape = (args.num_frames, *timeline.shape[2:])
+    while timeline.shape[1] < total:
+        now = timeline.shape[1] - 1
+        context_rows = [now - args.history_gap * back for back in range(args.num_history, -1, -1)]
         # dit is causal, so it can stop short. svd always makes a whole chunk, and holds the last pose.
         count = args.num_frames - 1 if model.redraws_current else min(args.num_frames - 1, total - 1 - now)
-        rows = context + [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
-        draws = [
-            np.random.default_rng(seed + now - past.shape[1] + 1).standard_normal(size, np.float32) for seed in seeds
-        ]
-        noise = torch.from_numpy(np.stack(draws)[:, : count + model.redraws_current]).to(past.device)
-        chunk = sample_chunk(model, timeline[:, context], noise, batch | {"actions": batch["actions"][:, rows]}, args)
+        future_rows = [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
+        actions = batch["actions"][:, context_rows + future_rows]
+
+        # Each window has its own noise, which depends on its seed and on how far it has come.
+        generators = [np.random.default_rng(seed + now + 1 - known) for seed in batch["seed"].tolist()]
+        noise = torch.from_numpy(np.stack([rng.standard_normal(noise_shape, np.float32) for rng in generators]))
+        noise = (noise if model.redraws_current else noise[:, :count]).to(past.device)
+        chunk = sample_chunk(model, timeline[:, context_rows], noise, batch | {"actions": actions}, args)
         timeline = torch.cat([timeline, chunk], 1)
-    return timeline[:, past.shape[1] : total] * model.std + model.mean
+    return timeline[:, known:total] * model.std + model.mean
 
 
 def decode_views(codec: codecs.Codec, current: Tensor, future: Tensor) -> Tensor:
     """Latents (B, T, V, C, h, w) → the frames after the current one, (B, T', V, 3, H, W) in [0, 1]."""
-    clips = codec.decode_after(*(rearrange(x.float(), "b t v c h w -> (b v) t c h w") for x in (current, future)))
-    return rearrange(clips, "(b v) t c h w -> b t v c h w", b=len(future))
+    windows = len(future)
+    current = rearrange(current.float(), "b t v c h w -> (b v) t c h w")
+    future = rearrange(future.float(), "b t v c h w -> (b v) t c h w")
+    return rearrange(codec.decode_after(current, future), "(b v) t c h w -> b t v c h w", b=windows)
 
 
 class WorldModel:
@@ -506,19 +718,24 @@ class WorldModel:
     >>> frames = world.step(actions)  # (B, n × world.actions_per_latent, A) → (B, n, V, 3, H, W) uint8
     """
 
-    def __init__(self, saved: dict[str, Any], device: torch.device, vae: str | None, text_encoder: str | None) -> None:
-        self.args, self.device = Namespace(**saved["args"]), device
-        self._shape, self.embodiments = saved["shape"], saved["embodiments"]
-        self._codec = codecs.codec_from(saved["codec"], device, vae)
+    def __init__(
+        self, saved: Checkpoint | dict[str, Any], device: torch.device, vae: str | None, text_encoder: str | None
+    ) -> None:
+        saved = Checkpoint.from_dict(saved) if isinstance(saved, dict) else saved
+        self.args = Namespace(**saved.args)
+        self.device = device
+        self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
+        self._shape: Shape = saved.extra["shape"]
+        self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
         require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
         self._model = make_denoiser(self.args, self._shape).to(device).eval()
-        checkpoints.load_weights(self._model, saved["model"], "the checkpoint")
-        self._text = (
-            text.TextEncoder(text_encoder or self.args.text_encoder, device) if self._shape["text_width"] else None
-        )
-        before, now = saved["identity"]["text encoder"], self._text.identity if self._text else "none"
-        require(before == now, f"the text encoder was {before}, now {now}")
-        self._choose(next(iter(self.embodiments)))
+        checkpoints.load_weights(self._model, saved.model, "the checkpoint")
+        self._text = None
+        if self._shape["text_width"]:
+            self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
+            before = saved.identity["text encoder"]
+            require(before == self._text.identity, f"the text encoder was {before}, now {self._text.identity}")
+        self._choose(None)
         self._batch: data.Batch = {}
 
     @classmethod
@@ -528,16 +745,22 @@ class WorldModel:
         device: str | torch.device = "cpu",
         vae: str | None = None,
         text_encoder: str | None = None,
+        script: scripts.Choice = None,
     ) -> "WorldModel":
-        """`vae` and `text_encoder` say where those frozen models are, if they have moved."""
-        saved = checkpoints.read(path)
-        require("embodiments" in saved, f"{path} holds a {saved['kind']}, not a world model of train_ctrlworld.py")
-        return cls(saved, ranks.pick_device(str(device)), vae, text_encoder)
+        """A copy's checkpoint gets the copy's code. The last three say where things are, if they have moved."""
+        saved = checkpoints.load(path, KIND)
+        with scripts.preferring(script):
+            owner = scripts.class_for(cls, saved)
+            if owner is not cls:
+                return owner.load(path, device, vae, text_encoder)
+            return cls(saved, ranks.pick_device(str(device)), vae, text_encoder)
 
-    def _choose(self, name: str) -> None:
+    def _choose(self, name: str | None) -> None:
+        name = name or next(iter(self.embodiments))
         require(name in self.embodiments, f"{name} is not one of this model's embodiments: {list(self.embodiments)}")
         self._embodiment = self.embodiments[name]
-        self.cameras, self.action_dim = self._embodiment["cameras"], len(self._embodiment["low"])
+        self.cameras = self._embodiment["cameras"]
+        self.action_dim = len(self._embodiment["low"])
         self.actions_per_latent = self._embodiment["action_count"]
 
     def _scaled(self, actions: np.ndarray) -> Tensor:
@@ -552,260 +775,378 @@ class WorldModel:
         seed: int = 0,
     ) -> None:
         """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too."""
-        self._choose(embodiment or next(iter(self.embodiments)))
+        self._choose(embodiment)
         views = len(self.cameras)
         require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
-        pixels, count = fit_all(frames, *self._codec.size, self.args.fit).to(self.device), len(frames)
+        count = len(frames)
         texts = [instruction] * count if isinstance(instruction, str) else instruction
         require(len(texts) == count, f"there are {len(texts)} instructions for {count} starts")
-        latents = self._codec.encode(pixels.flatten(0, 1)[:, None]).unflatten(0, (count, views))[:, :, 0]
-        latents = F.pad(latents, (0, 0, 0, 0, 0, 0, 0, self._shape["views"] - views))
-        self._past = repeat(latents, "b ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
-        self._rows: Tensor | None = None  # the actions of the past frames, and of an unfinished chunk
+
+        pixels = fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
+        latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
+        latents = rearrange(latents, "(b v) 1 c h w -> b v c h w", b=count)
+        padding = latents.new_zeros(count, self._shape["views"] - views, *latents.shape[2:])
+        length = self.args.num_history * self.args.history_gap + 1
+        self._past = repeat(torch.cat([latents, padding], 1), "b ... -> b t ...", t=length)
+        self._actions: Tensor | None = None  # those of the past frames, and of an unfinished chunk
         if pose is not None:
             require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
-            self._rows = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, self._past.shape[1], 1, 1)))
-        shared = {"views": np.arange(self._shape["views"]) < views, "skip": 1, "embodiment": self._embodiment["id"]}
-        vectors = self._text(texts) if self._text else map(text.hashed_words, texts)
+            self._actions = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, length, 1, 1)))
+
+        vectors = self._text(texts) if self._text else [text.hashed_words(words) for words in texts]
         seeds = np.random.default_rng(seed).integers(2**31, size=count)
-        samples = [shared | {"text": vector, "seed": own} for vector, own in zip(vectors, seeds)]
+        shared = {"views": np.arange(self._shape["views"]) < views, "skip": 1, "embodiment": self._embodiment["id"]}
+        samples = [shared | {"text": vector, "seed": own_seed} for vector, own_seed in zip(vectors, seeds)]
         self._batch = data.to_device(data.collate(samples), self.device)
 
     def step(self, actions: Any) -> Tensor:
         """The frames that these actions lead to: one for each `actions_per_latent` of them (Wan's VAE gives four)."""
         require(self._batch, "call reset before step")
-        raw, (count, length) = torch.as_tensor(actions).detach().float().cpu().numpy(), self._past.shape[:2]
-        per, width = self.actions_per_latent, self.action_dim
-        fits = raw.ndim == 3 and raw.shape[::2] == (count, width) and raw.shape[1] > 0 and raw.shape[1] % per == 0
-        require(
-            fits and np.isfinite(raw).all(), f"step takes finite actions ({count}, n × {per}, {width}), not {raw.shape}"
-        )
-        new = self._scaled(raw.reshape(count, -1, per, width))
-        known = self._rows if self._rows is not None else new[:, :1].expand(-1, length, -1, -1)
-        rows = torch.cat([known, new], 1)
-        with ranks.autocast(self.device, "fp32" if self.device.type in ("cpu", "mps") else self.args.precision):
-            future = imagine(self._model, self._past, self._batch | {"actions": rows}, self.args)
+        count, length = self._past.shape[:2]
+        per_latent = self.actions_per_latent
+        raw = torch.as_tensor(actions).detach().float().cpu().numpy()
+        fits = raw.ndim == 3 and len(raw) == count and raw.shape[2] == self.action_dim
+        fits = fits and raw.shape[1] > 0 and raw.shape[1] % per_latent == 0
+        wanted = f"({count}, n × {per_latent}, {self.action_dim})"
+        require(fits and np.isfinite(raw).all(), f"step takes finite actions {wanted}, not {raw.shape}")
+
+        new_actions = self._scaled(raw.reshape(count, -1, per_latent, self.action_dim))
+        if self._actions is None:
+            self._actions = new_actions[:, :1].expand(-1, length, -1, -1)
+        all_actions = torch.cat([self._actions, new_actions], 1)
+        precision = "fp32" if self.device.type in ("cpu", "mps") else self.args.precision
+        with ranks.autocast(self.device, precision):
+            future = imagine(self._model, self._past, self._batch | {"actions": all_actions}, self.args)
         timeline = torch.cat([self._past, future], 1)
-        shown = timeline[:, -1 - new.shape[1] :, : len(self.cameras)]
+        shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
         frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
+
         # dit makes an unfinished chunk again next time, so that many short steps give the frames of one long one.
-        done = future.shape[1] - (0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1))
-        self._past, self._rows = timeline[:, done : done + length], rows[:, done:]
-        self._batch["seed"] += done
+        unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
+        settled = future.shape[1] - unfinished
+        self._past = timeline[:, settled : settled + length]
+        self._actions = all_actions[:, settled:]
+        self._batch["seed"] += settled
         return frames.mul(255).round().byte()
 
 
 # -------------------------------------------------------------------------------------------------------- evaluation
 
 
-class Judge:
+class Evaluator:
     """Held-out scores, each beside its baselines, against the true pixels; with no decoder, against the latents."""
 
-    def __init__(self, model: Denoiser, run: Run, val: data.Windows, reader: Reader, codec: codecs.Codec) -> None:
-        self.model, self.run, self.args, self.reader, self.codec = model, run, run.args, reader, codec
-        args, chunk = run.args, run.args.num_frames - 1
-        # Only the episodes that are scored need their pixels.
-        own = [val.stretches[val.stretches[:, 0] == dataset] for dataset in range(len(val.caches))]
-        own = [rows[:: len(rows) // 64 + 1] for rows in own]
-        self.val, self.truth = data.Windows(val.caches, np.concatenate(own), args.num_frames), {}
-        for dataset, (cache, rows) in enumerate(zip(val.caches, own)):
-            if codec.decodes and len(rows):
-                items = [cache.index["item"][episode] for episode in rows[:, 1]]
-                self.truth[dataset] = data.EpisodeCache(cache.source, args, codec.size, only=items).prepare()
-                require(
-                    self.truth[dataset].index["item"] == items, f"held-out episodes of {cache.source.name} lack video"
-                )
-        chunks = min(args.video_num_chunks, (self.val.counts.max() + chunk - 1) // chunk)
+    def __init__(
+        self, args: Args, val: data.Windows, reader: Reader, codec: codecs.Codec, device: torch.device
+    ) -> None:
+        self.args = args
+        self.reader = reader
+        self.codec = codec
+        self.device = device
+        self.now = args.num_history * args.history_gap  # the current frame's place in a sample
+
+        # Up to 64 episodes of each dataset are scored, and only those need their pixels.
+        scored = []
+        self.pixels: dict[int, data.EpisodeCache] = {}
+        for dataset, cache in enumerate(val.caches):
+            stretches = val.of_dataset(dataset)
+            stretches = stretches[:: len(stretches) // 64 + 1]
+            scored.append(stretches)
+            if codec.decodes and len(stretches):
+                items = [cache.index["item"][episode] for episode in stretches[:, 1]]
+                self.pixels[dataset] = data.EpisodeCache(cache.source, args, codec.size, only=items).prepare()
+                is_whole = self.pixels[dataset].index["item"] == items
+                require(is_whole, f"held-out episodes of {cache.source.name} lack video")
+        self.val = data.Windows(val.caches, np.concatenate(scored), args.num_frames)
+
+        chunk = args.num_frames - 1
+        chunks = min(args.video_num_chunks, math.ceil(self.val.counts.max() / chunk))
         if chunks < args.video_num_chunks:
             say(f"rollouts have {chunks} chunks: no held-out episode is long enough for {args.video_num_chunks}")
-        self.long = data.Windows(val.caches, self.val.stretches, 1 + int(chunks) * chunk)
-        count = len(self.long.stretches)
+        self.rollouts = data.Windows(val.caches, self.val.stretches, 1 + chunks * chunk)
+        count = len(self.rollouts.stretches)
         require(args.video_episode < count, f"--video_episode {args.video_episode}: there are {count}, from 0")
-        filmed = self.long.window(args.video_episode).cache
+        filmed = self.rollouts.window(args.video_episode).cache
         self.fps = filmed.source.fps / filmed.stride
         lpips = metrics.find_lpips("alex", args.lpips_weights, min(codec.size), download=False)
-        self.lpips = None if isinstance(lpips, str) else lpips.to(run.device)
-        self.now = args.num_history * args.history_gap  # the current frame's place in a sample
+        self.lpips = None if isinstance(lpips, str) else lpips.to(device)
 
     def starts(self) -> list[list[Any]]:
         """Where play and policy may begin: a dataset, its episode, a frame, and the embodiment."""
-        factor = self.codec.time_factor
-        return [[w.dataset, w.fact("item"), w.first * factor, embodiment_of(w)] for w in self.val.episodes()]
+        return [
+            [window.dataset, window.fact("item"), window.first * self.codec.time_factor, embodiment_of(window)]
+            for window in self.val.episodes()
+        ]
 
-    def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
-        sample, other = self.reader.rollout(windows.span - 1, window, rng), window
+    def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> data.Sample:
+        """A rollout's inputs, with another window's actions as "shuffled", and the true "pixels"."""
+        future = windows.span - 1
+        sample = self.reader.rollout(future, window, rng)
+        other = window
         for _ in range(100):
             drawn = windows.draw(rng)
             if embodiment_of(drawn) == embodiment_of(window) and drawn != window:
                 other = drawn
                 break
-        theirs = self.reader.rollout(windows.span - 1, other, rng)["actions"]
-        sample["shuffled"] = np.concatenate([sample["actions"][: self.now + 1], theirs[self.now + 1 :]])
+        other_actions = self.reader.rollout(future, other, rng)["actions"]
+        sample["shuffled"] = np.concatenate([sample["actions"][: self.now + 1], other_actions[self.now + 1 :]])
         if self.codec.decodes:
-            cache, factor = self.truth[window.dataset], self.codec.time_factor
+            cache = self.pixels[window.dataset]
             frames = cache.frames(cache.index["item"].index(window.fact("item")))
-            pixels = frames[window.start * factor : (window.start + windows.span - 1) * factor + 1]
+            factor = self.codec.time_factor
+            pixels = frames[window.start * factor : (window.start + future) * factor + 1]
             sample["pixels"] = data.pad_to(pixels, len(sample["views"]), *pixels.shape[2:])
         return sample
 
     def show(self, batch: data.Batch, future: Tensor) -> Tensor:
+        """Latents as what is scored: pixels, if there is a decoder."""
         current = batch["latents"][:, self.now : self.now + 1]
         return decode_views(self.codec, current, future) if self.codec.decodes else future.float()
 
-    def predict(self, batch: data.Batch, actions: str = "actions") -> Tensor:
-        with self.run.autocast():
-            past = batch["latents"][:, : self.now + 1]
-            future = imagine(self.model, past, batch | {"actions": batch[actions]}, self.args)
+    def predict(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
+        past = batch["latents"][:, : self.now + 1]
+        with ranks.autocast(self.device, self.args.precision):
+            future = imagine(model, past, batch | {"actions": actions}, self.args)
         return self.show(batch, future)
 
-    @torch.no_grad()
-    def scores(self) -> dict[str, float]:
-        args, device, means = self.args, self.run.device, metrics.Means()
-        name, count = "psnr" if self.codec.decodes else "latent_mse", args.eval_batches * args.batch_size
-        for prefix, windows, number in (("", self.val, count), ("rollout/", self.long, max(1, count // 4))):
-            for chosen, batch in data.eval_batches(
-                windows.spread(number), partial(self.sample, windows), args.batch_size, device
-            ):
-                latents = batch["latents"][:, self.now :]
-                truth = batch["pixels"] / 255 if self.codec.decodes else latents.float()
-                guesses = {"": self.predict(batch), "_copy": truth[:, :1]}
-                if not prefix:
-                    guesses["_shuffled_actions"] = self.predict(batch, "shuffled")
-                if not prefix and self.codec.decodes:
-                    guesses["_copy_codec"] = self.show(batch, latents[:, :1])[:, :1]
-                    guesses["_codec"] = self.show(batch, latents[:, 1:])
-                real = batch["views"][:, None].expand(-1, truth.shape[1] - 1, -1)
-                errors = {suffix: metrics.squared_error(guess, truth[:, 1:]) for suffix, guess in guesses.items()}
-                for suffix, error in errors.items():
-                    means.add(prefix + name + suffix, error[real])
-                if not prefix and self.codec.decodes:
-                    means.add("ssim", metrics.ssim(guesses[""][real], truth[:, 1:][real]))
-                    if self.lpips is not None:
-                        means.add("lpips", self.lpips(guesses[""][real], truth[:, 1:][real]))
-                for window, error in zip(chosen, errors[""]) if not prefix else ():
-                    for view, camera in enumerate(window.cache.source.cameras):
-                        means.add(f"view/{camera}/{name}", error[:, view])
-        for _, batch in data.eval_batches(self.val.spread(count), self.reader.training, args.batch_size, device):
-            with self.run.autocast():
-                means.add("loss", diffusion_loss(self.model, self.model, batch, args))
-        return means.result()
+    def truth(self, batch: data.Batch) -> Tensor:
+        """The current frame and those after it."""
+        return batch["pixels"] / 255 if self.codec.decodes else batch["latents"][:, self.now :].float()
+
+    def add_errors(self, scores: metrics.Averages, errors: Tensor, prefix: str = "", suffix: str = "") -> None:
+        if self.codec.decodes:
+            scores.add_psnr(f"{prefix}psnr{suffix}", errors)
+        else:
+            scores.add(f"{prefix}latent_mse{suffix}", errors)
+
+    def score_chunk(
+        self, scores: metrics.Averages, model: Denoiser, windows: list[data.Window], batch: data.Batch
+    ) -> None:
+        truth = self.truth(batch)
+        future = truth[:, 1:]
+        real = batch["views"][:, None].expand(future.shape[:3])  # (B, T, V)
+        predicted = self.predict(model, batch, batch["actions"])
+        guesses = {
+            "": predicted,
+            "_copy": truth[:, :1],
+            "_shuffled_actions": self.predict(model, batch, batch["shuffled"]),
+        }
+        if self.codec.decodes:
+            latents = batch["latents"][:, self.now :]
+            guesses["_copy_codec"] = self.show(batch, latents[:, :1])[:, :1]
+            guesses["_codec"] = self.show(batch, latents[:, 1:])
+        for suffix, guess in guesses.items():
+            self.add_errors(scores, metrics.squared_error(guess, future)[real], suffix=suffix)
+        if self.codec.decodes:
+            scores.add("ssim", metrics.ssim(predicted[real], future[real]))
+            if self.lpips is not None:
+                scores.add("lpips", self.lpips(predicted[real], future[real]))
+        for window, errors in zip(windows, metrics.squared_error(predicted, future)):
+            for view, camera in enumerate(window.cache.source.cameras):
+                self.add_errors(scores, errors[:, view], prefix=f"view/{camera}/")
+
+    def score_rollout(self, scores: metrics.Averages, model: Denoiser, batch: data.Batch) -> None:
+        truth = self.truth(batch)
+        future = truth[:, 1:]
+        real = batch["views"][:, None].expand(future.shape[:3])
+        guesses = {"": self.predict(model, batch, batch["actions"]), "_copy": truth[:, :1]}
+        for suffix, guess in guesses.items():
+            self.add_errors(scores, metrics.squared_error(guess, future)[real], "rollout/", suffix)
 
     @torch.no_grad()
-    def video(self) -> np.ndarray:
+    def scores(self, model: Denoiser) -> dict[str, float]:
+        args = self.args
+        scores = metrics.Averages()
+        count = args.eval_batches * args.batch_size
+        batches = partial(data.eval_batches, size=args.batch_size, device=self.device)
+        for windows, batch in batches(self.val.spread(count), partial(self.sample, self.val)):
+            self.score_chunk(scores, model, windows, batch)
+        for _, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
+            self.score_rollout(scores, model, batch)
+        for _, batch in batches(self.val.spread(count), self.reader.training):
+            with ranks.autocast(self.device, args.precision):
+                scores.add("loss", diffusion_loss(model, model, batch, args))
+        return scores.result()
+
+    @torch.no_grad()
+    def video(self, model: Denoiser) -> np.ndarray:
         """Truth above prediction, over the stretch of the episode in which most changes."""
-        first, span = self.long.window(self.args.video_episode), self.long.span
-        latents = first.cache.frames(first.episode)[first.first : first.end].astype(np.float32)
-        change = np.square(latents[span - 1 :] - latents[: len(latents) - span + 1]).mean((1, 2, 3, 4))
-        window = self.long.window(self.args.video_episode, int(change.argmax()))
-        batch = data.to_device(
-            data.collate([self.sample(self.long, window, np.random.default_rng(0))]), self.run.device
-        )
-        truth = batch["pixels"][0] / 255
-        rows = truth, torch.cat([truth[:1], self.predict(batch)[0]])
-        return np.concatenate([video.side_by_side(video.to_uint8(row[:, batch["views"][0]])) for row in rows], 1)
+        episode = self.rollouts.window(self.args.video_episode)
+        ahead = self.rollouts.span - 1
+        latents = episode.cache.frames(episode.episode)[episode.first : episode.end].astype(np.float32)
+        change = np.square(latents[ahead:] - latents[:-ahead]).mean((1, 2, 3, 4))
+        window = self.rollouts.window(self.args.video_episode, int(change.argmax()))
+        sample = self.sample(self.rollouts, window, np.random.default_rng(0))
+        batch = data.to_device(data.collate([sample]), self.device)
+        truth = self.truth(batch)[0]
+        predicted = torch.cat([truth[:1], self.predict(model, batch, batch["actions"])[0]])
+        real = batch["views"][0]
+        rows = [video.side_by_side(video.to_uint8(frames[:, real])) for frames in (truth, predicted)]
+        return np.concatenate(rows, 1)
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
-NOT_HIDDEN = ("embed", "head", "adaln", "conv_in", "conv_out")  # these get AdamW, not Muon
-
-
-def open_frozen(args: Args, run: Run) -> tuple[codecs.Codec, text.TextEncoder | None, int]:
-    """The codec, the text encoder (on the first rank alone), and the width of its vectors."""
-    if run.saved and args.eval_only and args.vae == run.saved["args"]["vae"]:
-        codec = codecs.codec_from(run.saved["codec"], run.device)
-    else:
-        codec = codecs.load_codec(args.vae, (args.height, args.width), run.device) if args.vae else codecs.Codec()
-    sized = {"height", "width"} & args.typed and "config" not in args.typed and codec.decodes
-    fits = not sized or codec.size == (args.height, args.width)
-    require(fits, f"--height and --width must be the codec's {codec.size}")
-    codec.stored, codec.chunk = args.stored_latents, args.decode_chunk_size or codec.chunk
-    run.same("codec", codec.identity)
-    encoder = None
-
-    def load_encoder() -> tuple[str, int]:
-        nonlocal encoder
-        encoder = text.TextEncoder(args.text_encoder, run.device)
-        return encoder.identity, encoder.width
-
-    identity, width = ranks.on_first(load_encoder) if args.text_encoder and args.text_cond else ("none", 0)
-    run.same("text encoder", identity)
-    if args.init and not run.saved and published_weights(args.init):
-        require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
-        if not args.action_stats:
-            say("WARNING: published weights hold no action statistics. Give --action_stats, or actions change meaning.")
-    return codec, encoder, width
+NOT_HIDDEN = ("embed", "head", "adaln", "conv_in", "conv_out")  # matrices with such names get AdamW, not Muon
+# --init skips these where the new data give them another shape.
+DATA_SHAPED = ("action_embed", "action_encoder.action_encode.0", "embodiment_embed", "view_embed", "text_embed")
 
 
 def main() -> int:
     args = parse_args()
-    sources = data.open_sources(args, args.data, actions=True)
+    device = hardware.set_up(args)
+    sources = data.open_sources(args, args.data, needs=NEEDS)
     choose_codec(args, sources)
-    run = Run(args, sources)
-    device = run.device
 
-    codec, encoder, text_width = open_frozen(args, run)
+    # The run's folder, and the checkpoint to continue from. What does not fit is refused before any long work.
+    folder = RunFolder(args)
+    saved = folder.load(device)
+    if saved:
+        resume.check_flags(saved, args, KIND, NETWORK_FLAGS, DATA_FLAGS)
+    identity = resume.Identity(saved, args)
+    identity.record_sources(sources)
+    step = saved.step if saved else 0
+    progress = saved.progress if saved else Progress()
+    published = convert.read_ctrlworld(args.init) if args.init and not saved else None
+    if published:
+        require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
+        if not args.action_stats:
+            say("WARNING: published weights hold no action statistics. Give --action_stats, or actions change meaning.")
+
+    # Frozen models
+    codec = open_codec(args, saved, device)
+    identity.record("codec", codec.identity)
+    if saved:
+        codec.check_against(saved.extra["codec"])
+    encoder, encoder_identity, text_width = open_text_encoder(args, device)
+    identity.record("text encoder", encoder_identity)
+
+    # Data
     caches = [data.EpisodeCache(source, args, codec.size, codec).prepare() for source in sources]
-    run.same("dataset's contents", " ".join(cache.contents for cache in caches))
+    identity.record_caches(caches)
+    embed_text: Callable[[str], np.ndarray] = text.hashed_words
+    if text_width:
+        instructions = [instruction for cache in caches for instruction in cache.index["instruction"]]
+        embed_text = data.TextCache(instructions, encoder_identity, args, encoder).prepare()
+    del encoder  # umT5 takes 11 GB, and its work is done
+    if args.cache_only:
+        ranks.disconnect()
+        return 0
     train, val = data.split(caches, args.num_frames)
-    embodiments = run.saved.get("embodiments") or find_embodiments(train, args.action_stats)
+    embodiments = saved.extra["embodiments"] if saved else find_embodiments(train, args.action_stats)
+    shape = saved.extra["shape"] if saved else find_shape(caches, embodiments, codec.scale, text_width)
     known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
     require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
     val = data.Windows(caches, val.stretches[known], args.num_frames)
-    shape = run.saved.get("shape") or find_shape(caches, embodiments, codec.scale, text_width)
-    embed_text: Any = text.hashed_words
-    if text_width:
-        instructions = [instruction for cache in caches for instruction in cache.index["instruction"]]
-        embed_text = data.TextCache(instructions, run.identity["text encoder"], args, encoder).prepare()
-    del encoder  # umT5 takes 11 GB, and its work is done
     reader = Reader(args, shape, embodiments, embed_text)
-    batches = data.Batches(lambda rng: reader.training(train.draw(rng), rng), args, device, run.step)
+    batches = data.Batches(lambda rng: reader.training(train.draw(rng), rng), args, device, step)
+    evaluator = Evaluator(args, val, reader, codec, device)
 
+    # Model and optimizer
     ranks.seed(device, args.seed)
-    model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
-    if isinstance(model, DiT):
-        model.mean[:], model.std[:] = latent_stats(train)
+    model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not saved).to(device)
+    if args.backbone != "svd":
+        mean, std = latent_stats(train)
+        model.mean.copy_(mean)
+        model.std.copy_(std)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
-    guard = Guard(model, optimizer, args)
-    judge = Judge(model, run, val, reader, codec)
-    run.start(
-        model,
-        guard,
-        best="psnr" if codec.decodes else "-latent_mse",
-        unit=("windows", 1),
-        extra={"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": judge.starts()},
-        data_shaped=("action_embed", "action_encoder.action_encode.0", "embodiment_embed", "view_embed", "text_embed"),
-        convert=published_weights,
-    )
-    run.count_flops(lambda: diffusion_loss(model, model, batches.example(), args))
+    guard = NanGuard(args.precision)
+    if saved:
+        checkpoints.load_weights(model, saved.model, "the checkpoint")
+        optimizer.load_state_dict(saved.optimizer)
+        guard.load_state_dict(saved.guard)
+    elif args.init:
+        resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED, published)
+    del saved, published  # each is at least as large as the model
+    extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
+
+    # Logs
+    facts = summary.introduce(KIND, model, args, device)
+    folder.begin(step, progress.evaluated)
+    log = Logger(args, folder.path, progress.id)
+    meter = Meter(args, step, progress, "windows")
+    with evaluating(model):
+        forward = partial(diffusion_loss, model, model, batches.example(), args)
+        meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
+    stop = StopRequest(args.max_wall_hours)
+
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
-    for step in itertools.count(run.step):
-        if run.eval_due or run.picture_due(args.video_every):
-            with run.evaluating():
-                if run.eval_due:
-                    run.log_eval(judge.scores())
-                if codec.decodes and not args.no_sample_video:
-                    run.sample("rollout", judge.video, judge.fps, keep_old=args.video_save_local)
-        if run.save_due:
-            run.save()
-        if run.over:
+    first_step = step
+    while True:
+        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
+        is_last = args.eval_only or step >= args.max_steps or stop.requested
+        is_sound = guard.bad_steps == 0
+        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+        video_due = step > first_step and is_sound and every(args.video_every, step)
+        save_due = is_last or (is_sound and every(args.save_every, step))
+        is_best = False
+        if eval_due and not stop.signal:
+            with evaluating(model):
+                scores = evaluator.scores(model)
+            log.scores(step, scores, is_last)
+            is_best = progress.record(step, scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
+        if (eval_due or video_due) and codec.decodes and not args.no_sample_video and not stop.signal:
+            with evaluating(model):
+                log.sample(step, "rollout", partial(evaluator.video, model), evaluator.fps, args.video_save_local)
+        if (save_due or is_best) and not args.eval_only:
+            checkpoint = Checkpoint(
+                kind=KIND,
+                step=step,
+                model=model.state_dict(),
+                args=vars(args),
+                optimizer=optimizer.state_dict(),
+                guard=guard.state_dict(),
+                script=folder.script,
+                identity=identity.facts,
+                progress=progress,
+                extra=extra,
+            )
+            log.checkpoint(folder.save(checkpoint, is_best, is_last))
+        if is_last:
             break
 
-        optimizer.set_lr(cosine(step, args))
+        # Forward and backward, one micro-batch at a time
+        meter.start_step()
+        guard.remember_buffers(model)
+        lr = cosine(step, args)
+        optimizer.set_lr(lr)
+        stats = metrics.StepStats()
         for micro, batch in enumerate(next(batches)):
             ranks.seed(device, args.seed, step, micro, ranks.rank())
             with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with run.autocast():
+                with ranks.autocast(device, args.precision):
                     loss = diffusion_loss(net, model, batch, args).mean()
-                guard.backward(loss, {})
-        run.log_step(guard.step(run.stop_votes()), batches.waited)
+                (loss * (guard.loss_scale / args.grad_accum)).backward()
+            stats.add({"loss": loss})
 
-    if args.export:
-        run.export(args.export, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
-    return run.finish()
+        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+        stats.add({"grad_norm": guard.grad_norm(model)})
+        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+        stop.count_votes(row)
+        if guard.all_finite(row["loss"], row["grad_norm"]):
+            guard.unscale_and_clip(model, row["grad_norm"], args.clip)
+            optimizer.step()
+            guard.count_good_step()
+        else:
+            guard.undo_bad_step(model, row)
+            say(f"step {step + 1} skipped: {guard.culprits}")
+        optimizer.zero_grad()
+        step += 1
+
+        meter.end_step(row["loss"], batches.waited)
+        if guard.bad_steps > args.nan_cap:
+            break
+        if every(args.log_every, step) or step == args.max_steps:
+            log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+
+    meter.close()
+    divergence = guard.divergence(args.nan_cap)
+    if args.export and not stop.signal and not divergence:
+        export(args.export, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
+    return summary.finish(log, step, progress, stop, divergence, facts)
 
 
 if __name__ == "__main__":

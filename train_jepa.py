@@ -7,7 +7,6 @@ torchrun --nproc_per_node=8 train_jepa.py --data /my/episodes --preset full
 """
 
 import colorsys
-import itertools
 import math
 import time
 from argparse import Namespace
@@ -23,129 +22,198 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-import model as shared
-from model import Linear, SelfAttention, learned, mlp, modulate, run_layer, safe_norm, zeroed
-from optim import Guard, MuonAdamW, cosine
+from model import (
+    Linear,
+    SelfAttention,
+    cap_norm,
+    cone_violations,
+    evaluating,
+    exp_map,
+    learned,
+    lorentz_distance,
+    mlp,
+    modulate,
+    run_layer,
+    safe_norm,
+    to_poincare,
+    zeroed,
+)
+from optim import MuonAdamW, NanGuard, cosine, every
 from sources import World
 from sources.frames import fit_all
-from sources.world import Canvas
-from support import checkpoints, flags, metrics, ranks, video
+from sources.world import Canvas, Simulator
+from support import aliases, checkpoints, flags, hardware, metrics, ranks, resume, scripts, summary, video
+from support.checkpoints import Checkpoint, Progress
 from support.errors import require, run_main
-from support.flags import Args, Preset
+from support.flags import Args, Switch, integer, real
+from support.folder import RunFolder
+from support.logger import Logger
 from support.logs import say
-from support.run import Run
+from support.meter import Meter
+from support.stop import StopRequest
+
+KIND = "jepa"  # what its checkpoints hold
+NEEDS = ("video", "actions")  # what it trains on
 
 # ------------------------------------------------------------------------------------------------------------- flags
 
-TERMS = {"pred": 1.0, "sigreg": 0.09, "contrastive": 0.05, "cone": 0.05, "rollout": 0.25}
-TERMS |= {"rollout_hyp": 0.0, "tangent": 0.0, "radius": 0.0}
-COSTS = {"last": 1.0, "min": 0.35, "mean": 0.15, "progress": 0.1, "cone": 0.08}
+# fmt: off
+PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                     tiny    small   full
+    "max_steps":         (800,    30_000, 100_000),
+    "batch_size":        (64,     128,    128),  # at full, the ranks share this
+    "optimizer":         ("muon", "muon", "adamw"),
+    "lr":                (3e-3,   5e-4,   5e-5),
+    "warmup_steps":      (30,     500,    1000),
+    "num_workers":       (1,      4,      8),
+    "encoder":           ("cnn",  "cnn",  "vit"),
+    "height":            (32,     64,     224),
+    "width":             (32,     64,     224),
+    "patch":             (8,      8,      14),
+    "encoder_width":     (64,     192,    192),
+    "encoder_depth":     (3,      4,      12),
+    "encoder_heads":     (2,      3,      3),
+    "d_model":           (32,     192,    192),
+    "d_projector":       (128,    1024,   2048),
+    "depth":             (2,      4,      6),
+    "n_heads":           (1,      8,      16),
+    "head_dim":          (32,     64,     64),
+    "d_mlp":             (128,    1024,   2048),
+    "history_size":      (1,      3,      3),
+    "dropout":           (0.0,    0.1,    0.1),
+    "sigreg_directions": (128,    1024,   1024),
+    "cem_samples":       (100,    300,    300),
+    "cem_iterations":    (10,     30,     30),
+    "cem_elites":        (10,     30,     30),
+    "trm_steps":         (2000,   5000,   10_000),
+    "eval_every":        (0,      2000,   5000),
+    "save_every":        (500,    2000,   10_000),
+}
+# A checkpoint is used only with the values of these that it was trained with.
+NETWORK_FLAGS = (
+    "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
+    "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature", "learn_curvature",
+    "max_tangent_norm", "stabilize",
+)
+# summary.json keeps these beside the planning scores.
+PROTOCOL_FLAGS = (
+    "goal_steps", "budget", "hard_budget", "frame_stride", "horizon", "replan_every", "cem_samples", "cem_iterations",
+    "cem_elites", "trm",
+)
+# fmt: on
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    parser = flags.Flags(
-        __file__,
-        __doc__,
-        data=["world:tworoom"],
-        max_steps=Preset(800, 30_000, 100_000),
-        batch_size=Preset(64, 128, max(1, 128 // ranks.size())),
-        optimizer=Preset("muon", "muon", "adamw"),
-        lr=Preset(3e-3, 5e-4, 5e-5),
-        min_lr_ratio=0.02,
-        warmup_steps=Preset(30, 500, 1000),
-        weight_decay=1e-3,
-        eval_batches=8,
-        num_workers=Preset(1, 4, 8),
-    )
-    flag = parser.flag
-    parser.section("data")
-    flags.add_source_flags(parser)
-    parser.values["frame_stride"] = 5
-    parser.section("network")
-    flag(
-        "geometry",
-        "hyperbolic",
-        "euclidean swaps the distance; lewm has no head",
-        choices=["hyperbolic", "euclidean", "lewm"],
-    )
-    flag("encoder", Preset("cnn", "cnn", "vit"), "stride-2 convolutions, or a ViT", choices=["cnn", "vit"])
-    flag("height", Preset(32, 64, 224), "of a frame, in px", low=8, high=8192)
-    flag("width", Preset(32, 64, 224), "of a frame, in px", low=8, high=8192)
-    flag("patch", Preset(8, 8, 14), "the ViT's patch", low=1)
-    flag("encoder_width", Preset(64, 192, 192), "the ViT's width, or the last convolution's channels", low=8)
-    flag("encoder_depth", Preset(3, 4, 12), "its layers", low=1)
-    flag("encoder_heads", Preset(2, 3, 3), "the ViT's heads", low=1)
-    flag("d_model", Preset(32, 192, 192), "width of an embedding", low=2)
-    flag("d_projector", Preset(128, 1024, 2048), "hidden width of both projectors", low=1)
-    flag("depth", Preset(2, 4, 6), "the predictor's blocks", low=1)
-    flag("n_heads", Preset(1, 8, 16), "its heads", low=1)
-    flag("head_dim", Preset(32, 64, 64), "their width", low=1)
-    flag("d_mlp", Preset(128, 1024, 2048), "its MLP's hidden width", low=1)
-    flag("history_size", Preset(1, 3, 3), "frames that it sees", low=1)
-    flag("curvature", 1.0, "c, where the manifold's curvature is −c", low=1e-3, high=50)
-    flag("learn_curvature", False, "train it too")
-    flag("max_tangent_norm", 5.0, "cap on a tangent vector", low=1e-3, high=20)
-    flag("stabilize", True, "divide tangent vectors by √width, and squash them under the cap with tanh")
-    parser.section("loss")
-    flag("dropout", Preset(0.0, 0.1, 0.1), "in the predictor", high=0.99)
-    for name, weight in TERMS.items():
-        flag(f"{name}_weight", weight, f"weight of the {name} term")
-    flag("num_preds", 1, "frames between a prediction's input and its target", low=1)
-    flag("rollout_steps", 3, "length of the autoregressive rollout", low=1)
-    flag("rollout_warmup", 0, "steps over which both rollout terms fade in")
-    flag("sigreg_directions", Preset(128, 1024, 1024), "random projections", low=1)
-    flag("sigreg_knots", 17, "points on [0, --sigreg_range] at which characteristic functions are compared", low=2)
-    flag("sigreg_range", 3.0, "see --sigreg_knots", low=1e-3)
-    flag("temperature", 0.2, "of the contrastive term", low=1e-6)
-    flag("label_smoothing", 0.0, "of the contrastive term", high=1)
-    flag("cone_offset", 1, "frames from a parent to its child", low=1)
-    flag("cone_min_aperture", 0.1, "at the rim, in radians")
-    flag("cone_max_aperture", 1.1, "at the origin")
-    flag("cone_margin", 0.02, "how much further out a child has to be")
-    flag("cone_angle_weight", 1.0, "weight of leaving the cone")
-    flag("cone_radius_weight", 1.0, "weight of not being further out")
-    flag("radius_target", 2.0, "norm past which the radius term starts")
-    parser.section("planning")
-    flag("eval_episodes", 100, "goals in an evaluation; 0 plans none")
-    flag("goal_steps", 25, "a goal is this many steps after its start", low=1)
-    flag("budget", 50, "steps allowed", low=1)
-    flag("hard_budget", 150, "steps allowed for a goal behind the wall", low=1)
-    flag("horizon", 5, "blocks of --frameskip actions in a plan", low=1)
-    flag("replan_every", 5, "blocks carried out before planning again", low=1)
-    flag("cem_samples", Preset(100, 300, 300), "candidates", low=2)
-    flag("cem_iterations", Preset(10, 30, 30), "rounds", low=1)
-    flag("cem_elites", Preset(10, 30, 30), "candidates that shape the next round", low=2)
-    for name, weight in COSTS.items():
-        flag(f"cost_{name}", weight, f"weight of the cost's `{name}` part")
-    flag("cost_margin", 0.0, "the progress that each step is asked for")
-    flag("trm", "none", "how the reachability metric enters the cost", choices=["none", "replace", "add", "hybrid"])
-    flag("trm_input", "tangent", "what it reads", choices=["euclidean", "tangent", "lorentz"])
-    flag("trm_weight", 0.5, "its weight beside the cost; by default 4 for hybrid")
-    flag("trm_expectile", 0.1, "0.5 fits the mean time between two frames, and less the shorter ones", high=1)
-    flag("trm_noise", 0.2, "jitter on its inputs while it is fitted, which smooths out false minima")
-    flag("trm_steps", Preset(2000, 5000, 10_000), "steps to fit it, before each evaluation", low=1)
-    args = parser.parse(argv)
+    parser = flags.ArgumentParser(__doc__)
+    flags.add_common_flags(parser)
+    flags.add_video_flags(parser)
+    parser.set_defaults(data=["world:tworoom"], frame_stride=5, min_lr_ratio=0.02, weight_decay=1e-3, eval_batches=8)
 
+    group = parser.add_argument_group("network")
+    group.add_argument(
+        "--geometry",
+        choices=["hyperbolic", "euclidean", "lewm"],
+        default="hyperbolic",
+        help="euclidean swaps the distance; lewm also has no head",
+    )
+    group.add_argument("--encoder", choices=["cnn", "vit"], help="stride-2 convolutions, or a ViT")
+    group.add_argument("--height", type=integer(8, 8192), help="of a frame, in px")
+    group.add_argument("--width", type=integer(8, 8192), help="of a frame, in px")
+    group.add_argument("--patch", type=integer(1), help="the ViT's patch")
+    group.add_argument("--encoder_width", type=integer(8), help="the ViT's width, or the last convolution's channels")
+    group.add_argument("--encoder_depth", type=integer(1), help="the encoder's layers")
+    group.add_argument("--encoder_heads", type=integer(1), help="the ViT's heads")
+    group.add_argument("--d_model", type=integer(2), help="width of an embedding")
+    group.add_argument("--d_projector", type=integer(1), help="hidden width of both projectors")
+    group.add_argument("--depth", type=integer(1), help="the predictor's blocks")
+    group.add_argument("--n_heads", type=integer(1), help="its heads")
+    group.add_argument("--head_dim", type=integer(1), help="their width")
+    group.add_argument("--d_mlp", type=integer(1), help="its MLP's hidden width")
+    group.add_argument("--history_size", type=integer(1), help="frames that it sees")
+    group.add_argument("--curvature", type=real(1e-3, 50), default=1.0, help="c, where the manifold's curvature is −c")
+    group.add_argument("--learn_curvature", action=Switch, help="train it too")
+    group.add_argument("--max_tangent_norm", type=real(1e-3, 20), default=5.0, help="cap on a tangent vector")
+    group.add_argument("--stabilize", action=Switch, default=True, help="scale tangent vectors, and cap them softly")
+
+    group = parser.add_argument_group("loss")
+    group.add_argument("--dropout", type=real(0, 0.99), help="in the predictor")
+    group.add_argument("--pred_weight", type=real(), default=1.0, help="of a prediction's squared distance")
+    group.add_argument("--sigreg_weight", type=real(), default=0.09, help="of SIGReg, which prevents collapse")
+    group.add_argument("--contrastive_weight", type=real(), default=0.05, help="of telling a target from the others")
+    group.add_argument("--cone_weight", type=real(), default=0.05, help="of a later frame leaving its parent's cone")
+    group.add_argument("--rollout_weight", type=real(), default=0.25, help="of a rollout's error in embeddings")
+    group.add_argument("--rollout_hyp_weight", type=real(), default=0.0, help="of a rollout's squared distance")
+    group.add_argument("--tangent_weight", type=real(), default=0.0, help="of a prediction's error in embeddings")
+    group.add_argument("--radius_weight", type=real(), default=0.0, help="of norms above --radius_target")
+    group.add_argument("--num_preds", type=integer(1), default=1, help="steps of the predictor before the loss")
+    group.add_argument("--rollout_steps", type=integer(1), default=3, help="length of the autoregressive rollout")
+    group.add_argument("--rollout_warmup", type=integer(), default=0, help="steps over which its terms fade in")
+    group.add_argument("--sigreg_directions", type=integer(1), help="random projections")
+    group.add_argument("--sigreg_knots", type=integer(2), default=17, help="points at which SIGReg compares")
+    group.add_argument("--sigreg_range", type=real(1e-3), default=3.0, help="they lie between 0 and this")
+    group.add_argument("--temperature", type=real(1e-6), default=0.2, help="of the contrastive term")
+    group.add_argument("--label_smoothing", type=real(0, 1), default=0.0, help="of the contrastive term")
+    group.add_argument("--cone_offset", type=integer(1), default=1, help="frames from a parent to its child")
+    group.add_argument("--cone_min_aperture", type=real(), default=0.1, help="at the rim, in radians")
+    group.add_argument("--cone_max_aperture", type=real(), default=1.1, help="at the origin")
+    group.add_argument("--cone_margin", type=real(), default=0.02, help="how much further out a child has to be")
+    group.add_argument("--cone_angle_weight", type=real(), default=1.0, help="of leaving the cone")
+    group.add_argument("--cone_radius_weight", type=real(), default=1.0, help="of not being further out")
+    group.add_argument("--radius_target", type=real(), default=2.0, help="norm past which the radius term starts")
+
+    group = parser.add_argument_group("planning")
+    group.add_argument("--eval_episodes", type=integer(), default=100, help="goals in an evaluation; 0 plans none")
+    group.add_argument("--goal_steps", type=integer(1), default=25, help="a goal is this many steps after its start")
+    group.add_argument("--budget", type=integer(1), default=50, help="steps allowed")
+    group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
+    group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
+    group.add_argument("--replan_every", type=integer(1), default=5, help="blocks carried out before the next plan")
+    group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
+    group.add_argument("--cem_iterations", type=integer(1), help="rounds")
+    group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
+    group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
+    group.add_argument("--cost_min", type=real(), default=0.35, help="of the least one")
+    group.add_argument("--cost_mean", type=real(), default=0.15, help="of the mean one")
+    group.add_argument("--cost_progress", type=real(), default=0.1, help="of steps that lead away from the goal")
+    group.add_argument("--cost_cone", type=real(), default=0.08, help="of the goal being outside a step's cone")
+    group.add_argument("--cost_margin", type=real(), default=0.0, help="the progress that each step is asked for")
+
+    group = parser.add_argument_group("trajectory reachability metric (TRM)", "The learned time between two frames.")
+    group.add_argument("--trm", choices=["none", "replace", "add", "hybrid"], default="none", help="use in the cost")
+    group.add_argument("--trm_input", choices=["euclidean", "tangent", "lorentz"], default="tangent", help="its input")
+    group.add_argument("--trm_weight", type=real(), default=0.5, help="its weight in the cost; by default 4 for hybrid")
+    group.add_argument("--trm_expectile", type=real(0, 1), default=0.1, help="0.5 fits mean times, and less short ones")
+    group.add_argument("--trm_noise", type=real(), default=0.2, help="jitter on its inputs, against false minima")
+    group.add_argument("--trm_steps", type=integer(1), help="steps to fit it, before each evaluation")
+
+    aliases.add_reference_flags(parser, KIND)
+    args = flags.parse(parser, argv, __file__, KIND, PRESETS)
+
+    if args.preset == "full" and "batch_size" not in args.given and not args.smoke:
+        args.batch_size = max(1, PRESETS["batch_size"][2] // ranks.size())
     if args.geometry == "lewm":
         args.prefer(contrastive_weight=0.0, rollout_weight=0.0, cost_min=0.0, cost_mean=0.0, cost_progress=0.0)
-    if "trm" in args.typed and "trm_weight" not in args.typed:
+    if "trm" in args.given and "trm_weight" not in args.given:
         args.trm_weight = 4.0 if args.trm == "hybrid" else 0.5  # between z-scores, the cost would outvote a detour
+    if "replan_every" not in args.given:
+        args.replan_every = min(args.replan_every, args.horizon)
     if args.smoke:
-        args.prefer(
-            eval_episodes=2, cem_samples=4, cem_elites=2, cem_iterations=1, trm_steps=2, hard_budget=args.budget
-        )
-    args.prefer(replan_every=min(args.replan_every, args.horizon))
+        args.prefer(eval_episodes=2, hard_budget=args.budget, trm_steps=2)
+        args.prefer(cem_samples=4, cem_elites=2, cem_iterations=1)
+    check_args(args)
+    return args
+
+
+def check_args(args: Args) -> None:
     require(args.batch_size * ranks.size() > 1, "--batch_size must be at least 2: BatchNorm needs a batch")
     require(args.cem_elites <= args.cem_samples, "--cem_elites is above --cem_samples")
     require(args.replan_every <= args.horizon, "--replan_every is above --horizon")
-    require(
-        args.cone_offset < window_length(args), f"--cone_offset must be under the window's {window_length(args)} frames"
-    )
-    tiles = args.height % args.patch == args.width % args.patch == args.encoder_width % args.encoder_heads == 0
-    require(
-        args.encoder == "cnn" or tiles, "the ViT needs sizes of --patch × n, and --encoder_width of --encoder_heads × n"
-    )
-    return args
+    length = window_length(args)
+    require(args.cone_offset < length, f"--cone_offset must be under the window's {length} frames")
+    if args.encoder == "vit":
+        whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
+        require(whole_patches, "--height and --width must be multiples of --patch")
+        require(args.encoder_width % args.encoder_heads == 0, "--encoder_width must be a multiple of --encoder_heads")
 
 
 def window_length(args: Namespace) -> int:
@@ -153,6 +221,8 @@ def window_length(args: Namespace) -> int:
 
 
 # ----------------------------------------------------------------------------------------------------------- network
+# B windows, T frames, D channels in an embedding, S candidate plans. An action here is a block: the --frameskip
+# actions between two frames, side by side, A numbers in all.
 
 
 class BatchNorm(nn.BatchNorm1d):
@@ -164,14 +234,15 @@ class BatchNorm(nn.BatchNorm1d):
     def forward(self, x: Tensor) -> Tensor:
         rows = x.float().flatten(0, -2)
         if not self.training or ranks.size() == 1:
-            return F.batch_norm(
-                rows, self.running_mean, self.running_var, self.weight, self.bias, self.training
-            ).view_as(x)
+            rows = F.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias, self.training)
+            return rows.view_as(x)
         mean = ranks.mean_with_grad(rows.mean(0))
-        variance, count = ranks.mean_with_grad((rows - mean).square().mean(0)), len(rows) * ranks.size()
+        variance = ranks.mean_with_grad((rows - mean).square().mean(0))
+        count = len(rows) * ranks.size()
         self.running_mean.lerp_(mean.detach(), 0.1)
         self.running_var.lerp_(variance.detach() * count / (count - 1), 0.1)
-        return ((rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias).view_as(x)
+        rows = (rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias
+        return rows.view_as(x)
 
 
 def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
@@ -179,136 +250,180 @@ def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) ->
 
 
 def cnn(args: Namespace) -> nn.Sequential:
-    channels = [3] + [max(8, args.encoder_width >> back) for back in reversed(range(args.encoder_depth))]
-    layers = [layer for a, b in itertools.pairwise(channels) for layer in (nn.Conv2d(a, b, 3, 2, 1), nn.GELU())]
+    """Each layer halves the picture and doubles the channels, up to --encoder_width."""
+    layers: list[nn.Module] = []
+    channels = 3
+    for layers_left in reversed(range(args.encoder_depth)):
+        outputs = max(8, args.encoder_width // 2**layers_left)
+        layers += [nn.Conv2d(channels, outputs, 3, stride=2, padding=1), nn.GELU()]
+        channels = outputs
     cells = math.ceil(args.height / 2**args.encoder_depth) * math.ceil(args.width / 2**args.encoder_depth)
-    return nn.Sequential(*layers, nn.Flatten(), Linear(cells * channels[-1], args.encoder_width))
+    return nn.Sequential(*layers, nn.Flatten(), Linear(cells * channels, args.encoder_width))
+
+
+class ViTBlock(nn.Module):
+    def __init__(self, width: int, heads: int) -> None:
+        super().__init__()
+        self.attention = SelfAttention(width, heads)
+        self.mlp = mlp(width, 4 * width, width, activation=nn.GELU)
+        self.norm1 = nn.LayerNorm(width)
+        self.norm2 = nn.LayerNorm(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x + self.attention(self.norm1(x))
+        return x + self.mlp(self.norm2(x))
+
+
+class ViT(nn.Module):
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        width = args.encoder_width
+        self.recompute = args.grad_checkpoint
+        self.patch_embed = nn.Conv2d(3, width, args.patch, stride=args.patch)
+        self.class_embed = learned(1, 1, width)
+        self.place_embed = learned(1, width, args.height // args.patch, args.width // args.patch)
+        self.blocks = nn.ModuleList(ViTBlock(width, args.encoder_heads) for _ in range(args.encoder_depth))
+        self.norm = nn.LayerNorm(width)
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.patch_embed(pixels)
+        places: Tensor = self.place_embed
+        if places.shape[2:] != x.shape[2:]:
+            places = F.interpolate(places, x.shape[2:], mode="bicubic")
+        x = (x + places).flatten(2).mT
+        x = torch.cat([self.class_embed.expand(len(x), -1, -1), x], 1)
+        for block in self.blocks:
+            x = run_layer(block, self.recompute, x)
+        return self.norm(x[:, 0])
+
+
+class PredictorBlock(nn.Module):
+    """Causal attention over frames and an MLP, each under the frame's action, by AdaLN-zero."""
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        width = args.d_model
+        self.attention = SelfAttention(width, args.n_heads, args.head_dim, args.dropout)
+        self.mlp = mlp(width, args.d_mlp, width, activation=nn.GELU)
+        self.adaln = zeroed(Linear(width, 6 * width))
+        self.drop = nn.Dropout(args.dropout)
+
+    def forward(self, x: Tensor, cond: Tensor) -> Tensor:
+        for_attention, for_mlp = self.adaln(cond).chunk(2, -1)
+        shift, scale, gate = for_attention.chunk(3, -1)
+        x = x.addcmul(gate, self.drop(self.attention(modulate(x, shift, scale), causal=True)))
+        shift, scale, gate = for_mlp.chunk(3, -1)
+        return x.addcmul(gate, self.drop(self.mlp(modulate(x, shift, scale))))
 
 
 def trm_head(width: int) -> nn.Sequential:
     return mlp(4 * (width + 1), 256, 256, 1)
 
 
-class Block(nn.Module):
-    """A pre-norm transformer block: the ViT's, or with `conditioned` the predictor's, causal and under AdaLN-zero."""
-
-    def __init__(self, width: int, heads: int, head_width: int, hidden: int, dropout: float, conditioned: bool) -> None:
-        super().__init__()
-        self.attention, self.drop = SelfAttention(width, heads, head_width, dropout), nn.Dropout(dropout)
-        self.mlp = mlp(width, hidden, width, activation=nn.GELU)
-        if conditioned:
-            self.adaln = zeroed(Linear(width, 6 * width))
-        else:
-            self.norm1, self.norm2 = nn.LayerNorm(width), nn.LayerNorm(width)
-
-    def forward(self, x: Tensor, cond: Tensor | None = None) -> Tensor:
-        if cond is None:
-            x = x + self.attention(self.norm1(x))
-            return x + self.mlp(self.norm2(x))
-        m = self.adaln(cond).chunk(6, -1)
-        x = x.addcmul(m[2], self.drop(self.attention(modulate(x, m[0], m[1]), causal=True)))
-        return x.addcmul(m[5], self.drop(self.mlp(modulate(x, m[3], m[4]))))
-
-
-class ViT(nn.Module):
-    def __init__(self, args: Namespace) -> None:
-        super().__init__()
-        width, self.recompute = args.encoder_width, args.grad_checkpoint
-        self.patch_embed = nn.Conv2d(3, width, args.patch, args.patch)
-        self.class_embed = learned(1, 1, width)
-        self.place_embed = learned(1, width, args.height // args.patch, args.width // args.patch)
-        self.blocks = nn.ModuleList(
-            Block(width, args.encoder_heads, 0, 4 * width, 0, False) for _ in range(args.encoder_depth)
-        )
-        self.norm = nn.LayerNorm(width)
-
-    def forward(self, pixels: Tensor) -> Tensor:
-        x, places = self.patch_embed(pixels), self.place_embed
-        x = x + (places if x.shape[2:] == places.shape[2:] else F.interpolate(places, x.shape[2:], mode="bicubic"))
-        x = torch.cat([self.class_embed.expand(len(x), -1, -1), x.flatten(2).mT], 1)
-        for block in self.blocks:
-            x = run_layer(block, self.recompute, x)
-        return self.norm(x[:, 0])
+def z_scores(costs: Tensor) -> Tensor:
+    return F.layer_norm(costs, costs.shape[-1:], eps=1e-12)
 
 
 class JEPA(nn.Module):
     """Embeddings are the projector's output. Points are embeddings after the head, as tangent vectors."""
 
     trm_stats: Tensor  # (2, D + 1): mean and deviation of the reachability metric's inputs
-    action_stats: Tensor  # (4, frameskip × A): mean, deviation, least, greatest
+    action_stats: Tensor  # (4, A): mean, deviation, least, greatest
 
     def __init__(self, args: Namespace, action_width: int) -> None:
         super().__init__()
-        self.args, width, self.hyperbolic = args, args.d_model, args.geometry == "hyperbolic"
+        width = args.d_model
+        self.args = args
+        self.hyperbolic = args.geometry == "hyperbolic"
         self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
         self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
-        self.action_embed, self.frame_embed = mlp(action_width, 4 * width, width), learned(args.history_size, width)
-        sizes = width, args.n_heads, args.head_dim, args.d_mlp, args.dropout
-        self.blocks = nn.ModuleList(Block(*sizes, conditioned=True) for _ in range(args.depth))
+        self.action_embed = mlp(action_width, 4 * width, width)
+        self.frame_embed = learned(args.history_size, width)
+        self.blocks = nn.ModuleList(PredictorBlock(args) for _ in range(args.depth))
         self.pred_projector = two_layers(width, args.d_projector, width, BatchNorm)
         self.head = nn.Identity() if args.geometry == "lewm" else two_layers(width, 2 * width, width, nn.LayerNorm)
-        raw = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))
-        self.raw_curvature = nn.Parameter(raw, requires_grad=args.learn_curvature and self.hyperbolic)
+        raw_curvature = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))  # the inverse of `c`, below
+        self.raw_curvature = nn.Parameter(raw_curvature, requires_grad=args.learn_curvature and self.hyperbolic)
         self.trm = trm_head(width).requires_grad_(False)  # fit_trm trains it, apart from the rest
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("action_stats", torch.ones(4, action_width))
 
     @classmethod
-    def load(cls, path: str | Path, device: str | torch.device = "cpu") -> "JEPA":
-        saved = checkpoints.read(path, cls.__name__)
-        model = cls(Namespace(**saved["args"]), saved["model"]["action_stats"].shape[1])
-        checkpoints.load_weights(model, saved["model"], str(path))
+    def load(cls, path: str | Path, device: str | torch.device = "cpu", script: scripts.Choice = None) -> "JEPA":
+        """A copy's checkpoint gets the copy's code, or `script`'s."""
+        saved = checkpoints.load(path, KIND)
+        with scripts.preferring(script):
+            network = scripts.class_for(cls, saved)
+        if network is not cls:
+            return network.load(path, device)
+        model = cls(Namespace(**saved.args), saved.model["action_stats"].shape[1])
+        checkpoints.load_weights(model, saved.model, str(path))
         return model.to(device).eval()
 
     @property
     def c(self) -> Tensor:
         return F.softplus(self.raw_curvature) + 1e-5
 
+    @property
+    def device(self) -> torch.device:
+        return self.action_stats.device
+
+    @property
+    def action_width(self) -> int:
+        return self.action_stats.shape[1]
+
     def encode(self, pixels: Tensor) -> Tensor:
-        """(..., 3, H, W) uint8 → (..., D)."""
+        """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
+        if video.white_level(pixels) == 1:
+            pixels = pixels * 255
         frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
         return self.projector(self.encoder(frames / 64 - 2)).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
-        return F.silu(self.action_embed((actions - self.action_stats[0]) / self.action_stats[1]))
+        """Raw actions (..., A) → (..., D)."""
+        mean, deviation, _, _ = self.action_stats
+        return F.silu(self.action_embed((actions - mean) / deviation))
 
     def predict(self, embeddings: Tensor, conds: Tensor) -> Tensor:
-        """(B, T, D): for each frame, the embedding that its actions lead to."""
+        """(B, T, D): for each frame, the embedding that its action leads to."""
         x = embeddings + self.frame_embed[: embeddings.shape[1]]
         for block in self.blocks:
             x = run_layer(block, self.args.grad_checkpoint, x, conds)
         return self.pred_projector(x)
 
     def rollout(self, embeddings: Tensor, conds: Tensor) -> Tensor:
-        """One conditioning for each known frame and each predicted one but the last. Returns the predicted ones."""
+        """Takes a conditioning for each known frame and each predicted one but the last. Returns the predicted ones."""
         known = embeddings.shape[1]
         for now in range(known, conds.shape[1] + 1):
             seen = slice(max(0, now - self.args.history_size), now)
-            embeddings = torch.cat([embeddings, self.predict(embeddings[:, seen], conds[:, seen])[:, -1:]], 1)
+            predicted = self.predict(embeddings[:, seen], conds[:, seen])
+            embeddings = torch.cat([embeddings, predicted[:, -1:]], 1)
         return embeddings[:, known:]
 
     def points(self, embeddings: Tensor) -> tuple[Tensor, Tensor]:
         """Tangent vectors under the cap, and their norms before it."""
-        u, cap = self.head(embeddings).float(), self.args.max_tangent_norm
+        u = self.head(embeddings).float()
+        cap = self.args.max_tangent_norm
         if self.args.geometry == "lewm":
             return u, safe_norm(u)
         if not self.args.stabilize:
-            return shared.cap_norm(u, cap), safe_norm(u)
-        norm = safe_norm(u := u / math.sqrt(u.shape[-1]))
+            return cap_norm(u, cap), safe_norm(u)
+        u = u / math.sqrt(u.shape[-1])
+        norm = safe_norm(u)
         return u * (cap * (norm / cap).tanh() / norm), norm
 
     def distance(self, u: Tensor, v: Tensor) -> Tensor:
-        return shared.lorentz_distance(u, v, self.c) if self.hyperbolic else safe_norm(u - v)[..., 0]
+        return lorentz_distance(u, v, self.c) if self.hyperbolic else safe_norm(u - v)[..., 0]
 
     def ball(self, u: Tensor) -> Tensor:
-        return shared.to_poincare(shared.exp_map(u, self.c), self.c)
+        """Points in the Poincaré ball."""
+        return to_poincare(exp_map(u, self.c), self.c)
 
     def cone(self, parent: Tensor, child: Tensor) -> tuple[Tensor, Tensor]:
         """The penalty, and the parent's aperture."""
-        args, apertures = self.args, (self.args.cone_min_aperture, self.args.cone_max_aperture)
-        angle, radius, aperture = shared.cone_violations(
-            self.ball(parent), self.ball(child), apertures, args.cone_margin
-        )
+        args = self.args
+        apertures = args.cone_min_aperture, args.cone_max_aperture
+        angle, radius, aperture = cone_violations(self.ball(parent), self.ball(child), apertures, args.cone_margin)
         return args.cone_angle_weight * angle + args.cone_radius_weight * radius, aperture
 
     def forward(
@@ -317,15 +432,20 @@ class JEPA(nn.Module):
         return loss_terms(self, pixels, actions, directions)
 
     def trm_features(self, embeddings: Tensor) -> Tensor:
-        x = embeddings.float() if self.args.trm_input == "euclidean" else self.points(embeddings)[0]
+        """(..., D + 1): what the reachability metric reads. Only a Lorentz point has the extra coordinate."""
+        if self.args.trm_input == "euclidean":
+            return F.pad(embeddings.float(), (1, 0))
+        points, _ = self.points(embeddings)
         if self.args.trm_input == "lorentz":
-            return shared.exp_map(shared.cap_norm(x, self.args.max_tangent_norm), self.c)
-        return F.pad(x, (1, 0))
+            return exp_map(cap_norm(points, self.args.max_tangent_norm), self.c)
+        return F.pad(points, (1, 0))
 
     def reachability(self, a: Tensor, b: Tensor) -> Tensor:
         """The learned time from one frame's features to another's, as a share of an episode."""
-        a, b = ((x - self.trm_stats[0]) / self.trm_stats[1] for x in torch.broadcast_tensors(a, b))
-        return F.softplus(self.trm(torch.cat([a, b, a - b, (a - b).abs()], -1)).float())[..., 0]
+        mean, deviation = self.trm_stats
+        a, b = torch.broadcast_tensors((a - mean) / deviation, (b - mean) / deviation)
+        time_between = self.trm(torch.cat([a, b, a - b, (a - b).abs()], -1))
+        return F.softplus(time_between.float())[..., 0]
 
     def cost(self, context: Tensor, past: Tensor, candidates: Tensor, goal: Tensor, trm: str) -> dict[str, Tensor]:
         """The cost's parts and its `total`, each (B, S).
@@ -333,64 +453,85 @@ class JEPA(nn.Module):
         `context` (B, T, D) are real frames and `past` (B, T − 1, A) the real actions between them. `candidates` are
         (B, S, horizon, A), in raw units, and `goal` (B, D) is an embedding.
         """
-        args, (count, samples) = self.args, candidates.shape[:2]
-        candidates = candidates.clamp(self.action_stats[2], self.action_stats[3])  # the model knows nothing beyond
+        args = self.args
+        count, samples, horizon, _ = candidates.shape
+        _, _, least, greatest = self.action_stats
+        candidates = candidates.clamp(least, greatest)  # the model knows nothing beyond
         actions = torch.cat([past.repeat_interleave(samples, 0), candidates.flatten(0, 1)], 1)
-        path = self.rollout(context.repeat_interleave(samples, 0), self.condition(actions)).unflatten(
-            0, (count, samples)
-        )
-        points, target = self.points(path)[0], self.points(goal)[0][:, None, None]
-        s = self.distance(points, target).square()  # (B, S, horizon)
-        parts = {"last": s[..., -1], "min": s.amin(-1), "mean": s.mean(-1)}
-        parts["progress"] = F.relu(s.diff(dim=-1) + args.cost_margin).sum(-1) / max(1, s.shape[-1] - 1)
+        path = self.rollout(context.repeat_interleave(samples, 0), self.condition(actions))
+        path = path.unflatten(0, (count, samples))
+        points, _ = self.points(path)
+        goal_point, _ = self.points(goal)
+        goal_point = goal_point[:, None, None]
+        squared = self.distance(points, goal_point).square()  # (B, S, horizon)
+        parts = {
+            "last": squared[..., -1],
+            "min": squared.amin(-1),
+            "mean": squared.mean(-1),
+            "progress": F.relu(squared.diff(dim=-1) + args.cost_margin).sum(-1) / max(1, horizon - 1),
+        }
         if self.hyperbolic:
-            parts["cone"] = self.cone(points, target)[0].mean(-1)
+            penalty, _ = self.cone(points, goal_point)
+            parts["cone"] = penalty.mean(-1)
         total = torch.stack([getattr(args, f"cost_{name}") * part for name, part in parts.items()]).sum(0)
         if trm != "none":
-            reach = parts["trm"] = self.reachability(
-                self.trm_features(path[:, :, -1]), self.trm_features(goal)[:, None]
-            )
-            if trm == "hybrid":
-                total, reach = (F.layer_norm(x, (samples,), eps=1e-12) for x in (total, reach))  # z-scores
-            total = reach if trm == "replace" else total + args.trm_weight * reach
+            parts["trm"] = self.reachability(self.trm_features(path[:, :, -1]), self.trm_features(goal)[:, None])
+        if trm == "replace":
+            total = parts["trm"]
+        elif trm == "add":
+            total = total + args.trm_weight * parts["trm"]
+        elif trm == "hybrid":
+            total = z_scores(total) + args.trm_weight * z_scores(parts["trm"])
         return parts | {"total": total}
 
     @torch.no_grad()
     def get_cost(self, info: dict[str, Any], candidates: Tensor) -> Tensor:
-        """stable-worldmodel's interface: candidates (B, S, horizon, frameskip × A), in raw units → costs (B, S).
+        """stable-worldmodel's interface: candidates (B, S, horizon, frameskip × actions), in raw units → costs (B, S).
 
         info["pixels"] and info["goal"] are (B, S, T, C, H, W), uint8 or in [0, 1], and alike along S. Frames before
-        the last count only if info["action_history"] (B, S, T − 1, frameskip × A) has the actions between them.
+        the last count only if info["action_history"] (B, S, T − 1, frameskip × actions) has the actions between them.
         """
-        device, width = self.action_stats.device, self.action_stats.shape[1]
-        require(
-            candidates.shape[-1] == width,
-            f"candidates must be {width} wide, frameskip × actions, not {candidates.shape[-1]}",
-        )
-        history = torch.as_tensor(info.get("action_history", candidates[:, :, :0]))[:, 0].to(device).float()
-        past = history[:, max(0, history.shape[1] + 1 - self.args.history_size) :]
-        frames = [info["pixels"][:, 0, -1 - past.shape[1] :], info["goal"][:, 0, -1:]]
-        pixels = torch.cat([fit_all(x, self.args.height, self.args.width, self.args.fit) for x in frames], 1)
-        embeddings = self.encode(pixels.to(device))
-        costs = self.cost(embeddings[:, :-1], past, candidates.to(device).float(), embeddings[:, -1], self.args.trm)
+        args = self.args
+        width = candidates.shape[-1]
+        problem = f"candidates must be {self.action_width} wide, frameskip × actions, not {width}"
+        require(width == self.action_width, problem)
+        history = torch.as_tensor(info.get("action_history", candidates[:, :, :0]))
+        past = last_actions(history[:, 0].to(self.device).float(), args)
+        context = fit_all(info["pixels"][:, 0, -1 - past.shape[1] :], args.height, args.width, args.fit)
+        goal = fit_all(info["goal"][:, 0, -1:], args.height, args.width, args.fit)
+        embeddings = self.encode(torch.cat([context, goal], 1).to(self.device))
+        costs = self.cost(embeddings[:, :-1], past, candidates.to(self.device).float(), embeddings[:, -1], args.trm)
         return costs["total"].to(candidates.device)
+
+
+def last_actions(actions: Tensor, args: Namespace) -> Tensor:
+    """Of (B, T, A), those between the frames that the predictor can still see."""
+    return actions[:, max(0, actions.shape[1] + 1 - args.history_size) :]
 
 
 # -------------------------------------------------------------------------------------------------------------- data
 
 
-def read_window(length: int, window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
-    """Frames, and the actions that lead from each to the next."""
-    cache, rows = window.cache, slice(window.start, window.start + length)
+def read_window(length: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
+    """The first camera's frames (T, 3, H, W), and the actions (T − 1, A) that lead from each to the next."""
+    rows = slice(window.start, window.start + length)
     return {
-        "pixels": cache.frames(window.episode)[rows, 0],
-        "actions": cache.actions(window.episode)[rows][1:].reshape(length - 1, -1),
+        "pixels": window.cache.frames(window.episode)[rows, 0],
+        "actions": window.cache.actions(window.episode)[rows][1:].reshape(length - 1, -1),
     }
+
+
+def find_action_width(caches: list[Any]) -> int:
+    spaces = {(cache.action_count, width) for cache in caches for width in cache.index["action_dim"]}
+    require(len(spaces) == 1, f"this model has one action space, but the data have (frameskip, width) of {spaces}")
+    frameskip, width = spaces.pop()
+    return frameskip * width
 
 
 def action_stats(train: data.Windows) -> Tensor:
     rows = data.action_rows(train)
-    stats = np.stack([rows.mean(0), np.where(rows.std(0) > 1e-6, rows.std(0), 1), rows.min(0), rows.max(0)])
+    deviation = np.where(rows.std(0) > 1e-6, rows.std(0), 1)
+    stats = np.stack([rows.mean(0), deviation, rows.min(0), rows.max(0)])
     return torch.tensor(np.tile(stats, train.caches[0].action_count))
 
 
@@ -398,11 +539,10 @@ def action_stats(train: data.Windows) -> Tensor:
 
 
 def draw_directions(args: Namespace, device: torch.device, *key: int) -> Tensor:
-    """Fresh for each key, and the same on every rank."""
-    normal = np.random.default_rng([args.seed, *key, 2**32 - 1]).standard_normal(
-        (args.sigreg_directions, args.d_model), np.float32
-    )
-    return data.to_device({"": F.normalize(torch.from_numpy(normal))}, device)[""]
+    """Unit vectors for SIGReg: fresh for each key, and the same on every rank."""
+    rng = np.random.default_rng([args.seed, *key, 2**32 - 1])
+    normal = rng.standard_normal((args.sigreg_directions, args.d_model), np.float32)
+    return data.to_device({"directions": F.normalize(torch.from_numpy(normal))}, device)["directions"]
 
 
 def sigreg(
@@ -415,61 +555,90 @@ def sigreg(
     with torch.autocast(embeddings.device.type, enabled=False):
         t = torch.linspace(0, reach, knots, device=embeddings.device)
         phases = (embeddings.float() @ directions.T)[..., None] * t
-        function = torch.stack([phases.cos().mean(0), phases.sin().mean(0)])  # (2, T, directions, knots)
-        (real, imaginary), gaussian = (
-            ranks.mean_with_grad(function) if everywhere else function,
-            (-t.square() / 2).exp(),
-        )
-        gaps = ((real - gaussian).square() + imaginary.square()) * gaussian
-        return 2 * torch.trapezoid(gaps, t).mean() * len(embeddings) * (ranks.size() if everywhere else 1)
+        characteristic = torch.stack([phases.cos().mean(0), phases.sin().mean(0)])  # (2, T, directions, knots)
+        if everywhere:
+            characteristic = ranks.mean_with_grad(characteristic)
+        real_part, imaginary_part = characteristic
+        gaussian = (-t.square() / 2).exp()
+        gaps = ((real_part - gaussian).square() + imaginary_part.square()) * gaussian
+        statistic = 2 * torch.trapezoid(gaps, t).mean() * len(embeddings)
+        return statistic * ranks.size() if everywhere else statistic
+
+
+def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+    """InfoNCE in both directions, between points (N, D). In training, a rank's rows meet the negatives of all ranks."""
+    count = len(guesses)
+    labels = torch.arange(count, device=guesses.device)
+    if model.training and ranks.size() > 1:
+        all_targets = ranks.concat_with_grad(targets)
+        all_guesses = ranks.concat_with_grad(guesses)
+        to_targets = model.distance(guesses[:, None], all_targets)
+        to_guesses = model.distance(targets[:, None], all_guesses)
+        labels = labels + ranks.rank() * count
+    else:
+        to_targets = model.distance(guesses[:, None], targets)
+        to_guesses = to_targets.T
+    logits = torch.cat([to_targets, to_guesses]) / -model.args.temperature
+    loss = F.cross_entropy(logits, labels.repeat(2), label_smoothing=model.args.label_smoothing)
+    positive = to_targets.gather(1, labels[:, None]).mean()
+    negative = (to_targets.sum(1).mean() - positive) / max(1, to_targets.shape[1] - 1)
+    return loss, {"positive_distance": positive, "negative_distance": negative}
 
 
 def loss_terms(
     model: JEPA, pixels: Tensor, actions: Tensor, directions: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """Every term, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
-    args, history, everywhere = model.args, model.args.history_size, model.training
-    embeddings, conds = model.encode(pixels), model.condition(actions)  # (B, T, D), (B, T − 1, D)
-    predicted = model.predict(embeddings[:, :history], conds[:, :history])
-    rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
-    ahead, further = slice(args.num_preds, args.num_preds + history), slice(history, history + args.rollout_steps)
-    points, norms = model.points(embeddings)
-    guesses, targets = model.points(predicted)[0].flatten(0, 1), points[:, ahead].flatten(0, 1)
-    terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, ahead].float())}
-    terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
-    terms["sigreg"] = sigreg(embeddings, directions, args.sigreg_knots, args.sigreg_range, everywhere)
-    terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, further].float())
-    terms["rollout_hyp"] = model.distance(model.points(rolled)[0], points[:, further]).square().mean()
-    terms["radius"] = F.relu(norms - args.radius_target).square().mean()
+    """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
+    args = model.args
+    history = args.history_size
+    embeddings = model.encode(pixels)  # (B, T, D)
+    conds = model.condition(actions)  # (B, T − 1, D)
 
-    # Each rank scores its own rows, against the negatives of all.
-    gathered = [ranks.concat_with_grad(x) if everywhere else x for x in (targets, guesses)]
-    forward = model.distance(guesses[:, None], gathered[0])
-    backward = forward.T if len(gathered[0]) == len(targets) else model.distance(targets[:, None], gathered[1])
-    labels = torch.arange(len(guesses), device=guesses.device) + ranks.rank() * len(guesses) * everywhere
-    logits = torch.cat([forward, backward]) / -args.temperature
-    terms["contrastive"] = F.cross_entropy(logits, labels.repeat(2), label_smoothing=args.label_smoothing)
-    positive, others = forward.gather(1, labels[:, None]).mean(), max(1, forward.shape[1] - 1)
-    stats = {"positive_distance": positive, "negative_distance": (forward.sum(1).mean() - positive) / others}
-    stats |= {
-        "tangent_norm": norms.mean(),
-        "near_cap": (safe_norm(points) > 0.95 * args.max_tangent_norm).float().mean(),
-    }
+    # The predictor always takes one step, as it does in a plan. To look further, it takes several.
+    predicted = embeddings[:, :history]
+    for ahead in range(args.num_preds):
+        predicted = model.predict(predicted, conds[:, ahead : ahead + history])
+    predicted_frames = slice(args.num_preds, args.num_preds + history)
+    # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
+    with_rollout = args.rollout_weight > 0 or args.rollout_hyp_weight > 0
+    if with_rollout:
+        rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
+    rolled_frames = slice(history, history + args.rollout_steps)
+
+    points, norms = model.points(embeddings)
+    guesses, _ = model.points(predicted)
+    guesses = guesses.flatten(0, 1)
+    targets = points[:, predicted_frames].flatten(0, 1)
+    terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, predicted_frames].float())}
+    terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
+    terms["sigreg"] = sigreg(embeddings, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
+    if with_rollout:
+        terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, rolled_frames].float())
+        rolled_points, _ = model.points(rolled)
+        terms["rollout_hyp"] = model.distance(rolled_points, points[:, rolled_frames]).square().mean()
+    terms["radius"] = F.relu(norms - args.radius_target).square().mean()
+    terms["contrastive"], stats = contrastive(model, guesses, targets)
+    stats["tangent_norm"] = norms.mean()
+    stats["near_cap"] = (safe_norm(points) > 0.95 * args.max_tangent_norm).float().mean()
     if model.hyperbolic:
         penalty, aperture = model.cone(points[:, : -args.cone_offset], points[:, args.cone_offset :])
         terms["cone"] = penalty.mean()
-        stats |= {
-            "curvature": model.c,
-            "ball_radius": safe_norm(model.ball(points)).mean(),
-            "aperture": aperture.mean(),
-        }
+        stats["curvature"] = model.c
+        stats["ball_radius"] = safe_norm(model.ball(points)).mean()
+        stats["aperture"] = aperture.mean()
     return terms, {name: value.detach() for name, value in stats.items()}
 
 
 def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf) -> Tensor:
-    fade = min(1.0, (step + 1) / max(1, args.rollout_warmup))
-    weights = {name: getattr(args, f"{name}_weight") * (fade if "rollout" in name else 1) for name in terms}
-    return torch.stack([weight * terms[name] for name, weight in weights.items() if weight or name == "pred"]).sum()
+    """Each term times its --NAME_weight."""
+    weighted = []
+    for name, term in terms.items():
+        weight = getattr(args, f"{name}_weight")
+        if name in ("rollout", "rollout_hyp"):
+            weight *= min(1.0, (step + 1) / max(1, args.rollout_warmup))
+        if weight or name == "pred":  # through `pred` every weight has a gradient, which DDP expects
+            weighted.append(weight * term)
+    return torch.stack(weighted).sum()
 
 
 # ---------------------------------------------------------------------------------------------------------- planning
@@ -477,100 +646,122 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 
 @torch.no_grad()
 def plan(model: JEPA, context: Tensor, past: Tensor, goal: Tensor, trm: str, generator: torch.Generator) -> Tensor:
-    """The cross-entropy method, for a batch of goals at once. Returns blocks of raw actions (B, horizon, A)."""
-    args, (mean, deviation, least, greatest) = model.args, model.action_stats
-    mean, deviation = (x.expand(len(goal), 1, args.horizon, -1) for x in (mean, deviation))
+    """The cross-entropy method, for a batch of goals at once. Returns raw actions (B, horizon, A)."""
+    args = model.args
+    mean, deviation, least, greatest = model.action_stats
+    shape = (len(goal), args.cem_samples, args.horizon, model.action_width)
     for _ in range(args.cem_iterations):
-        noise = torch.randn(len(goal), args.cem_samples, *mean.shape[2:], generator=generator, device=goal.device)
+        noise = torch.randn(shape, generator=generator, device=goal.device)
         noise[:, 0] = 0  # the best plan so far stays in the running
         candidates = torch.addcmul(mean, deviation, noise)
-        best = model.cost(context, past, candidates, goal, trm)["total"].topk(args.cem_elites, largest=False).indices
+        costs = model.cost(context, past, candidates, goal, trm)["total"]
+        best = costs.topk(args.cem_elites, largest=False).indices
         elites = candidates.take_along_dim(best[:, :, None, None], 1)
-        mean, deviation = elites.mean(1, keepdim=True), elites.std(1, keepdim=True)
+        mean = elites.mean(1, keepdim=True)
+        deviation = elites.std(1, keepdim=True)
     return mean[:, 0].clamp(least, greatest)
+
+
+def encode_frames(model: JEPA, frames: np.ndarray) -> Tensor:
+    return torch.cat([model.encode(part.to(model.device)) for part in torch.tensor(frames).split(128)])
 
 
 def embed_episodes(model: JEPA, windows: data.Windows, frames: int) -> list[Tensor]:
     """Whole episodes, spread over the set, of about `frames` frames together."""
-    device, stride = model.action_stats.device, int(np.ptp(windows.stretches[:, 2:], axis=1).sum() // frames) + 1
-    clips = [
-        w.cache.frames(w.episode)[w.first : w.end, 0] for w in itertools.islice(windows.episodes(), 0, None, stride)
+    episodes = list(windows.episodes())
+    total = sum(window.end - window.first for window in episodes)
+    return [
+        encode_frames(model, window.cache.frames(window.episode)[window.first : window.end, 0])
+        for window in episodes[:: total // frames + 1]
     ]
-    return [torch.cat([model.encode(part.to(device)) for part in torch.tensor(clip).split(128)]) for clip in clips]
 
 
 def fit_trm(model: JEPA, train: data.Windows) -> None:
     """The trajectory reachability metric (arXiv 2605.22164): regress the time between two frames of one episode."""
-    args, rng = model.args, np.random.default_rng(model.args.seed)
+    args = model.args
     episodes = embed_episodes(model, train, 50_000)
-    features, lengths = model.trm_features(torch.cat(episodes)), np.array([len(episode) for episode in episodes])
-    model.trm_stats[0], model.trm_stats[1] = features.mean(0), features.std(0).mean() + 1e-8
-    ranks.seed(features.device, args.seed)
-    model.trm.load_state_dict(trm_head(args.d_model).state_dict())
+    features = model.trm_features(torch.cat(episodes))
+    lengths = np.array([len(episode) for episode in episodes])
+    starts = lengths.cumsum() - lengths
+    deviation = features.std(0).mean() + 1e-8
+    model.trm_stats[0] = features.mean(0)
+    model.trm_stats[1] = deviation
+
+    rng = np.random.default_rng(args.seed)
+    ranks.seed(model.device, args.seed)
+    model.trm.load_state_dict(trm_head(args.d_model).state_dict())  # from scratch each time
     optimizer = torch.optim.AdamW(model.trm.requires_grad_().parameters(), fused=True)
     with torch.enable_grad():
         for step in range(args.trm_steps):
             optimizer.param_groups[0]["lr"] = 4e-3 * (1 - step / args.trm_steps)
             chosen = rng.integers(len(lengths), size=256)
             gaps = rng.integers(lengths[chosen])  # the gap is drawn first, so long ones are as common as short ones
-            first = (lengths.cumsum() - lengths)[chosen] + rng.integers(lengths[chosen] - gaps)
-            a, b = torch.from_numpy(rng.permuted(np.stack([first, first + gaps]), axis=0)).to(features.device)
-            target = torch.from_numpy(np.float32(gaps / lengths.max())).to(features.device)
-            jitter = args.trm_noise * model.trm_stats[1] * torch.randn_like(features[a])
-            excess = model.reachability(features[a] + jitter, features[b]) - target
-            (torch.where(excess > 0, 1 - args.trm_expectile, args.trm_expectile) * excess.square()).mean().backward()
+            first = starts[chosen] + rng.integers(lengths[chosen] - gaps)
+            pairs = rng.permuted(np.stack([first, first + gaps]), axis=0)  # in either order
+            a, b = features[torch.from_numpy(pairs).to(model.device)]
+            target = torch.from_numpy(np.float32(gaps / lengths.max())).to(model.device)
+            jitter = args.trm_noise * deviation * torch.randn_like(a)
+            excess = model.reachability(a + jitter, b) - target
+            weights = torch.where(excess > 0, 1 - args.trm_expectile, args.trm_expectile)
+            (weights * excess.square()).mean().backward()
             optimizer.step()
             optimizer.zero_grad()
     for parameter in model.trm.requires_grad_(False).parameters():
         parameter.copy_(ranks.mean(parameter))  # GPUs do not add in a fixed order
 
 
-def act(
-    model: JEPA, world: World, pairs: np.ndarray, budget: int, trm: str, seed: int, means: metrics.Means | None = None
-) -> list[list[np.ndarray]]:
-    """Carry out plans, from starts to goals (N, 2, state). Each path ends at its goal, or when the budget does."""
-    args, device = model.args, model.action_stats.device
-
-    def see(states: Any) -> Tensor:
-        frames = np.stack([world.render(state, args.height, args.width, args.fit)[0] for state in states])
-        return model.encode(torch.from_numpy(frames).to(device))
-
-    paths, steppers, goals = (
-        [[start] for start in pairs[:, 0]],
-        list(map(world.simulator, pairs[:, 0])),
-        see(pairs[:, 1]),
-    )
-    generator, skip = torch.Generator(device).manual_seed(seed), model.action_stats.shape[1] // 2
-    past = goals.new_zeros(len(pairs), 0, 2 * skip)
-    for _ in range(math.ceil(budget / (skip * args.replan_every))):
-        going = [i for i, path in enumerate(paths) if not world.reached(path[-1], pairs[i, 1])]
-        if not going:
-            break
-        context = torch.stack(
-            [see([paths[i][-1 - skip * back] for i in going]) for back in range(past.shape[1], -1, -1)], 1
-        )
-        began, blocks = time.perf_counter(), past.new_zeros(len(pairs), args.replan_every, 2 * skip)
-        chosen = plan(model, context, past[going], goals[going], trm, generator)
-        blocks[going] = chosen[:, : args.replan_every]
-        steps = blocks.reshape(len(pairs), -1, 2).cpu().numpy()
-        if means:
-            means.add("plan_seconds", torch.full((len(going),), (time.perf_counter() - began) / len(going)))
-            for name, part in model.cost(
-                context, past[going], chosen[:, None], goals[going], trm.replace("hybrid", "add")
-            ).items():
-                means.add(f"cost/{name}", part)
-        for i in going:
-            walk(world, steppers[i], paths[i], steps[i][: budget + 1 - len(paths[i])], pairs[i, 1])
-        past = torch.cat([past, blocks], 1)
-        past = past[:, max(0, past.shape[1] + 1 - args.history_size) :]
-    return paths
-
-
-def walk(world: World, step: Any, path: list[np.ndarray], actions: np.ndarray, goal: np.ndarray) -> list[np.ndarray]:
+def walk(world: World, step: Simulator, path: list[np.ndarray], actions: np.ndarray, goal: np.ndarray) -> None:
+    """Extend a path of states by these actions, until it reaches the goal."""
     for action in actions:
         if not world.reached(path[-1], goal):
             path.append(step(action))
-    return path
+
+
+def act(
+    model: JEPA,
+    world: World,
+    pairs: np.ndarray,
+    budget: int,
+    trm: str,
+    seed: int,
+    scores: metrics.Averages | None = None,
+) -> list[list[np.ndarray]]:
+    """Carry out plans, from starts to goals (N, 2, state). Each path ends at its goal, or when the budget does."""
+    args = model.args
+    frameskip = model.action_width // world.action_dim
+
+    def see(states: Any) -> Tensor:
+        frames = np.stack([world.render(state, args.height, args.width, args.fit)[0] for state in states])
+        return model.encode(torch.from_numpy(frames).to(model.device))
+
+    goals = pairs[:, 1]
+    goal_embeddings = see(goals)
+    paths = [[start] for start in pairs[:, 0]]
+    simulators = [world.simulator(start) for start in pairs[:, 0]]
+    generator = torch.Generator(model.device).manual_seed(seed)
+    past = goal_embeddings.new_zeros(len(pairs), 0, model.action_width)
+    for _ in range(math.ceil(budget / (frameskip * args.replan_every))):
+        going = [i for i, path in enumerate(paths) if not world.reached(path[-1], goals[i])]
+        if not going:
+            break
+        frames_back = range(past.shape[1], -1, -1)
+        context = torch.stack([see([paths[i][-1 - frameskip * back] for i in going]) for back in frames_back], 1)
+        began = time.perf_counter()
+        chosen = plan(model, context, past[going], goal_embeddings[going], trm, generator)
+        blocks = past.new_zeros(len(pairs), args.replan_every, model.action_width)
+        blocks[going] = chosen[:, : args.replan_every]
+        actions = blocks.reshape(len(pairs), -1, world.action_dim).cpu().numpy()
+        if scores:
+            scores.add("plan_seconds", torch.full((len(going),), (time.perf_counter() - began) / len(going)))
+            unscaled = "add" if trm == "hybrid" else trm  # a lone plan has no z-score
+            parts = model.cost(context, past[going], chosen[:, None], goal_embeddings[going], unscaled)
+            for name, part in parts.items():
+                scores.add(f"cost/{name}", part)
+        for i in going:
+            steps_left = budget + 1 - len(paths[i])
+            walk(world, simulators[i], paths[i], actions[i][:steps_left], goals[i])
+        past = last_actions(torch.cat([past, blocks], 1), args)
+    return paths
 
 
 # -------------------------------------------------------------------------------------------------------- evaluation
@@ -578,127 +769,151 @@ def walk(world: World, step: Any, path: list[np.ndarray], actions: np.ndarray, g
 
 def goal_pairs(val: data.Windows, world: World, args: Args, hard: bool) -> np.ndarray:
     """Held-out starts and goals (N, 2, state), always the same. A hard goal comes from any held-out frame."""
-    own, rng = val.stretches[val.stretches[:, 0] == 0], np.random.default_rng(0)
-    pairs: list[tuple[np.ndarray, np.ndarray]] = []
-    gap = 0 if hard else max(1, round(args.goal_steps / val.caches[0].stride))
-    windows = data.Windows(val.caches, own, gap + 1)
+    cache = val.caches[0]
+    gap = 0 if hard else max(1, round(args.goal_steps / cache.stride))
+    windows = data.Windows(val.caches, val.of_dataset(0), gap + 1)
     require(len(windows), f"--goal_steps {args.goal_steps} is longer than the world's episodes")
+    counts = world.is_hard if hard else world.is_task
+    rng = np.random.default_rng(0)
+    pairs: list[tuple[np.ndarray, np.ndarray]] = []
     for _ in range(100 * args.eval_episodes):
         first = windows.draw(rng)
         second = windows.draw(rng) if hard else first
-        pair = first.cache.state(first.episode)[first.start], first.cache.state(second.episode)[second.start + gap]
-        if len(pairs) < args.eval_episodes and (world.is_hard if hard else world.is_task)(*pair):
-            pairs.append(pair)
+        start = cache.state(first.episode)[first.start]
+        goal = cache.state(second.episode)[second.start + gap]
+        if counts(start, goal):
+            pairs.append((start, goal))
+        if len(pairs) == args.eval_episodes:
+            break
     return np.array(pairs)
 
 
+def reaches_by_chance(world: World, start: np.ndarray, goal: np.ndarray, budget: int, seed: int) -> bool:
+    path = [start]
+    actions = np.random.default_rng(seed).uniform(-1, 1, (budget, world.action_dim))
+    walk(world, world.simulator(start), path, actions, goal)
+    return world.reached(path[-1], goal)
+
+
 def planning_scores(model: JEPA, val: data.Windows, world: World, args: Args) -> dict[str, float]:
-    means, usual = metrics.Means(), goal_pairs(val, world, args, False)
+    usual = goal_pairs(val, world, args, hard=False)
     trials = {"success": (usual, args.budget, args.trm)}
     if args.trm != "none":
-        hard = goal_pairs(val, world, args, True)
-        trials |= {
-            "success_hard": (hard, args.hard_budget, args.trm),
-            "success_hard_no_trm": (hard, args.hard_budget, "none"),
-        }
+        hard = goal_pairs(val, world, args, hard=True)
+        trials["success_hard"] = (hard, args.hard_budget, args.trm)
+        trials["success_hard_no_trm"] = (hard, args.hard_budget, "none")
+    successes = metrics.Averages()
+    details = metrics.Averages()
     for name, (pairs, budget, trm) in trials.items():
         for first in ranks.share(range(0, len(pairs), 10)):
             some = pairs[first : first + 10]
-            paths = act(model, world, some, budget, trm, first, means if name == "success" else None)
-            means.add(name, torch.tensor([world.reached(path[-1], goal) for path, (_, goal) in zip(paths, some)]))
-            for index, (start, goal) in enumerate(some, first) if name != "success_hard_no_trm" else ():
-                path = walk(
-                    world,
-                    world.simulator(start),
-                    [start],
-                    np.random.default_rng(index).uniform(-1, 1, (budget, 2)),
-                    goal,
-                )
-                means.add(f"{name}_random", torch.tensor(world.reached(path[-1], goal)))
-    scores = dict(sorted(means.result().items(), key=lambda item: not item[0].startswith("success")))
-    for name in trials.keys() & scores.keys():
-        scores[f"interval/{name}_low"], scores[f"interval/{name}_high"] = metrics.wilson(
-            scores[name], len(trials[name][0])
-        )
+            paths = act(model, world, some, budget, trm, seed=first, scores=details if name == "success" else None)
+            for index, (path, (start, goal)) in enumerate(zip(paths, some), first):
+                successes.add(name, torch.tensor(world.reached(path[-1], goal)))
+                if name != "success_hard_no_trm":  # its goals are success_hard's
+                    successes.add(f"{name}_random", torch.tensor(reaches_by_chance(world, start, goal, budget, index)))
+    scores = successes.result() | details.result()
+    for name, (pairs, _, _) in trials.items():
+        if len(pairs):
+            low, high = metrics.wilson(scores[name], len(pairs))
+            scores[f"interval/{name}_low"] = low
+            scores[f"interval/{name}_high"] = high
     return scores | {"episodes": len(usual)}
+
+
+def embeddings_and_states(model: JEPA, windows: data.Windows) -> tuple[Tensor, Tensor]:
+    """Of frames spread over the first dataset, where the state is finite."""
+    chosen = data.Windows(windows.caches, windows.of_dataset(0), 1).spread(8 if model.args.smoke else 2000)
+    frames = np.stack([window.cache.frames(window.episode)[window.start, 0] for window in chosen])
+    states = torch.tensor(np.stack([window.cache.state(window.episode)[window.start] for window in chosen]))
+    finite = states.isfinite().all(1)
+    return encode_frames(model, frames).cpu().double()[finite], states.double()[finite]
 
 
 def probe_r2(model: JEPA, train: data.Windows, val: data.Windows) -> float:
     """How much of the state's variance a ridge regression from the embedding explains, on held-out frames."""
-    sets = []
-    for windows in (train, val):
-        chosen = data.Windows(windows.caches, windows.stretches[windows.stretches[:, 0] == 0], 1).spread(
-            8 if model.args.smoke else 2000
-        )
-        groups = (chosen[first : first + 128] for first in range(0, len(chosen), 128))
-        pixels = (torch.tensor(np.stack([w.cache.frames(w.episode)[w.start, 0] for w in group])) for group in groups)
-        x = torch.cat([model.encode(part.to(model.action_stats.device)).cpu() for part in pixels]).double()
-        y = torch.tensor(np.stack([w.cache.state(w.episode)[w.start] for w in chosen])).double()
-        sets.append((x[y.isfinite().all(1)], y[y.isfinite().all(1)]))
-    (x, y), (x_val, y_val) = sets
-    x_val, x = ((part - x.mean(0)) / (x.std(0) + 1e-12) for part in (x_val, x))
+    x, y = embeddings_and_states(model, train)
+    x_val, y_val = embeddings_and_states(model, val)
+    mean = x.mean(0)
+    deviation = x.std(0) + 1e-12
+    x = (x - mean) / deviation
+    x_val = (x_val - mean) / deviation
     weights = torch.linalg.solve(x.T @ x + 1e-3 * len(x) * torch.eye(x.shape[1]), x.T @ (y - y.mean(0)))
-    errors, varies = (x_val @ weights + y.mean(0) - y_val).square().mean(0), y_val.var(0) > 1e-10
+    errors = (x_val @ weights + y.mean(0) - y_val).square().mean(0)
+    varies = y_val.var(0) > 1e-10
     return (1 - errors / y_val.var(0, correction=0))[varies].mean().item()
 
 
 @torch.no_grad()
-def evaluate(model: JEPA, run: Run, train: data.Windows, val: data.Windows) -> dict[str, float]:
-    args, means, history, source = run.args, metrics.Means(), run.args.history_size, val.caches[0].source
+def evaluate(model: JEPA, args: Args, train: data.Windows, val: data.Windows, world: World | None) -> dict[str, float]:
+    device = model.device
+    history = args.history_size
     if args.trm != "none":
         fit_trm(model, train)
 
-    def read(window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
-        return read_window(val.span, window, rng) | {"other": read_window(val.span, val.draw(rng), rng)["actions"]}
+    def read(window: data.Window, rng: np.random.Generator) -> data.Sample:
+        other = read_window(val.span, val.draw(rng), rng)
+        return read_window(val.span, window, rng) | {"other_actions": other["actions"]}
 
-    for _, batch in data.eval_batches(
-        val.spread(args.eval_batches * args.batch_size), read, args.batch_size, run.device
-    ):
-        terms, _ = loss_terms(model, batch["pixels"], batch["actions"], draw_directions(args, run.device))
-        means.add("loss", total_loss(terms, args).expand(len(batch["pixels"])))
-        embeddings, both = model.encode(batch["pixels"]), torch.stack([batch["actions"], batch["other"]], 1)
-        past, candidates = batch["actions"][:, : history - 1], both[:, :, history - 1 :]
-        true, other = model.cost(embeddings[:, :history], past, candidates, embeddings[:, -1], "none")["total"].T
-        means.add("action_accuracy", (true < other) + 0.5 * (true == other))
-    scores = means.result()
-    if len(set(val.caches[0].index["state_dim"]) - {0}) == 1 and all(val.caches[0].index["state_dim"]):
-        ranks.seed(run.device, args.seed)
-        untrained = JEPA(args, model.action_stats.shape[1]).to(run.device).eval()
-        scores |= {"probe_r2": probe_r2(model, train, val), "probe_r2_untrained": probe_r2(untrained, train, val)}
-    if isinstance(source, World) and args.eval_episodes:
-        scores |= planning_scores(model, val, source, args)
-    return dict(sorted(scores.items(), key=lambda item: "/" in item[0]))
+    averages = metrics.Averages()
+    for _, batch in data.eval_batches(val.spread(args.eval_batches * args.batch_size), read, args.batch_size, device):
+        terms, _ = loss_terms(model, batch["pixels"], batch["actions"], draw_directions(args, device))
+        averages.add("loss", total_loss(terms, args).expand(len(batch["pixels"])))
+        # With the window's last frame as the goal, its own actions should cost less than another window's.
+        embeddings = model.encode(batch["pixels"])
+        past = batch["actions"][:, : history - 1]
+        candidates = torch.stack([batch["actions"], batch["other_actions"]], 1)[:, :, history - 1 :]
+        own, other = model.cost(embeddings[:, :history], past, candidates, embeddings[:, -1], "none")["total"].T
+        averages.add("action_accuracy", torch.where(own == other, 0.5, (own < other).float()))
+    scores = averages.result()
+
+    state_widths = set(val.caches[0].index["state_dim"])
+    if len(state_widths) == 1 and 0 not in state_widths:
+        ranks.seed(device, args.seed)
+        untrained = JEPA(args, model.action_width).to(device).eval()
+        scores["probe_r2"] = probe_r2(model, train, val)
+        scores["probe_r2_untrained"] = probe_r2(untrained, train, val)
+    if world:
+        scores |= planning_scores(model, val, world, args)
+    return metrics.headlines_first(scores)
 
 
 @torch.no_grad()
 def plan_video(model: JEPA, val: data.Windows, world: World, args: Args) -> np.ndarray:
     """Four plans as they are carried out, each beside its goal, which is framed in green."""
-    hard = goal_pairs(val, world, args, True)[: 2 * (args.trm != "none")]
-    pairs = np.array([*goal_pairs(val, world, args, False)[: 4 - len(hard)], *hard])
-    paths = act(model, world, pairs, args.hard_budget if len(hard) else args.budget, args.trm, 0)
+    hard = [] if args.trm == "none" else list(goal_pairs(val, world, args, hard=True)[:2])
+    usual = list(goal_pairs(val, world, args, hard=False)[: 4 - len(hard)])
+    pairs = np.array(usual + hard)
+    paths = act(model, world, pairs, args.hard_budget if hard else args.budget, args.trm, seed=0)
 
     def framed(state: np.ndarray, colour: tuple[int, int, int]) -> np.ndarray:
         return np.asarray(ImageOps.expand(world.draw(state, world.cameras[0], 128), 4, colour))
 
-    def tile(path: list[np.ndarray], goal: np.ndarray, t: int) -> np.ndarray:
-        return np.hstack([framed(path[min(t, len(path) - 1)], (128, 128, 128)), framed(goal, (40, 170, 90))])
-
-    times = range(max(map(len, paths)) + 10)
-    return video.side_by_side(np.array([[tile(*both, t) for both in zip(paths, pairs[:, 1])] for t in times]))
+    frames = []
+    for t in range(max(map(len, paths)) + 10):
+        tiles = []
+        for path, (_, goal) in zip(paths, pairs):
+            state = path[min(t, len(path) - 1)]
+            tiles.append(np.hstack([framed(state, (128, 128, 128)), framed(goal, (40, 170, 90))]))
+        frames.append(tiles)
+    return video.side_by_side(np.array(frames))
 
 
 @torch.no_grad()
 def plan_picture(model: JEPA, val: data.Windows) -> np.ndarray:
     """With no world to act in. Each row is a start, the held-out frames nearest to the plan's steps, and the goal."""
-    device, rng = model.action_stats.device, np.random.default_rng(0)
-    bank = data.collate([read_window(val.span, window, rng) for window in val.spread(64)])["pixels"].to(device)
-    embeddings = torch.stack([model.encode(clip) for clip in bank])
-    rows = slice(None, None, len(bank) // 4 + 1)
-    start, past = embeddings[rows, :1], embeddings.new_zeros(len(bank[rows]), 0, model.action_stats.shape[1])
-    blocks = plan(model, start, past, embeddings[rows, -1], model.args.trm, torch.Generator(device).manual_seed(0))
-    path = model.rollout(start, model.condition(blocks))
-    nearest = bank.flatten(0, 1)[(path[:, :, None] - embeddings.flatten(0, 1)).square().sum(-1).argmin(-1)]
-    return video.grid(video.to_uint8(torch.cat([bank[rows, :1], nearest, bank[rows, -1:]], 1)))
+    rng = np.random.default_rng(0)
+    clips = data.collate([read_window(val.span, window, rng) for window in val.spread(64)])["pixels"].to(model.device)
+    embeddings = torch.stack([model.encode(clip) for clip in clips])
+    rows = slice(None, None, len(clips) // 4 + 1)
+    start = embeddings[rows, :1]
+    past = start.new_zeros(len(start), 0, model.action_width)
+    generator = torch.Generator(model.device).manual_seed(0)
+    actions = plan(model, start, past, embeddings[rows, -1], model.args.trm, generator)
+    path = model.rollout(start, model.condition(actions))
+    distances = (path[:, :, None] - embeddings.flatten(0, 1)).square().sum(-1)
+    nearest = clips.flatten(0, 1)[distances.argmin(-1)]
+    return video.grid(video.to_uint8(torch.cat([clips[rows, :1], nearest, clips[rows, -1:]], 1)))
 
 
 @torch.no_grad()
@@ -708,80 +923,154 @@ def disc_picture(model: JEPA, val: data.Windows) -> np.ndarray:
     largest = safe_norm(torch.cat(episodes)).max()
     episodes = [(model.ball(u) if model.hyperbolic else u / largest).cpu() for u in episodes]
     plane = torch.linalg.svd(torch.cat(episodes), full_matrices=False).Vh[:2]
-    canvas = Canvas(512, 512, (-1.03, -1.03), 2.06, (255, 255, 255))
-    canvas.disc(0, 0, 1, (246, 246, 242), (60, 60, 60))
+    canvas = Canvas(512, 512, corner=(-1.03, -1.03), span=2.06, background=(255, 255, 255))
+    canvas.disc(0, 0, 1, (246, 246, 242), outline=(60, 60, 60))
     for index, points in enumerate(episodes):
-        flat = (F.normalize(points @ plane.T) * safe_norm(points)).tolist()
-        red, green, blue = (int(255 * part) for part in colorsys.hsv_to_rgb(index / len(episodes), 0.8, 0.8))
-        canvas.line(flat, (red, green, blue), 2)
-        canvas.disc(flat[0][0], flat[0][1], 0.02, (red, green, blue))
+        line = (F.normalize(points @ plane.T) * safe_norm(points)).tolist()
+        red, green, blue = colorsys.hsv_to_rgb(index / len(episodes), 0.8, 0.8)
+        colour = int(255 * red), int(255 * green), int(255 * blue)
+        x, y = line[0]
+        canvas.line(line, colour, width=2)
+        canvas.disc(x, y, 0.02, colour)
     return np.asarray(canvas.finish())
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
-NOT_HIDDEN = ("embed", "adaln", "encoder.0.")  # these get AdamW, not Muon
+NOT_HIDDEN = ("embed", "adaln", "encoder.0.")  # matrices with such names get AdamW, not Muon
+DATA_SHAPED = ("action_embed.0", "action_stats")  # --init skips these where the new data give them another shape
 
 
 def main() -> int:
     args = parse_args()
-    sources = data.open_sources(args, args.data, actions=True)
-    run = Run(args, sources)
-    device = run.device
+    device = hardware.set_up(args)
+    sources = data.open_sources(args, args.data, needs=NEEDS)
 
+    # The run's folder, and the checkpoint to continue from. What does not fit is refused before any long work.
+    folder = RunFolder(args)
+    saved = folder.load(device)
+    if saved:
+        resume.check_flags(saved, args, KIND, NETWORK_FLAGS)
+    identity = resume.Identity(saved, args)
+    identity.record_sources(sources)
+    step = saved.step if saved else 0
+    progress = saved.progress if saved else Progress()
+
+    # Data
     for source in sources:
         if len(source.cameras) > 1:
             say(f"{source.name}: this model sees one camera, {source.cameras[0]}; --cameras chooses another")
             source.cameras = source.cameras[:1]
     caches = [data.EpisodeCache(source, args, (args.height, args.width)).prepare() for source in sources]
-    run.same("dataset's contents", " ".join(cache.contents for cache in caches))
-    blocks = {(cache.action_count, width) for cache in caches for width in cache.index["action_dim"]}
-    require(
-        len(blocks) == 1, f"this model has one action space, and the data have several (frameskip, width): {blocks}"
-    )
+    identity.record_caches(caches)
+    if args.cache_only:
+        ranks.disconnect()
+        return 0
+    action_width = find_action_width(caches)
     train, val = data.split(caches, window_length(args))
-    batches = data.Batches(lambda rng: read_window(train.span, train.draw(rng), rng), args, device, run.step)
+    batches = data.Batches(lambda rng: read_window(train.span, train.draw(rng), rng), args, device, step)
+    world = sources[0] if isinstance(sources[0], World) and args.eval_episodes else None  # to carry plans out in
 
-    model, resumed = JEPA(args, math.prod(blocks.pop())).to(device), bool(run.saved)
+    # Model and optimizer
+    ranks.seed(device, args.seed)
+    model = JEPA(args, action_width).to(device)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
-    guard = Guard(model, optimizer, args)
-    world = sources[0] if isinstance(sources[0], World) and args.eval_episodes else None
-    best = "success" if world else "action_accuracy"
-    run.start(model, guard, best=best, unit=("windows", 1), data_shaped=("action_embed.0", "action_stats"))
-    if not resumed:
+    guard = NanGuard(args.precision)
+    if saved:
+        checkpoints.load_weights(model, saved.model, "the checkpoint")
+        optimizer.load_state_dict(saved.optimizer)
+        guard.load_state_dict(saved.guard)
+    else:
+        if args.init:
+            resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED)
         model.action_stats.copy_(action_stats(train))
-    run.count_flops(lambda: model(**batches.example(), directions=draw_directions(args, device)))
+    del saved  # it is as large as the model and the optimizer together
+
+    # Logs
+    facts = summary.introduce(KIND, model, args, device)
+    folder.begin(step, progress.evaluated)
+    log = Logger(args, folder.path, progress.id)
+    meter = Meter(args, step, progress, "windows")
+    with evaluating(model):
+        forward = partial(model, **batches.example(), directions=draw_directions(args, device))
+        meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
+    stop = StopRequest(args.max_wall_hours)
+
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
-    for step in itertools.count(run.step):
-        if run.eval_due:
-            with run.evaluating():
-                run.log_eval(evaluate(model, run, train, val))
-                run.sample("disc", partial(disc_picture, model, val))
+    while True:
+        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
+        is_last = args.eval_only or step >= args.max_steps or stop.requested
+        is_sound = guard.bad_steps == 0
+        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+        save_due = is_last or (is_sound and every(args.save_every, step))
+        is_best = False
+        if eval_due and not stop.signal:
+            with evaluating(model):
+                scores = evaluate(model, args, train, val, world)
+                log.sample(step, "disc", partial(disc_picture, model, val))
                 if world:
-                    run.sample("plan", partial(plan_video, model, val, world, args), fps=10)
+                    log.sample(step, "plan", partial(plan_video, model, val, world, args), fps=10)
                 else:
-                    run.sample("plan", partial(plan_picture, model, val))
-        if run.save_due:
-            run.save()
-        if run.over:
+                    log.sample(step, "plan", partial(plan_picture, model, val))
+            log.scores(step, scores, is_last)
+            is_best = progress.record(step, scores, scores.get("success" if world else "action_accuracy", math.nan))
+        if (save_due or is_best) and not args.eval_only:
+            checkpoint = Checkpoint(
+                kind=KIND,
+                step=step,
+                model=model.state_dict(),
+                args=vars(args),
+                optimizer=optimizer.state_dict(),
+                guard=guard.state_dict(),
+                script=folder.script,
+                identity=identity.facts,
+                progress=progress,
+            )
+            log.checkpoint(folder.save(checkpoint, is_best, is_last))
+        if is_last:
             break
 
-        optimizer.set_lr(cosine(step, args))
+        # Forward and backward, one micro-batch at a time
+        meter.start_step()
+        guard.remember_buffers(model)
+        lr = cosine(step, args)
+        optimizer.set_lr(lr)
+        stats = metrics.StepStats()
         for micro, batch in enumerate(next(batches)):
             ranks.seed(device, args.seed, step, micro, ranks.rank())
             with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with run.autocast():
-                    terms, stats = net(batch["pixels"], batch["actions"], draw_directions(args, device, step, micro))
-                guard.backward(total_loss(terms, args, step), terms | stats)
-        run.log_step(guard.step(run.stop_votes()), batches.waited)
+                with ranks.autocast(device, args.precision):
+                    terms, details = net(batch["pixels"], batch["actions"], draw_directions(args, device, step, micro))
+                loss = total_loss(terms, args, step)
+                (loss * (guard.loss_scale / args.grad_accum)).backward()
+            stats.add({"loss": loss} | terms | details)
 
-    settings = (
-        "goal_steps budget hard_budget frame_stride horizon replan_every cem_samples cem_iterations cem_elites trm"
-    )
-    return run.finish(protocol={name: getattr(args, name) for name in settings.split()})
+        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+        stats.add({"grad_norm": guard.grad_norm(model)})
+        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+        stop.count_votes(row)
+        if guard.all_finite(row["loss"], row["grad_norm"]):
+            guard.unscale_and_clip(model, row["grad_norm"], args.clip)
+            optimizer.step()
+            guard.count_good_step()
+        else:
+            guard.undo_bad_step(model, row)
+            say(f"step {step + 1} skipped: {guard.culprits}")
+        optimizer.zero_grad()
+        step += 1
+
+        meter.end_step(row["loss"], batches.waited)
+        if guard.bad_steps > args.nan_cap:
+            break
+        if every(args.log_every, step) or step == args.max_steps:
+            log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+
+    meter.close()
+    facts["protocol"] = {name: getattr(args, name) for name in PROTOCOL_FLAGS}
+    return summary.finish(log, step, progress, stop, guard.divergence(args.nan_cap), facts)
 
 
 if __name__ == "__main__":

@@ -3,133 +3,435 @@
 python train_tokenizer.py --data /my/episodes
 torchrun --nproc_per_node=8 train_tokenizer.py --data /my/episodes --preset full
 
-The network is model.Tokenizer, because train_ctrlworld.py uses it too. See docs/tokenizer.md.
+`Tokenizer.load` gives a trained one, and train_ctrlworld.py uses it as its codec. See docs/tokenizer.md.
 """
 
-import itertools
 import math
-import os
+from argparse import Namespace
 from collections import Counter
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from model import Tokenizer, from_mmbench2, latent_grid, to_mmbench2
-from optim import Guard, MuonAdamW, cosine
-from support import checkpoints, flags, metrics, ranks, video
+from model import Linear, RMSNorm, SwiGLU, evaluating, learned, merge_heads, rope, rope_angles, run_layer, split_heads
+from optim import MuonAdamW, NanGuard, cosine, every, weight_norm
+from support import aliases, checkpoints, convert, flags, hardware, metrics, ranks, resume, scripts, summary, video
+from support.checkpoints import Checkpoint, Progress
 from support.errors import require, run_main
 from support.files import load_pt
-from support.flags import Args, Preset
+from support.flags import Args, integer, real
+from support.folder import RunFolder, export
+from support.logger import Logger
 from support.logs import say
-from support.run import Run
+from support.meter import Meter
+from support.stop import StopRequest
+
+KIND = "tokenizer"  # what its checkpoints hold
+NEEDS = ("video",)  # what it trains on
 
 # ------------------------------------------------------------------------------------------------------------- flags
 
-NO_EFFECT = ("shard_cache_size", "prefetch_factor", "samples_per_shard", "val_samples_per_shard", "print_every")
+# fmt: off
+PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                   tiny     small    full
+    "max_steps":       (2500,    30_000,  300_000),
+    "batch_size":      (8,       16,      12),
+    "optimizer":       ("muon",  "muon",  "adamw"),
+    "lr":              (4e-3,    1e-3,    1e-4),
+    "min_lr_ratio":    (0.02,    0.05,    1.0),
+    "warmup_steps":    (30,      500,     0),
+    "grad_checkpoint": (False,   False,   True),
+    "num_workers":     (1,       4,       8),
+    "frame_stride":    (0,       0,       1),
+    "seq_len":         (2,       8,       24),
+    "height":          (64,      128,     224),
+    "width":           (64,      128,     224),
+    "patch":           (8,       8,       14),
+    "d_model":         (96,      256,     512),
+    "n_heads":         (2,       4,       8),
+    "depth":           (2,       4,       12),
+    "n_latents":       (16,      64,      64),
+    "d_bottleneck":    (16,      16,      64),
+    "mlp_ratio":       (3.0,     3.0,     4.0),
+    "time_every":      (2,       2,       1),
+    "dropout":         (0.0,     0.0,     0.05),
+    "mae_p_max":       (0.0,     0.5,     0.9),
+    "unmasked_weight": (1.0,     1.0,     0.0),
+    "latent_noise":    (0.25,    0.25,    0.0),
+    "lpips_weight":    (0.0,     0.2,     0.2),
+    "eval_every":      (0,       2000,    5000),
+    "save_every":      (500,     2000,    10_000),
+    "viz_every":       (0,       2000,    5000),
+    "viz_max_T":       (2,       4,       4),
+}
+# A checkpoint is used only with the values of these that it was trained with.
+NETWORK_FLAGS = (
+    "arch", "height", "width", "patch", "d_model", "n_heads", "depth", "n_latents", "d_bottleneck", "mlp_ratio",
+    "time_every",
+)
+# fmt: on
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    parser = flags.Flags(
-        __file__,
-        __doc__,
-        data=["world:push"],
-        max_steps=Preset(2500, 30_000, 300_000),
-        batch_size=Preset(8, 16, 12),
-        optimizer=Preset("muon", "muon", "adamw"),
-        lr=Preset(4e-3, 1e-3, 1e-4),
-        min_lr_ratio=Preset(0.02, 0.05, 1.0),
-        warmup_steps=Preset(30, 500, 0),
-        eval_batches=32,
-        grad_checkpoint=Preset(False, False, True),
-        num_workers=Preset(1, 4, 8),
-    )
-    flag = parser.flag
-    parser.section("data")
-    flags.add_source_flags(parser)
-    parser.values["frame_stride"] = Preset(0, 0, 1)
-    flag("seq_len", Preset(2, 8, 24), "frames in a clip", low=1)
-    flag("val_data_dir", [], "validate on these datasets, and train on all of --data", nargs="+", type=flags.source)
-    flag("val_unseen_data_dir", [], "datasets of new tasks, reported task by task", nargs="+", type=flags.source)
-    flag(
-        "task_weighting", "valid_starts", "even over windows, or tasks", choices=["valid_starts", "uniform", "targeted"]
-    )
-    flag("targeted_tasks", [], "the tasks that `targeted` favours", nargs="+")
-    flag("targeted_alpha", 0.5, "their share of the windows", high=1)
-    parser.section("network")
-    flag("arch", "anchored", "ours, or the function of nicklashansen/mmbench2", choices=["anchored", "mmbench2"])
-    flag("height H", Preset(64, 128, 224), "of a frame, in px", low=1, high=8192)
-    flag("width W", Preset(64, 128, 224), "of a frame, in px", low=1, high=8192)
-    flag("channels C", 3, "frames are RGB; grey ones are converted", low=3, high=3)
-    flag("patch", Preset(8, 8, 14), "side of a patch, in px", low=1)
-    flag("d_model", Preset(96, 256, 512), "width of a token", low=2)
-    flag("n_heads", Preset(2, 4, 8), "attention heads", low=1)
-    flag("depth", Preset(2, 4, 12), "layers in the encoder, and in the decoder", low=1)
-    flag("n_latents", Preset(16, 64, 64), "latents a frame", low=1)
-    flag("d_bottleneck", Preset(16, 16, 64), "channels a latent", low=1)
-    flag("mlp_ratio", Preset(3.0, 3.0, 4.0), "the SwiGLU is two thirds of this times as wide as a token", low=1)
-    flag("time_every", Preset(2, 2, 1), "layers between attentions over time; 0 for none")
-    parser.section("loss")
-    flag("dropout", Preset(0.0, 0.0, 0.05), "on attention weights and residual branches", high=0.99)
-    flag("mae_p_min", 0.0, "each frame masks a share of its patches, drawn between this", high=1)
-    flag("mae_p_max", Preset(0.0, 0.5, 0.9), "and this", high=1)
-    flag("unmasked_weight", Preset(1.0, 1.0, 0.0), "weight of a visible patch in the loss; a masked one has 1")
-    flag(
-        "latent_noise",
-        Preset(0.25, 0.25, 0.0),
-        "the decoder sees noise of σ ~ U(0, this), and learns to forgive errors",
-    )
-    flag("lpips_weight", Preset(0.0, 0.2, 0.2), "weight of the perceptual term")
-    flag("lpips_frac", 0.5, "share of a clip's frames that it sees", low=1e-3, high=1)
-    flag("lpips_net", "alex", "its backbone", choices=metrics.BACKBONES)
-    flag("lpips_weights", None, "that backbone's ImageNet weights, in place of torchvision's download", type=flags.path)
-    flag("grad_clip_enc", None, "largest gradient norm of the encoder; by default --clip", type=float)
-    flag("grad_clip_dec", None, "the same for the decoder", type=float)
-    parser.section("outputs")
-    flag("viz_every", Preset(0, 2000, 5000), "steps between pictures; each evaluation writes them too")
-    flag("viz_max_items", 4, "clips in a picture", low=1)
-    flag("viz_max_T", Preset(2, 4, 4), "frames of each", low=1)
-    flag("export", None, "write the final weights here, as a checkpoint of mmbench2", type=flags.path)
-    for name in NO_EFFECT:
-        flag(name, 0, "accepted, with no effect: frames are memory-mapped, and the bar shows the loss")
-    parser.alias(data="data_dirs", out="ckpt_dir", eval_every="val_every", eval_batches="val_batches")
-    args = parser.parse(argv)
+    parser = flags.ArgumentParser(__doc__)
+    flags.add_common_flags(parser)
+    flags.add_video_flags(parser)
+    parser.set_defaults(data=["world:push"], eval_batches=32)
 
-    if args.init and (published := from_mmbench2(load_pt(Path(args.init), mmap=True))):
+    group = parser.add_argument_group("data")
+    group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
+    group.add_argument("--val_data_dir", nargs="+", type=flags.source, default=[], help="hold these out, and no --data")
+    group.add_argument("--val_unseen_data_dir", nargs="+", type=flags.source, default=[], help="new tasks to score")
+    group.add_argument(
+        "--task_weighting",
+        choices=["valid_starts", "uniform", "targeted"],
+        default="valid_starts",
+        help="draw evenly over windows, evenly over tasks, or in favour of --targeted_tasks",
+    )
+    group.add_argument("--targeted_tasks", nargs="+", default=[], help="the tasks that `targeted` favours")
+    group.add_argument("--targeted_alpha", type=real(0, 1), default=0.5, help="their share of the windows")
+
+    group = parser.add_argument_group("network")
+    group.add_argument("--arch", choices=["anchored", "mmbench2"], default="anchored", help="ours, or mmbench2's")
+    group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
+    group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
+    group.add_argument("--patch", type=integer(1), help="side of a patch, in px")
+    group.add_argument("--d_model", type=integer(2), help="width of a token")
+    group.add_argument("--n_heads", type=integer(1), help="attention heads")
+    group.add_argument("--depth", type=integer(1), help="layers in the encoder, and in the decoder")
+    group.add_argument("--n_latents", type=integer(1), help="latents in a frame")
+    group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent")
+    group.add_argument("--mlp_ratio", type=real(1), help="the SwiGLU is two thirds of this times as wide as a token")
+    group.add_argument("--time_every", type=integer(), help="layers between attentions over time; 0 for none")
+
+    group = parser.add_argument_group("loss")
+    group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
+    group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
+    group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
+    group.add_argument("--unmasked_weight", type=real(), help="of a visible patch in the loss; a masked one has 1")
+    group.add_argument("--latent_noise", type=real(), help="the decoder sees noise of σ ~ U(0, this)")
+    group.add_argument("--lpips_weight", type=real(), help="weight of the perceptual term")
+    group.add_argument("--lpips_frac", type=real(1e-3, 1), default=0.5, help="share of a clip's frames that it sees")
+    group.add_argument("--lpips_net", choices=metrics.BACKBONES, default="alex", help="its backbone")
+    group.add_argument("--lpips_weights", type=flags.path, help="that backbone's weights, in place of a download")
+    group.add_argument("--grad_clip_enc", type=real(), help="the encoder's largest gradient norm; by default --clip")
+    group.add_argument("--grad_clip_dec", type=real(), help="the decoder's")
+
+    group = parser.add_argument_group("outputs")
+    group.add_argument("--viz_every", type=integer(), help="steps between pictures; each evaluation writes them too")
+    group.add_argument("--viz_max_items", type=integer(1), default=4, help="clips in a picture")
+    group.add_argument("--viz_max_T", type=integer(1), help="frames of each")
+    group.add_argument("--export", type=flags.path, help="write the final weights here, as a checkpoint of mmbench2")
+
+    aliases.add_reference_flags(parser, KIND)
+    args = flags.parse(parser, argv, __file__, KIND, PRESETS)
+    aliases.apply_reference_flags(args, KIND)
+
+    published = convert.read_mmbench2(args.init) if args.init else None
+    if published:
         args.prefer(**published["args"])
-    shards = [flags.path(f"data/{name}-shards") for name in ("expert", "mixed-large", "mixed-small", "zeros")]
-    if "data" not in args.given and (found := [folder for folder in shards if os.path.isdir(folder)]):
-        args.prefer(data=found, val_data_dir=[flags.path("data/val-shards")] * os.path.isdir("data/val-shards"))
     if args.smoke:
         args.prefer(seq_len=min(args.seq_len, 4))
-    for name in NO_EFFECT:
-        if getattr(args, name):
-            say(f"--{name} has no effect here")
-    require(
-        args.height % args.patch == args.width % args.patch == 0, "--height and --width must be multiples of --patch"
-    )
+    check_args(args)
+    return args
+
+
+def check_args(args: Args) -> None:
+    whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
+    require(whole_patches, "--height and --width must be multiples of --patch")
     require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
     require(args.mae_p_min <= args.mae_p_max, "--mae_p_min is above --mae_p_max")
-    rows, columns = args.height // args.patch, args.width // args.patch
-    tiled = args.arch == "mmbench2" or columns % latent_grid(args)[1] == 0
-    require(tiled, f"--n_latents {args.n_latents} cannot share the {rows} × {columns} patches out in equal blocks")
-    require(
-        not args.export or args.arch == "mmbench2", "--export writes mmbench2's format, so it needs --arch mmbench2"
-    )
-    checkpoints.check_export(args.export, args.out)
-    return args
+    if args.arch == "anchored":
+        rows, columns = patch_grid(args)
+        _, latent_columns = latent_grid(args)
+        problem = f"--n_latents {args.n_latents} cannot share the {rows} × {columns} patches out in equal blocks"
+        require(columns % latent_columns == 0, problem)
+    if args.export:
+        require(args.arch == "mmbench2", "--export writes mmbench2's format, so it needs --arch mmbench2")
+        checkpoints.check_export(args.export, args.out)
+
+
+# ----------------------------------------------------------------------------------------------------------- network
+# B clips, T frames, P patches and N latents in a frame, D channels in a token, C in a latent.
+
+# In the encoder the latents read the patches, and in the decoder the patches read the latents. The other group of
+# tokens attends only to itself.
+Readers = Literal["latents", "patches"]
+
+
+def patch_grid(config: Namespace) -> tuple[int, int]:
+    return config.height // config.patch, config.width // config.patch
+
+
+def latent_grid(config: Namespace) -> tuple[int, int]:
+    """Rows and columns of latents, each over a block of patches that is as square as can be. One row if none fits."""
+    rows, columns = patch_grid(config)
+    count = config.n_latents
+    grids = [(h, count // h) for h in range(1, count + 1) if count % h == 0]
+    fitting = [(h, w) for h, w in grids if rows % h == 0 and columns % w == 0]
+    return min(fitting, key=lambda grid: abs(rows // grid[0] - columns // grid[1]), default=(1, count))
+
+
+def mmbench2_rope(x: Tensor) -> Tensor:
+    """Adjacent channels are mixed, by a table laid out for halves. It is no rotation, but the weights expect it."""
+    angles = rope_angles(torch.arange(x.shape[-2], device=x.device), x.shape[-1]).repeat(1, 2)
+    swapped = torch.stack([-x[..., 1::2], x[..., ::2]], -1).flatten(-2)
+    return x * angles.cos().to(x.dtype) + swapped * angles.sin().to(x.dtype)
+
+
+def inverse_norm(x: Tensor) -> Tensor:
+    return (x.float().square().sum(-1, keepdim=True) + 1e-12).rsqrt()
+
+
+class Attention(nn.Module):
+    """Unit-length queries and keys, with a learned temperature for each head."""
+
+    def __init__(self, config: Namespace) -> None:
+        super().__init__()
+        width = config.d_model
+        self.heads = config.n_heads
+        self.dropout = config.dropout
+        self.is_mmbench2 = config.arch == "mmbench2"
+        self.qkv = Linear(width, 3 * width, bias=self.is_mmbench2)
+        self.out = Linear(width, width, bias=self.is_mmbench2)
+        self.log_qk_scale = nn.Parameter(torch.full((self.heads,), math.log(width // self.heads) / 2))
+
+    def project(self, x: Tensor, over_time: bool) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = split_heads(self.qkv(x), self.heads)
+        if self.is_mmbench2:
+            q = mmbench2_rope(q)
+            k = mmbench2_rope(k)
+        elif over_time:  # in space, our tokens have learned positions
+            angles = rope_angles(torch.arange(x.shape[1], device=x.device), q.shape[-1])
+            q = rope(q, angles)
+            k = rope(k, angles)
+        temperature = self.log_qk_scale.exp().clamp(max=100)[:, None, None]
+        q = q * (inverse_norm(q) * temperature).to(q.dtype)
+        k = k * inverse_norm(k).to(k.dtype)
+        return q, k, v
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, causal: bool = False) -> Tensor:
+        dropout = self.dropout if self.training else 0.0
+        return merge_heads(F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal, scale=1))
+
+    def over_time(self, x: Tensor) -> Tensor:
+        q, k, v = self.project(x, over_time=True)
+        return self.out(self.attend(q, k, v, causal=True))
+
+    def over_space(self, x: Tensor, n_latents: int, readers: Readers, readers_only: bool) -> Tensor:
+        """Over a frame's latents and then its patches. Two calls without a mask are quicker than one with."""
+        q, k, v = self.project(x, over_time=False)
+        latent_q, patch_q = q.split([n_latents, x.shape[1] - n_latents], 2)
+        read = self.attend(latent_q if readers == "latents" else patch_q, k, v)
+        if readers_only:
+            return self.out(read)
+        if readers == "latents":
+            patches = self.attend(patch_q, k[:, :, n_latents:], v[:, :, n_latents:])
+            return self.out(torch.cat([read, patches], 1))
+        latents = self.attend(latent_q, k[:, :, :n_latents], v[:, :, :n_latents])
+        return self.out(torch.cat([latents, read], 1))
+
+
+class Layer(nn.Module):
+    """Attention over a frame's tokens, in some layers attention of each latent over time, and a SwiGLU."""
+
+    def __init__(self, config: Namespace, index: int, readers: Readers) -> None:
+        super().__init__()
+        width = config.d_model
+        self.n_latents = config.n_latents
+        self.readers = readers
+        self.is_mmbench2 = config.arch == "mmbench2"
+        self.is_last = index == config.depth - 1  # it returns the readers alone, since nothing reads the others again
+        self.keeps_latents = readers == "latents" or not self.is_last
+        # Attention over time moves only latents. mmbench2 has it even where they are dropped.
+        is_time_layer = config.time_every > 0 and (index + 1) % config.time_every == 0
+        self.has_time = is_time_layer and (self.keeps_latents or self.is_mmbench2)
+
+        self.norm1 = RMSNorm(width)
+        self.space = Attention(config)
+        if self.has_time:
+            self.norm2 = RMSNorm(width)
+            self.time = Attention(config).requires_grad_(self.keeps_latents)
+        self.norm3 = RMSNorm(width)
+        self.mlp = SwiGLU(width, int(2 * config.mlp_ratio * width / 3), bias=self.is_mmbench2)
+        self.drop = nn.Dropout(config.dropout)
+
+    def forward(self, x: Tensor, frames: int) -> Tensor:  # (B × T, N + P, D)
+        attended = self.space.over_space(self.norm1(x), self.n_latents, self.readers, readers_only=self.is_last)
+        if self.is_last:
+            x = x[:, : self.n_latents] if self.readers == "latents" else x[:, self.n_latents :]
+        x = x + self.drop(attended)
+        if self.has_time:
+            x = self.mix_frames(x, frames)
+        return x + self.drop(self.mlp(self.norm3(x)))
+
+    def mix_frames(self, x: Tensor, frames: int) -> Tensor:
+        n_latents = self.n_latents if self.keeps_latents else 0
+        latents, patches = x.split([n_latents, x.shape[1] - n_latents], 1)
+        if self.keeps_latents:
+            moved = self.time.over_time(rearrange(self.norm2(latents), "(b t) n d -> (b n) t d", t=frames))
+            latents = latents + self.drop(rearrange(moved, "(b n) t d -> (b t) n d", n=n_latents))
+        if self.is_mmbench2:  # there a patch gains its own normalised value
+            patches = patches + self.drop(self.norm2(patches))
+        return torch.cat([latents, patches], 1)
+
+
+class Transformer(nn.Module):
+    """What the encoder and the decoder have in common."""
+
+    def __init__(self, config: Namespace, readers: Readers) -> None:
+        super().__init__()
+        rows, columns = patch_grid(config)
+        h, w = latent_grid(config)
+        self.anchored = config.arch == "anchored"  # each latent is tied to its own block of patches
+        self.n_patches = rows * columns
+        self.patches_a_block = self.n_patches // config.n_latents
+        self.blocks = {"h": h, "w": w, "i": rows // h, "j": columns // w}  # h × w blocks of i × j patches
+        self.recompute = False
+        self.layers = nn.ModuleList(Layer(config, index, readers) for index in range(config.depth))
+        self.norm = RMSNorm(config.d_model) if self.anchored else nn.Identity()
+
+    def transform(self, latents: Tensor, patches: Tensor) -> Tensor:
+        """(B, T, N, D) and (B, T, P, D) → the readers' tokens."""
+        clips, frames = latents.shape[:2]
+        x = torch.cat([latents, patches], 2).flatten(0, 1)
+        for layer in self.layers:
+            x = run_layer(layer, self.recompute, x, frames)
+        return self.norm(x).unflatten(0, (clips, frames))
+
+
+class Encoder(Transformer):
+    def __init__(self, config: Namespace) -> None:
+        super().__init__(config, readers="latents")
+        width = config.d_model
+        self.patch_proj = Linear(3 * config.patch**2, width)
+        self.bottleneck_proj = Linear(width, config.d_bottleneck)
+        self.latents = learned(config.n_latents, width)
+        self.mask_token = learned(width)
+        if self.anchored:
+            self.positions = learned(self.n_patches, width)
+            self.anchor = Linear(self.patches_a_block * width, width)
+
+    def forward(self, patches: Tensor, masked: Tensor | None = None) -> Tensor:
+        x = self.patch_proj(4 * patches - 2 if self.anchored else patches)  # (B, T, P, D)
+        if masked is not None:
+            x = torch.where(masked[..., None], self.mask_token, x)
+        latents = self.latents.expand(*x.shape[:2], -1, -1)
+        if self.anchored:  # each latent starts from its own block of patches, and need not learn where to look
+            x = x + self.positions
+            latents = latents + self.anchor(rearrange(x, "b t (h i w j) d -> b t (h w) (i j d)", **self.blocks))
+        latents = self.transform(latents, x)
+        return self.bottleneck_proj(latents).tanh()
+
+
+class Decoder(Transformer):
+    def __init__(self, config: Namespace) -> None:
+        super().__init__(config, readers="patches")
+        width = config.d_model
+        self.up_proj = Linear(config.d_bottleneck, width)
+        self.patch_head = Linear(width, 3 * config.patch**2)
+        self.patch_queries = learned(self.n_patches, width)
+        if self.anchored:
+            self.positions = learned(config.n_latents, width)
+            self.anchor = Linear(width, self.patches_a_block * width)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        x = self.up_proj(latents)  # (B, T, N, D)
+        queries = self.patch_queries.expand(*x.shape[:2], -1, -1)
+        if self.anchored:
+            x = x + self.positions
+            queries = queries + rearrange(self.anchor(x), "b t (h w) (i j d) -> b t (h i w j) d", **self.blocks)
+        patches = self.transform(x, queries)
+        return self.patch_head(patches).sigmoid()
+
+
+class Tokenizer(nn.Module):
+    """Clips (B, T, 3, H, W) ↔ latents (B, T, N, C) in ±1. As a codec it needs `encode`, `decode` and `latent_shape`."""
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        self.config = Namespace(**vars(args))
+        self.latent_shape = (args.d_bottleneck, *latent_grid(args))  # (C, h, w), where h × w = N
+        self.encoder = Encoder(args)
+        self.decoder = Decoder(args)
+
+    def patchify(self, clips: Tensor) -> Tensor:
+        """Clips in uint8 or [0, 1] → (B, T, P, 3 × patch²) in [0, 1]."""
+        size = self.config.patch
+        patches = rearrange(clips, "b t c (h i) (w j) -> b t (h w) (c i j)", i=size, j=size)
+        return patches if patches.is_floating_point() else patches / 255
+
+    def unpatchify(self, patches: Tensor) -> Tensor:
+        rows, _ = patch_grid(self.config)
+        return rearrange(patches, "b t (h w) (c i j) -> b t c (h i) (w j)", c=3, i=self.config.patch, h=rows)
+
+    def forward(self, patches: Tensor, masked: Tensor | None = None, noise: Any = 0) -> tuple[Tensor, Tensor]:
+        """The rebuilt patches, and the latents."""
+        latents = self.encoder(patches, masked)
+        return self.decoder(latents + noise), latents
+
+    def in_chunks(self, function: Callable[[Tensor], Tensor], clips: Tensor) -> Tensor:
+        """Time is cut into clips of the trained length, which bounds memory and keeps the result causal."""
+        length = self.config.seq_len
+        device = next(self.parameters()).device
+        clips_at_once = max(1, 64 // min(length, clips.shape[1]))
+        results = []
+        for group in clips.split(clips_at_once):
+            parts = [function(part.to(device)).to(clips.device) for part in group.split(length, 1)]
+            results.append(torch.cat(parts, 1))
+        return torch.cat(results)
+
+    @torch.no_grad()
+    def encode(self, clips: Tensor) -> Tensor:
+        """Takes clips of any length, in uint8 or in [0, 1]."""
+        shape = (3, self.config.height, self.config.width)
+        require(clips.shape[2:] == shape, f"this tokenizer takes clips (B, T, *{shape}), not {tuple(clips.shape)}")
+        white = video.white_level(clips)
+        return self.in_chunks(lambda part: self.encoder(self.patchify(part / white)), clips)
+
+    @torch.no_grad()
+    def decode(self, latents: Tensor) -> Tensor:
+        return self.in_chunks(lambda part: self.unpatchify(self.decoder(part)), latents)
+
+    @classmethod
+    def load(cls, path: str | Path, device: str | torch.device = "cpu", script: scripts.Choice = None) -> "Tokenizer":
+        """From our checkpoint, or mmbench2's. A copy's checkpoint gets the copy's code, or `script`'s."""
+        with scripts.preferring(script):
+            return cls.from_checkpoint(load_pt(Path(path)), str(path)).to(device)
+
+    @classmethod
+    def from_checkpoint(cls, saved: Any, where: str) -> "Tokenizer":
+        checkpoint = convert.tokenizer_checkpoint(saved, where)
+        network = scripts.class_for(cls, checkpoint)
+        model = network(Namespace(**checkpoint.args))
+        checkpoints.load_weights(model, checkpoint.model, where)
+        return model.eval()
 
 
 # -------------------------------------------------------------------------------------------------------------- data
 
-DOMAINS = {"mw": "metaworld", "ms": "maniskill", "mujoco": "mujoco", "bipedal": "box2d", "lunarlander": "box2d"}
-DOMAINS |= {"rd": "robodesk", "og": "ogbench", "pygame": "pygame", "atari": "atari"}
+# mmbench2's tasks are named PREFIX-TASK, and it reports scores by domain.
+DOMAINS = {
+    "mw": "metaworld",
+    "ms": "maniskill",
+    "mujoco": "mujoco",
+    "bipedal": "box2d",
+    "lunarlander": "box2d",
+    "rd": "robodesk",
+    "og": "ogbench",
+    "pygame": "pygame",
+    "atari": "atari",
+}
+ReadClip = Callable[[data.Window, np.random.Generator], data.Sample]
 
 
 def task_of(window: data.Window) -> str:
@@ -141,37 +443,57 @@ def domain_of(window: data.Window) -> str:
     return DOMAINS[prefix] if dash and prefix in DOMAINS else window.cache.source.name
 
 
+def task_shares(tasks: set[str], args: Args) -> dict[str, float]:
+    shares = dict.fromkeys(tasks, 1.0)
+    if args.task_weighting != "targeted":
+        return shares
+    wanted: set[str] = set()
+    for text in args.targeted_tasks:
+        wanted.update([text] if text in tasks else text.split(","))
+    if wanted - tasks:
+        say(f"--targeted_tasks that are not in the training data: {', '.join(sorted(wanted - tasks))}")
+    targeted = wanted & tasks
+    others = tasks - wanted
+    if targeted and others:
+        shares.update(dict.fromkeys(targeted, args.targeted_alpha / len(targeted)))
+        shares.update(dict.fromkeys(others, (1 - args.targeted_alpha) / len(others)))
+    return shares
+
+
 def weigh_tasks(windows: data.Windows, args: Args) -> None:
     """Give each task its share of the draws. Within a task, every window is as likely as any other."""
     tasks = [task_of(window) for window in windows.episodes()]
     sizes: Counter[str] = Counter()
     for task, count in zip(tasks, windows.counts):
         sizes[task] += count
-    shares = dict.fromkeys(sizes, 1.0)
-    if args.task_weighting == "targeted":
-        wanted = {task for text in args.targeted_tasks for task in ([text] if text in sizes else text.split(","))}
-        targeted = wanted & set(sizes)
-        if wanted - targeted:
-            say(f"--targeted_tasks that are not in the training data: {', '.join(sorted(wanted - targeted))}")
-        if 0 < len(targeted) < len(sizes):
-            inside, outside = (
-                args.targeted_alpha / len(targeted),
-                (1 - args.targeted_alpha) / (len(sizes) - len(targeted)),
-            )
-            shares = {task: inside if task in targeted else outside for task in sizes}
+    shares = task_shares(set(tasks), args)
     windows.weigh(windows.counts * np.array([shares[task] / sizes[task] for task in tasks]))
 
 
-def read_clip(args: Args, domains: list[str], window: data.Window, rng: np.random.Generator) -> dict[str, Any]:
+def choose_windows(caches: list[Any], val_caches: list[Any], args: Args) -> tuple[data.Windows, data.Windows]:
+    if val_caches:
+        train = data.Windows(caches, data.whole_episodes(caches), args.seq_len)
+        val = data.Windows(val_caches, data.whole_episodes(val_caches), args.seq_len)
+    else:
+        train, val = data.split(caches, args.seq_len)
+    require(len(train) and len(val), f"no episode to train on, or to validate on, has --seq_len {args.seq_len} frames")
+    if args.task_weighting != "valid_starts":
+        weigh_tasks(train, args)
+    return train, val
+
+
+def read_clip(args: Args, domains: list[str], window: data.Window, rng: np.random.Generator) -> data.Sample:
     """One camera's clip, with everything that is random about its loss."""
     frames = window.cache.frames(window.episode)
-    rates = rng.uniform(args.mae_p_min, args.mae_p_max, (args.seq_len, 1))
-    sigmas = rng.uniform(0, args.latent_noise, (args.seq_len, 1, 1))
+    length = args.seq_len
+    mask_rates = rng.uniform(args.mae_p_min, args.mae_p_max, (length, 1))
+    sigmas = rng.uniform(0, args.latent_noise, (length, 1, 1))
+    camera = rng.integers(frames.shape[1])
     return {
-        "clip": frames[window.start : window.start + args.seq_len, rng.integers(frames.shape[1])],  # (T, 3, H, W) uint8
-        "masked": rng.random((args.seq_len, args.height * args.width // args.patch**2)) < rates,  # (T, P)
-        "judged": rng.permutation(args.seq_len)[: math.ceil(args.lpips_frac * args.seq_len)],  # frames that LPIPS sees
-        "noise": np.float32(sigmas * rng.standard_normal((args.seq_len, args.n_latents, args.d_bottleneck))),
+        "clip": frames[window.start : window.start + length, camera],  # (T, 3, H, W) uint8
+        "masked": rng.random((length, math.prod(patch_grid(args)))) < mask_rates,  # (T, P)
+        "lpips_frames": rng.permutation(length)[: math.ceil(args.lpips_frac * length)],
+        "noise": np.float32(sigmas * rng.standard_normal((length, args.n_latents, args.d_bottleneck))),  # (T, N, C)
         "domain": domains.index(domain_of(window)),
     }
 
@@ -194,9 +516,22 @@ class RunningRMS:
         self.state[term] = [0.99 * squares + 0.01 * value**2, 0.99 * ones + 0.01]
 
 
-def patch_weights(micros: list[data.Batch], args: Args) -> list[Tensor]:
-    """Each patch's weight in the loss. Over a whole step, on all ranks, the weights average 1."""
-    weights = [torch.where(batch["masked"], 1.0, args.unmasked_weight) for batch in micros]
+def open_lpips(args: Args, device: torch.device) -> nn.Module | None:
+    """Without a backbone, a preset goes on without the term, and a request for it is refused."""
+    side = min(args.height, args.width)
+    lpips = metrics.find_lpips(args.lpips_net, args.lpips_weights, side, download=args.lpips_weight > 0)
+    if not isinstance(lpips, str):
+        return lpips.to(device)
+    if args.lpips_weight:
+        require("lpips_weight" not in args.given or args.eval_only, f"--lpips_weight cannot be honoured. {lpips}")
+        say(f"WARNING: training without LPIPS. {lpips}")
+        args.lpips_weight = 0.0
+    return None
+
+
+def patch_weights(micro_batches: list[data.Batch], args: Args) -> list[Tensor]:
+    """Each patch's weight in the loss, (B, T, P). Over a whole step, on all ranks, the weights average 1."""
+    weights = [torch.where(batch["masked"], 1.0, args.unmasked_weight) for batch in micro_batches]
     mean = ranks.mean(torch.stack(weights).mean())
     return [torch.where(mean > 0, weight / mean, 1.0) for weight in weights]  # with nothing masked, all patches count
 
@@ -204,188 +539,301 @@ def patch_weights(micros: list[data.Batch], args: Args) -> list[Tensor]:
 def reconstruction_loss(
     net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None, domains: int
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The raw loss terms, and statistics for the log."""
-    target = model.patchify(batch["clip"])  # (B, T, P, 3 × patch²)
+    """The raw loss terms, and statistics for the log. `net` is `model`, wrapped for several ranks."""
+    target = model.patchify(batch["clip"])
     predicted, latents = net(target, batch["masked"], batch["noise"])
-    predicted, latents = predicted.float(), latents.detach().float()
-    errors = F.mse_loss(predicted, target, reduction="none").mean(-1)
+    predicted = predicted.float()
+    errors = F.mse_loss(predicted, target, reduction="none").mean(-1)  # (B, T, P)
     terms = {"mse": (errors * weights).mean()}
     if lpips is not None:
-        filled = torch.where(weights[..., None] > 0, predicted, target)
-        chosen = torch.arange(len(target), device=target.device)[:, None], batch["judged"]
-        terms["lpips"] = lpips(*(model.unpatchify(x[chosen]).flatten(0, 1) for x in (filled, target))).mean()
-    stats = {"masked": batch["masked"].float().mean(), "latent_mean": latents.mean(), "latent_std": latents.std()}
-    stats["latent_max"] = latents.abs().max()
-    per_clip = errors.detach().mean((1, 2))
+        filled = torch.where(weights[..., None] > 0, predicted, target)  # patches with no weight come from the truth
+        clips = torch.arange(len(target), device=target.device)[:, None]
+        filled_frames = model.unpatchify(filled[clips, batch["lpips_frames"]]).flatten(0, 1)
+        target_frames = model.unpatchify(target[clips, batch["lpips_frames"]]).flatten(0, 1)
+        terms["lpips"] = lpips(filled_frames, target_frames).mean()
+
+    latents = latents.detach().float()
+    stats = {
+        "masked": batch["masked"].float().mean(),
+        "latent_mean": latents.mean(),
+        "latent_std": latents.std(),
+        "latent_max": latents.abs().max(),
+    }
+    clip_errors = errors.detach().mean((1, 2))
     for domain in range(domains):
         inside = batch["domain"] == domain
-        stats |= {f"error/{domain}": (per_clip * inside).mean(), f"share/{domain}": inside.float().mean()}
+        stats[f"error/{domain}"] = (clip_errors * inside).mean()
+        stats[f"share/{domain}"] = inside.float().mean()
     return terms, stats
 
 
-def with_psnr(stats: dict[str, float], domains: list[str]) -> dict[str, float]:
-    """Turn the step's errors by domain, now summed over all ranks, into dB."""
-    parts = {name: (stats.pop(f"error/{i}"), stats.pop(f"share/{i}")) for i, name in enumerate(domains)}
-    stats["psnr"] = metrics.psnr(sum(error for error, _ in parts.values()))
-    return stats | {
-        f"domain/{name}/psnr": metrics.psnr(error / share) for name, (error, share) in parts.items() if share
-    }
+def with_psnr(row: dict[str, float], domains: list[str]) -> dict[str, float]:
+    """Turn a step's errors by domain, now averaged over all ranks, into dB."""
+    row = dict(row)
+    total = 0.0
+    for index, name in enumerate(domains):
+        error = row.pop(f"error/{index}")
+        share = row.pop(f"share/{index}")
+        total += error
+        if share:
+            row[f"domain/{name}/psnr"] = metrics.psnr(error / share)
+    return row | {"psnr": metrics.psnr(total)}
 
 
 # -------------------------------------------------------------------------------------------------------- evaluation
 
 
 def mean_image(train: data.Windows) -> Tensor:
-    """Of up to 2,000 frames from each camera, spread over the training set."""
-    total, count = 0.0, 0
+    """The mean of up to 2,000 frames from each camera, spread over the training set."""
+    total = 0.0
+    count = 0
     for window in data.Windows(train.caches, train.stretches, 1).spread(2000):
         views = window.cache.frames(window.episode)[window.start]
-        total, count = total + views.sum(0, dtype=np.float64), count + len(views)
+        total += views.sum(0, dtype=np.float64)
+        count += len(views)
     return torch.tensor(total / count / 255, dtype=torch.float32)
 
 
-def downsampled(frames: Tensor, args: Args) -> Tensor:
+def downsampled(clips: Tensor, args: Args) -> Tensor:
     """Frames shrunk to as many numbers as their latents, and enlarged again."""
-    scale = min(1, math.sqrt(args.n_latents * args.d_bottleneck / frames[0, 0].numel()))
+    scale = min(1, math.sqrt(args.n_latents * args.d_bottleneck / (3 * args.height * args.width)))
     size = max(1, round(args.height * scale)), max(1, round(args.width * scale))
-    small = F.interpolate(frames.flatten(0, 1), size, mode="bilinear", antialias=True)
-    return F.interpolate(small, frames.shape[-2:], mode="bicubic").clamp(0, 1).view_as(frames)
+    small = F.interpolate(clips.flatten(0, 1), size, mode="bilinear", antialias=True)
+    return F.interpolate(small, clips.shape[-2:], mode="bicubic").clamp(0, 1).view_as(clips)
+
+
+def spread_over_tasks(windows: data.Windows, count: int) -> list[data.Window]:
+    tasks = np.array([task_of(window) for window in windows.episodes()])
+    names = np.unique(tasks)
+    chosen = []
+    for name in names:
+        own = data.Windows(windows.caches, windows.stretches[tasks == name], windows.span)
+        chosen += own.spread(max(4, count // len(names)))
+    return chosen
 
 
 @torch.no_grad()
 def evaluate(
     model: Tokenizer,
-    run: Run,
+    args: Args,
     val: data.Windows,
     unseen: data.Windows,
-    read: Any,
+    read: ReadClip,
     mean: Tensor,
     lpips: nn.Module | None,
 ) -> dict[str, float]:
-    args, means = run.args, metrics.Means()
+    """Unmasked reconstructions of held-out clips, beside the `mean` image and plain downsampling."""
+    device = mean.device
+    scores = metrics.Averages()
     count = args.eval_batches * args.batch_size
-    for windows, batch in data.eval_batches(val.spread(count), read, args.batch_size, run.device):
+
+    def rebuild(clips: Tensor) -> Tensor:
+        with ranks.autocast(device, args.precision):
+            return model.decode(model.encode(clips)).float()
+
+    for windows, batch in data.eval_batches(val.spread(count), read, args.batch_size, device):
         truth = batch["clip"] / 255
-        with run.autocast():
-            rebuilt = model.decode(model.encode(truth)).float()
+        rebuilt = rebuild(batch["clip"])
         errors = metrics.squared_error(rebuilt, truth)
-        means.add("psnr", errors)
-        means.add("psnr_mean_image", metrics.squared_error(mean, truth))
-        means.add("psnr_downsampled", metrics.squared_error(downsampled(truth, args), truth))
-        means.add("mse", errors)
-        means.add("ssim", metrics.ssim(rebuilt, truth))
+        scores.add_psnr("psnr", errors)
+        scores.add_psnr("psnr_mean_image", metrics.squared_error(mean, truth))
+        scores.add_psnr("psnr_downsampled", metrics.squared_error(downsampled(truth, args), truth))
+        scores.add("mse", errors)
+        scores.add("ssim", metrics.ssim(rebuilt, truth))
         if lpips is not None:
-            means.add("lpips", lpips(rebuilt.flatten(0, 1), truth.flatten(0, 1)))
+            scores.add("lpips", lpips(rebuilt.flatten(0, 1), truth.flatten(0, 1)))
         for window, error in zip(windows, errors):
-            means.add(f"domain/{domain_of(window)}/psnr", error)
-    tasks = np.array([task_of(window) for window in unseen.episodes()])
-    each = [data.Windows(unseen.caches, unseen.stretches[tasks == task], args.seq_len) for task in np.unique(tasks)]
-    chosen = [window for task in each for window in task.spread(max(4, count // len(each)))]
-    for windows, batch in data.eval_batches(chosen, read, args.batch_size, run.device):
-        with run.autocast():
-            errors = metrics.squared_error(model.decode(model.encode(batch["clip"])), batch["clip"] / 255)
-        means.add("unseen/psnr", errors)
+            scores.add_psnr(f"domain/{domain_of(window)}/psnr", error)
+
+    for windows, batch in data.eval_batches(spread_over_tasks(unseen, count), read, args.batch_size, device):
+        errors = metrics.squared_error(rebuild(batch["clip"]), batch["clip"] / 255)
+        scores.add_psnr("unseen/psnr", errors)
         for window, error in zip(windows, errors):
-            means.add(f"unseen/{task_of(window)}/psnr", error)
-    return means.result()
+            scores.add_psnr(f"unseen/{task_of(window)}/psnr", error)
+    return scores.result()
 
 
 @torch.no_grad()
-def picture(model: Tokenizer, run: Run, windows: data.Windows, read: Any, masking: bool) -> np.ndarray:
+def picture(model: Tokenizer, args: Args, windows: data.Windows, read: ReadClip, masking: bool) -> np.ndarray:
     """Rows: target, masked input, masked patches filled in, reconstruction. Without masking, the first and last."""
-    args, rng = run.args, np.random.default_rng(0)
-    batch = data.to_device(data.collate([read(w, rng) for w in windows.spread(args.viz_max_items)]), run.device)
-    target, masked = model.patchify(batch["clip"]), batch["masked"] & masking
-    rebuilt, masked = model(target, masked)[0], masked[..., None]
-    rows = [target, target * ~masked, torch.where(masked, rebuilt, target), rebuilt] if masking else [target, rebuilt]
-    return video.grid(
-        video.to_uint8(torch.stack([model.unpatchify(r)[:, : args.viz_max_T].flatten(0, 1) for r in rows]))
-    )
+    rng = np.random.default_rng(0)
+    samples = [read(window, rng) for window in windows.spread(args.viz_max_items)]
+    batch = data.to_device(data.collate(samples), next(model.parameters()).device)
+    target = model.patchify(batch["clip"])
+    if masking:
+        rebuilt, _ = model(target, batch["masked"])
+        masked = batch["masked"][..., None]
+        rows = [target, target * ~masked, torch.where(masked, rebuilt, target), rebuilt]
+    else:
+        rebuilt, _ = model(target)
+        rows = [target, rebuilt]
+    tiles = torch.stack([model.unpatchify(row)[:, : args.viz_max_T].flatten(0, 1) for row in rows])
+    return video.grid(video.to_uint8(tiles))
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
-NOT_HIDDEN = ("_proj", "_head", "latents", "queries", "positions")  # these get AdamW, not Muon
+NOT_HIDDEN = ("_proj", "_head", "latents", "queries", "positions")  # matrices with such names get AdamW, not Muon
 
 
 def main() -> int:
     args = parse_args()
-    sources = [data.open_sources(args, paths) for paths in (args.data, args.val_data_dir, args.val_unseen_data_dir)]
-    run = Run(args, sources[0])
-    device = run.device
+    device = hardware.set_up(args)
+    sources = data.open_sources(args, args.data, needs=NEEDS)
+    val_sources = data.open_sources(args, args.val_data_dir, needs=NEEDS)
+    unseen_sources = data.open_sources(args, args.val_unseen_data_dir, needs=NEEDS)
 
-    lpips = metrics.find_lpips(args.lpips_net, args.lpips_weights, min(args.height, args.width), args.lpips_weight > 0)
-    if isinstance(lpips, str) and args.lpips_weight:
-        require("lpips_weight" not in args.given or args.eval_only, f"--lpips_weight cannot be honoured. {lpips}")
-        say(f"WARNING: training without LPIPS. {lpips}")
-        args.lpips_weight = 0.0
-    judge = None if isinstance(lpips, str) else lpips.to(device)
+    # The run's folder, and the checkpoint to continue from. What does not fit is refused before any long work.
+    folder = RunFolder(args)
+    saved = folder.load(device)
+    if saved:
+        resume.check_flags(saved, args, KIND, NETWORK_FLAGS)
+    identity = resume.Identity(saved, args)
+    identity.record_sources(sources)
+    step = saved.step if saved else 0
+    progress = saved.progress if saved else Progress()
+    ranks.seed(device, args.seed)
+    lpips = open_lpips(args, device)
 
+    # Data
     size = args.height, args.width
-    caches = [[data.EpisodeCache(source, args, size).prepare() for source in group] for group in sources]
-    run.same("dataset's contents", " ".join(cache.contents for cache in caches[0]))
-    train, val, unseen = (data.Windows(group, data.whole_episodes(group), args.seq_len) for group in caches)
-    if not args.val_data_dir:
-        train, val = data.split(caches[0], args.seq_len)
-    require(len(train) and len(val), f"no episode to train on, or to validate on, has --seq_len {args.seq_len} frames")
-    if args.task_weighting != "valid_starts":
-        weigh_tasks(train, args)
+    caches = [data.EpisodeCache(source, args, size).prepare() for source in sources]
+    val_caches = [data.EpisodeCache(source, args, size).prepare() for source in val_sources]
+    unseen_caches = [data.EpisodeCache(source, args, size).prepare() for source in unseen_sources]
+    identity.record_caches(caches)
+    if args.cache_only:
+        ranks.disconnect()
+        return 0
+    train, val = choose_windows(caches, val_caches, args)
+    unseen = data.Windows(unseen_caches, data.whole_episodes(unseen_caches), args.seq_len)
     domains = sorted({domain_of(window) for windows in (train, val, unseen) for window in windows.episodes()})
-    read, mean = partial(read_clip, args, domains), mean_image(train).to(device)
-    batches = data.Batches(lambda rng: read(train.draw(rng), rng), args, device, run.step)
+    read = partial(read_clip, args, domains)
+    batches = data.Batches(lambda rng: read(train.draw(rng), rng), args, device, step)
+    mean = mean_image(train).to(device)
 
+    # Model and optimizer
     model = Tokenizer(args).to(device)
-    model.encoder.recompute = model.decoder.recompute = args.grad_checkpoint
+    model.encoder.recompute = args.grad_checkpoint
+    model.decoder.recompute = args.grad_checkpoint
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
-    clips = {"encoder": args.grad_clip_enc, "decoder": args.grad_clip_dec}
-    guard = Guard(model, optimizer, args, {name: args.clip if clip is None else clip for name, clip in clips.items()})
-    rms = RunningRMS(run.saved.get("rms", {}))
-    run.start(
-        model,
-        guard,
-        best="psnr",
-        unit=("frames", args.seq_len),
-        extra={"rms": rms.state},
-        convert=lambda path: (from_mmbench2(load_pt(Path(path))) or {}).get("model"),
-    )
-    run.count_flops(lambda: model(model.patchify(batches.example()["clip"])))
+    guard = NanGuard(args.precision)
+    rms = RunningRMS(saved.extra["rms"] if saved else {})
+    if saved:
+        checkpoints.load_weights(model, saved.model, "the checkpoint")
+        optimizer.load_state_dict(saved.optimizer)
+        guard.load_state_dict(saved.guard)
+    elif args.init:
+        resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, published=convert.mmbench2_weights(args.init))
+    del saved  # it is as large as the model and the optimizer together
+    term_weights = {"mse": 1.0, "lpips": args.lpips_weight}
+    perceptual = lpips if args.lpips_weight else None
+
+    # The encoder's gradients are clipped apart from the decoder's, as in mmbench2. Layers outside both get --clip.
+    parts = {name: part for name, part in model.named_children() if list(part.parameters())}
+    parts |= {name: nn.ParameterList([parameter]) for name, parameter in model.named_parameters(recurse=False)}
+    own_clips = {"encoder": args.grad_clip_enc, "decoder": args.grad_clip_dec}
+    clips = {name: args.clip if own_clips.get(name) is None else own_clips[name] for name in parts}
+
+    # Logs
+    facts = summary.introduce(KIND, model, args, device)
+    folder.begin(step, progress.evaluated)
+    log = Logger(args, folder.path, progress.id)
+    meter = Meter(args, step, progress, "frames", per_window=args.seq_len)
+    with evaluating(model):
+        forward = partial(model, model.patchify(batches.example()["clip"]))
+        meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
+    stop = StopRequest(args.max_wall_hours)
+
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
-    term_weights = {"mse": 1.0, "lpips": args.lpips_weight}
 
-    for step in itertools.count(run.step):
-        if run.eval_due or run.picture_due(args.viz_every):
-            with run.evaluating():
-                if run.eval_due:
-                    run.log_eval(evaluate(model, run, val, unseen, read, mean, judge))
-                run.sample("train", partial(picture, model, run, train, read, True))
-                run.sample("val", partial(picture, model, run, val, read, False))
-        if run.save_due:
-            run.save()
-        if run.over:
+    first_step = step
+    while True:
+        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
+        is_last = args.eval_only or step >= args.max_steps or stop.requested
+        is_sound = guard.bad_steps == 0
+        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+        picture_due = step > first_step and is_sound and every(args.viz_every, step)
+        save_due = is_last or (is_sound and every(args.save_every, step))
+        is_best = False
+        if eval_due and not stop.signal:
+            with evaluating(model):
+                scores = evaluate(model, args, val, unseen, read, mean, lpips)
+            log.scores(step, scores, is_last)
+            is_best = progress.record(step, scores, scores["psnr"])
+        if (eval_due or picture_due) and not stop.signal:
+            with evaluating(model):
+                log.sample(step, "train", partial(picture, model, args, train, read, masking=True))
+                log.sample(step, "val", partial(picture, model, args, val, read, masking=False))
+        if (save_due or is_best) and not args.eval_only:
+            checkpoint = Checkpoint(
+                kind=KIND,
+                step=step,
+                model=model.state_dict(),
+                args=vars(args),
+                optimizer=optimizer.state_dict(),
+                guard=guard.state_dict(),
+                script=folder.script,
+                identity=identity.facts,
+                progress=progress,
+                extra={"rms": rms.state},
+            )
+            log.checkpoint(folder.save(checkpoint, is_best, is_last))
+        if is_last:
             break
 
-        optimizer.set_lr(cosine(step, args))
-        micros = next(batches)
-        for micro, (batch, weights) in enumerate(zip(micros, patch_weights(micros, args))):
+        # Forward and backward, one micro-batch at a time
+        meter.start_step()
+        guard.remember_buffers(model)
+        lr = cosine(step, args)
+        optimizer.set_lr(lr)
+        stats = metrics.StepStats()
+        micro_batches = next(batches)
+        for micro, (batch, weights) in enumerate(zip(micro_batches, patch_weights(micro_batches, args))):
             ranks.seed(device, args.seed, step, micro, ranks.rank())
             with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with run.autocast():
-                    perceptual = judge if args.lpips_weight else None
-                    terms, stats = reconstruction_loss(net, model, batch, weights, perceptual, len(domains))
-                scaled = {f"{name}_normalised": term / rms[name] for name, term in terms.items()}
-                loss = torch.stack([term_weights[name] * scaled[f"{name}_normalised"] for name in terms]).sum()
-                guard.backward(loss, terms | scaled | stats | (guard.weight_norms() if run.log_due else {}))
-        row = guard.step(run.stop_votes())
-        if not guard.bad_steps:
+                with ranks.autocast(device, args.precision):
+                    terms, details = reconstruction_loss(net, model, batch, weights, perceptual, len(domains))
+                normalised = {name: term / rms[name] for name, term in terms.items()}
+                loss = torch.stack([term_weights[name] * term for name, term in normalised.items()]).sum()
+                (loss * (guard.loss_scale / args.grad_accum)).backward()
+            stats.add({"loss": loss} | terms | details)
+            stats.add({f"{name}_normalised": term for name, term in normalised.items()})
+
+        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+        log_due = every(args.log_every, step + 1) or step + 1 == args.max_steps
+        for name, part in parts.items():
+            stats.add({f"grad_norm/{name}": guard.grad_norm(part)})
+            if log_due:
+                stats.add({f"weight_norm/{name}": weight_norm(part)})
+        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+        stop.count_votes(row)
+        grad_norms = {name: row[f"grad_norm/{name}"] for name in parts}
+        if guard.all_finite(row["loss"], *grad_norms.values()):
+            for name, part in parts.items():
+                guard.unscale_and_clip(part, grad_norms[name], clips[name])
+            optimizer.step()
+            guard.count_good_step()
             for name in terms:
                 rms.update(name, row[name])
-        run.log_step(with_psnr(row, domains), batches.waited)
+        else:
+            guard.undo_bad_step(model, row)
+            say(f"step {step + 1} skipped: {guard.culprits}")
+        optimizer.zero_grad()
+        step += 1
 
-    if args.export:
-        run.export(args.export, to_mmbench2(model) | {"step": run.step, "epoch": 0, "opt": {}})
-    return run.finish()
+        meter.end_step(row["loss"], batches.waited)
+        if guard.bad_steps > args.nan_cap:
+            break
+        if log_due:
+            log.row(step, with_psnr(row, domains) | {"lr": lr} | guard.report() | meter.rates())
+
+    meter.close()
+    divergence = guard.divergence(args.nan_cap)
+    if args.export and not stop.signal and not divergence:
+        export(args.export, convert.to_mmbench2(model, step))
+    return summary.finish(log, step, progress, stop, divergence, facts)
 
 
 if __name__ == "__main__":

@@ -1,9 +1,9 @@
 """Where episodes come from. `open_source` detects the format; a new one needs only a line in FORMATS."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sources.base import Episode, Source, walk
+from sources.base import Episode, Files, Source, walk
 from sources.ctrlworld import CtrlWorld
 from sources.hdf5 import Hdf5
 from sources.lerobot import LeRobot
@@ -22,10 +22,13 @@ FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Hdf5, Shards, Scenes, Videos]
 WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {"push": Push, "tworoom": TwoRoom, "physics": Physics}
 
 
-def open_source(text: str, cameras: Sequence[str] = (), action_keys: Sequence[str] = ()) -> Source:
+def open_source(
+    text: str, cameras: Sequence[str] = (), action_keys: Sequence[str] = (), list_files: Callable[[Path], Files] = walk
+) -> Source:
     """A dataset's path, a folder above it, `world:NAME` or `world:NAME:EPISODES`."""
-    source = open_world(text) if text.startswith("world:") else detect(Path(text).absolute())
-    source.cameras, source.action_keys = list(cameras), list(action_keys)
+    source = open_world(text) if text.startswith("world:") else detect(Path(text).absolute(), list_files)
+    source.cameras = list(cameras)
+    source.action_keys = list(action_keys)
     source.open()
     return source
 
@@ -39,28 +42,39 @@ def open_world(text: str) -> Source:
     return world
 
 
-def detect(path: Path) -> Source:
-    require(path.exists(), f"{path} does not exist: give a dataset's path, or world:push")
-    files, base = walk(path), path if path.is_dir() else path.parent
+def find_datasets(path: Path, files: Files) -> list[tuple[type[Source], str]]:
+    """Each dataset among `files`, as its format and its root. One that is inside another does not count."""
     found: list[tuple[type[Source], str]] = []
     for kind in FORMATS:
         # Loose scenes and videos count only where there is nothing else: other formats hold such files too.
-        if not found or kind not in (Scenes, Videos):
-            roots = sorted(kind.find(files))
-            found += [(kind, root) for root in roots if not any(root.startswith(f"{r}/") or not r for _, r in found)]
+        if found and kind in (Scenes, Videos):
+            continue
+        outer = [root for _, root in found]
+        for root in sorted(kind.find(files)):
+            if not any(other == "" or root.startswith(f"{other}/") for other in outer):
+                found.append((kind, root))
         if kind is Shards and not found and any(name.lower().endswith(".parquet") for name in files):
             raise InputError(f"{path} has parquet files but no meta/info.json: give the LeRobot dataset's own folder")
+    return found
+
+
+def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
+    require(path.exists(), f"{path} does not exist: give a dataset's path, or world:push")
+    files = list_files(path)
+    found = find_datasets(path, files)
     require(
         found,
         f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5 file, "
         "frame shards, scene files, videos or numbered images",
     )
-    candidates = ", ".join(str(base / root) for _, root in found[:20])
+    folder = path if path.is_dir() else path.parent
+    candidates = ", ".join(str(folder / root) for _, root in found[:20])
     require(len(found) == 1, f"{path} holds {len(found)} datasets. Give one or more to --data: {candidates}")
     kind, root = found[0]
-    if not path.is_dir() or root in files:
+    is_one_file = not path.is_dir() or root in files
+    if is_one_file:
         name = root or path.name
-        return kind(base / name, {"": files[name]})
+        return kind(folder / name, {"": files[name]})
     prefix = f"{root}/" if root else ""
-    inside = {name[len(prefix) :]: stamp for name, stamp in files.items() if name.startswith(prefix)}
+    inside = {name.removeprefix(prefix): stamp for name, stamp in files.items() if name.startswith(prefix)}
     return kind(path / root, {name: stamp for name, stamp in inside.items() if name.lower().endswith(kind.suffixes)})

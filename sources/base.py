@@ -15,6 +15,7 @@ import numpy as np
 from support.errors import InputError, require
 from support.files import digest
 
+HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
 Frame = Any  # an (H, W, 3) uint8 array, a PIL image, a PyAV frame, or a function from a side in px to a PIL image
 
@@ -48,6 +49,8 @@ class Source:
     notes: list[str] = field(default_factory=list)
 
     format = ""
+    holds = "video"  # or "scenes"
+    has_latents = False  # whether it comes with its own
     suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case
 
     @staticmethod
@@ -111,18 +114,30 @@ class Source:
             return
         parts = [name for name in columns if re.match(r"actions?($|[._/])", name, re.IGNORECASE)]
         whole = [name for name in parts if name.lower() in ("action", "actions")]
-        arms = [re.findall("left|right", name) for name in parts if not re.search("gripper|hand|effector", name)]
-        if whole or (parts and len(arms) == len(set(map(tuple, arms)))):
-            self.action_keys = whole[:1] or parts
+        # Two columns for one arm, such as its joints and its pose, say the same in different terms.
+        arms = [tuple(re.findall("left|right", name)) for name in parts if not re.search("gripper|hand|effector", name)]
+        if whole:
+            self.action_keys = whole[:1]
+        elif parts and len(arms) == len(set(arms)):
+            self.action_keys = parts
         else:
             candidates = ", ".join(parts or columns) or "none"
             self.no_actions = f"it has no `action` column; choose with --action_keys from: {candidates}"
 
+    def lacks(self, needs: Sequence[str]) -> str:
+        """Why it cannot feed a trainer with these NEEDS, or nothing if it can."""
+        if "video" in needs and self.holds != "video":
+            return f"{self.name} is {self.format}, and video is needed"
+        if "scenes" in needs and self.holds != "scenes":
+            return f"{self.name} is {self.format}, and physics scenes are needed"
+        if "actions" in needs and self.no_actions:
+            return f"{self.name} has no actions to learn from: {self.no_actions}"
+        return ""
+
     def refuse_to_hold(self, folder: Path, flag: str) -> None:
         inside = self.path.is_dir() and folder.resolve().is_relative_to(self.path.resolve())
-        require(
-            not inside, f"{folder} is inside the dataset {self.path}, which is never written to: give another {flag}"
-        )
+        problem = f"{folder} is inside the dataset {self.path}, which is never written to"
+        require(not inside, f"{problem}: give another {flag}")
 
 
 def natural(name: str) -> list[Any]:
@@ -142,10 +157,13 @@ def walk(root: Path) -> Files:
     """Every file under `root`, through links, without hidden ones such as .DS_Store and ._*."""
     if not root.is_dir():
         return {root.name: stamp(root)}
-    files, seen, folders = {}, set(), [(str(root), "")]
+    files = {}
+    seen = set()
+    folders = [(str(root), "")]
     while folders:
         folder, prefix = folders.pop()
-        if (real := os.path.realpath(folder)) in seen:
+        real = os.path.realpath(folder)
+        if real in seen:
             continue
         seen.add(real)
         try:

@@ -25,7 +25,8 @@ class CtrlWorld(Source):
         return {match.string[: match.start()] for match in matches if match}
 
     def open(self) -> None:
-        self.fps, problems = 5.0, []
+        self.fps = 5.0
+        problems = []
         for name in (name for name in self.files if ANNOTATION.match(name)):
             try:
                 note = read_json(self.file(name))
@@ -42,6 +43,10 @@ class CtrlWorld(Source):
         raise problems[0]
 
     @cached_property
+    def has_latents(self) -> bool:  # type: ignore[override]
+        return any(name.lower().endswith(".pt") for name in self.files)
+
+    @cached_property
     def names(self) -> list[str]:
         return sorted((name for name in self.files if ANNOTATION.match(name)), key=natural)
 
@@ -54,14 +59,13 @@ class CtrlWorld(Source):
     def episode(self, index: int) -> Episode:
         name = self.names[index]
         note = read_json(self.file(name))
-        keys = [key if key in note or key != "states" else "actions" for key in self.action_keys]
+        keys = ["actions" if key == "states" and key not in note else key for key in self.action_keys]
         require(keys and all(key in note for key in keys), f"it has no {' and '.join(self.action_keys) or 'states'}")
         columns = [as_matrix(note[key], key) for key in keys]
         length = note.get("video_length", len(columns[0]))
         for key, column in zip(keys, columns):
-            require(
-                str(len(column)) == str(length).removesuffix(".0"), f"{key} has {len(column)} rows for {length} frames"
-            )
+            is_whole = str(len(column)) == str(length).removesuffix(".0")
+            require(is_whole, f"{key} has {len(column)} rows for {length} frames")
         poses = np.concatenate(columns, 1)
         texts = note.get("texts") or [""]
         text = str(texts[0] if isinstance(texts, list) else texts)

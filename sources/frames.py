@@ -16,6 +16,7 @@ from PIL import Image, ImageOps
 from sources.base import Frame, stamp
 from support.errors import InputError, first_line, require
 from support.files import open_input
+from support.video import white_level
 
 MAX_PIXELS = 8192 * 8192
 VIDEOS = (".mp4", ".m4v", ".webm", ".mov", ".mkv", ".avi", ".gif")
@@ -43,7 +44,8 @@ def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
             check_size(stream.height, stream.width, path)
             require(stream.width, f"{path} is damaged, or its frames are past the limit of 8192 × 8192")
             stream.codec_context.options = limits
-            stream.thread_type, stream.thread_count = "AUTO", 2  # episodes are decoded side by side too
+            stream.thread_type = "AUTO"
+            stream.thread_count = 2  # episodes are decoded side by side too
             yield container, stream
     except av.FFmpegError as error:
         if isinstance(error, OSError) and not isinstance(error, (PermissionError, FileNotFoundError)):
@@ -102,8 +104,10 @@ def size_of(frame: Frame) -> tuple[int, int]:
 def fit(frame: Frame, height: int, width: int, how: str = "crop") -> np.ndarray:
     """(3, height, width) uint8. A frame of another shape loses its edges, gains black bars, or is stretched."""
     rows, columns = size_of(frame)
-    scale = (max if how == "crop" else min)(height / rows, width / columns)
-    rows, columns = (height, width) if how == "stretch" else (round(rows * scale) or 1, round(columns * scale) or 1)
+    scales = height / rows, width / columns
+    scale = max(scales) if how == "crop" else min(scales)
+    rows = height if how == "stretch" else max(1, round(rows * scale))
+    columns = width if how == "stretch" else max(1, round(columns * scale))
     check_size(rows, columns, "this dataset, once scaled,")
     if callable(frame):
         frame = frame(max(rows, columns))
@@ -117,7 +121,8 @@ def fit(frame: Frame, height: int, width: int, how: str = "crop") -> np.ndarray:
         image = Image.fromarray(frame) if isinstance(frame, np.ndarray) else frame
         frame = image.resize((columns, rows), Image.Resampling.BOX if scale < 1 else Image.Resampling.BILINEAR)
     pixels = np.asarray(frame)
-    top, left = abs(rows - height) // 2, abs(columns - width) // 2
+    top = abs(rows - height) // 2
+    left = abs(columns - width) // 2
     if how == "pad":
         pixels = np.pad(pixels, [(top, height - rows - top), (left, width - columns - left), (0, 0)])
     else:
@@ -130,8 +135,9 @@ def fit_all(frames: Any, height: int, width: int, how: str) -> torch.Tensor:
     pixels = torch.as_tensor(frames if torch.is_tensor(frames) else np.array(frames)).detach().cpu()
     require(pixels.ndim >= 3 and 3 in (pixels.shape[-1], pixels.shape[-3]), f"{tuple(pixels.shape)} is not RGB frames")
     if pixels.dtype != torch.uint8:
-        require(pixels.min() >= 0 and pixels.max() <= 255, "frames must be uint8 or in [0, 1], and not normalised")
-        pixels = (pixels.float() * (255 if pixels.max() <= 1 else 1)).round().byte()
-    last = pixels.movedim(-3, -1) if pixels.shape[-3] == 3 else pixels
-    fitted = [fit(frame, height, width, how) for frame in last.reshape(-1, *last.shape[-3:]).numpy()]
-    return torch.from_numpy(np.stack(fitted)).view(*last.shape[:-3], 3, height, width)
+        pixels = pixels.float()
+        pixels = (pixels * (255 / white_level(pixels))).round().clamp(0, 255).byte()
+    if pixels.shape[-3] == 3:
+        pixels = pixels.movedim(-3, -1)
+    fitted = [fit(frame, height, width, how) for frame in pixels.reshape(-1, *pixels.shape[-3:]).numpy()]
+    return torch.from_numpy(np.stack(fitted)).view(*pixels.shape[:-3], 3, height, width)

@@ -35,20 +35,23 @@ class Hdf5(Source):
 
         open_input(self.path).close()
         with self.reading():
-            self.h5 = file = h5py.File(self.path, "r", locking=False)
+            file = h5py.File(self.path, "r", locking=False)
+            self.h5 = file  # the columns need it to stay open
             items = {key: file[key] for key in file if isinstance(file.get(key, getlink=True), h5py.HardLink)}
             self.data: dict[str, Any] = {k: v for k, v in items.items() if isinstance(v, h5py.Dataset) and v.ndim}
             for key in ("ep_len", "ep_offset"):
                 column = self.data.get(key)
                 good = column is not None and column.dtype.kind in "iuf" and column.size <= MAX_ROWS
                 require(good, f"{self.path} has no usable {key} column, so it is not in stable-worldmodel's layout")
-            self.lengths, self.offsets = (self.data[key][:].ravel().astype(np.int64) for key in ("ep_len", "ep_offset"))
+            self.lengths = self.data["ep_len"][:].ravel().astype(np.int64)
+            self.offsets = self.data["ep_offset"][:].ravel().astype(np.int64)
         require(len(self.lengths) == len(self.offsets), f"{self.path}: ep_len and ep_offset differ in length")
         pictures = [key for key, column in self.data.items() if column.ndim == 4 and column.dtype == np.uint8]
-        self.choose_cameras(pictures if self.cameras else [key for key in pictures if "pixels" in key] or pictures)
+        usual = [key for key in pictures if "pixels" in key]
+        self.choose_cameras(usual if usual and not self.cameras else pictures)
         vectors = [k for k, v in self.data.items() if v.ndim < 3 and v.dtype.kind in "iufb" and not k.startswith("ep_")]
         self.choose_actions(vectors)
-        self.state_keys = sorted({"state", "proprio"} & set(vectors), reverse=True)[:1]
+        self.state_keys: list[str] = [key for key in ("state", "proprio") if key in vectors][:1]
         for key in self.cameras:
             _, shorter, longer = sorted(self.data[key].shape[1:])  # channels come first or last
             check_size(shorter, longer, self.path)
@@ -58,12 +61,11 @@ class Hdf5(Source):
         return [f"episode_{index:06d}" for index in range(len(self.lengths))]
 
     def episode(self, index: int) -> Episode:
-        start, end = int(self.offsets[index]), int(self.offsets[index] + self.lengths[index])
+        start = int(self.offsets[index])
+        end = int(self.offsets[index] + self.lengths[index])
         require(0 <= start < end <= start + MAX_ROWS, f"ep_offset and ep_len give it rows {start} to {end}")
-        following = self.offsets[index + 1 : index + 2]
-        require(
-            not ((start <= following) & (following < end)).any(), f"rows {start} to {end} run into the next episode"
-        )
+        if index + 1 < len(self.offsets):
+            require(not start <= self.offsets[index + 1] < end, f"rows {start} to {end} run into the next episode")
         for key in self.cameras + self.action_keys + self.state_keys:
             require(end <= len(self.data[key]), f"it ends at row {end}, but {key} has {len(self.data[key])}")
 
@@ -73,7 +75,8 @@ class Hdf5(Source):
         require(end - start > 1, "it has a single frame")
         with self.reading():
             # The last action leads nowhere. Some writers leave NaN there, and others a plausible wrong value.
-            actions, state = joined(self.action_keys, end - 1), joined(self.state_keys, end)
+            actions = joined(self.action_keys, end - 1)
+            state = joined(self.state_keys, end)
             texts = [self.data[key][start] for key in ("instruction", "task") if key in self.data]
         text = next((text.decode(errors="replace") for text in texts if isinstance(text, bytes)), "")
         views = {key: self.frames(key, start, end) for key in self.cameras}
@@ -85,5 +88,8 @@ class Hdf5(Source):
         for row in range(start, end, step):
             with self.reading():
                 block = column[row : min(row + step, end)]
-            block = block if block.shape[-1] <= 4 else block.transpose(0, 2, 3, 1)
-            yield from block[..., :3] if block.shape[-1] >= 3 else block[..., :1].repeat(3, -1)
+            if block.shape[-1] > 4:  # channels come first
+                block = block.transpose(0, 2, 3, 1)
+            if block.shape[-1] < 3:  # grey
+                block = block[..., :1].repeat(3, -1)
+            yield from block[..., :3]

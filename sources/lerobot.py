@@ -56,6 +56,11 @@ def whole(value: Any, what: str) -> int:
         raise InputError(f"{what} is {value!r}, not a number") from error
 
 
+def short_name(camera: str) -> str:
+    """Some datasets name a camera's folder "top" for "observation.images.top"."""
+    return camera.rpartition(".")[2]
+
+
 class LeRobot(Source):
     suffixes = (".json", ".jsonl", ".parquet", *VIDEOS)
 
@@ -65,28 +70,38 @@ class LeRobot(Source):
         return {name[: -len(marker)].rstrip("/") for name in files if name == marker or name.endswith(f"/{marker}")}
 
     def open(self) -> None:
-        self.info = info = read_json(self.path / "meta/info.json")
-        version, features, fps = str(info.get("codebase_version")).lstrip("v"), info.get("features"), info.get("fps")
-        where = self.path / "meta/info.json"
-        require(version[:1] in ("2", "3"), f"{where}: codebase_version is {version}, and we read v2.0 to v3.0")
-        require(isinstance(features, dict) and features, f"{where} has no features")
-        require(re.fullmatch(r"\d+\.?\d*", str(fps)) and float(str(fps)) > 0, f"{where}: fps is {fps!r}")
-        self.format, self.v3, self.fps = f"lerobot v{version}", version[0] == "3", float(str(fps))
-        features = {key: item for key, item in info["features"].items() if isinstance(item, dict)}
-        kinds = {key: str(item.get("dtype")).strip().lower() for key, item in features.items()}
-        unknown = [
-            key for key, kind in kinds.items() if not re.fullmatch(r"video|image|string|bool|(float|u?int)\d*", kind)
-        ]
-        self.notes += [f"{key} is left out: its dtype is {kinds[key]!r}" for key in unknown]
-        folders = {part for folder in {name.rpartition("/")[0] for name in self.files} for part in folder.split("/")}
-        declared = [key for key, kind in kinds.items() if kind in ("video", "image") and not self.is_depth(key)]
-        self.images = {key for key in declared if kinds[key] == "image"}
-        present = [key for key in declared if key in self.images or folders & {key, key.rpartition(".")[2]}]
+        self.read_info()
+        dtypes = {}
+        for key, feature in self.info["features"].items():
+            if isinstance(feature, dict):
+                dtypes[key] = str(feature.get("dtype")).strip().lower()
+                if not re.fullmatch(r"video|image|string|bool|(float|u?int)\d*", dtypes[key]):
+                    self.notes.append(f"{key} is left out: its dtype is {dtypes[key]!r}")
+
+        declared = [key for key, dtype in dtypes.items() if dtype in ("video", "image") and not self.is_depth(key)]
+        self.images = {key for key in declared if dtypes[key] == "image"}  # these are inside the parquet files
+        paths = {name.rpartition("/")[0] for name in self.files}
+        folders = {folder for path in paths for folder in path.split("/")}
+        present = [key for key in declared if key in self.images or key in folders or short_name(key) in folders]
         self.notes += [f"camera {key} is declared but has no files" for key in declared if key not in present]
         self.choose_cameras(present)
-        numeric = [key for key, kind in kinds.items() if re.match("float|u?int|bool", kind)]
+
+        numeric = [key for key, dtype in dtypes.items() if re.match("float|u?int|bool", dtype)]
         self.choose_actions([key for key in numeric if key not in BOOKKEEPING])
         self.state_keys = [key for key in numeric if key == "observation.state"]
+
+    def read_info(self) -> None:
+        file = self.path / "meta/info.json"
+        self.info = read_json(file)
+        version = str(self.info.get("codebase_version")).lstrip("v")
+        require(version[:1] in ("2", "3"), f"{file}: codebase_version is {version}, and we read v2.0 to v3.0")
+        features = self.info.get("features")
+        require(isinstance(features, dict) and features, f"{file} has no features")
+        fps = self.info.get("fps")
+        require(re.fullmatch(r"\d+\.?\d*", str(fps)) and float(str(fps)) > 0, f"{file}: fps is {fps!r}")
+        self.format = f"lerobot v{version}"
+        self.v3 = version[0] == "3"
+        self.fps = float(str(fps))
 
     def is_depth(self, key: str) -> bool:
         feature = self.info["features"][key]
@@ -111,7 +126,7 @@ class LeRobot(Source):
                 found[None, *place] = name
             elif name.lower().endswith(VIDEOS):
                 exact = [key for key in self.cameras if key in folders]
-                for key in exact or [key for key in self.cameras if key.rpartition(".")[2] in folders]:
+                for key in exact or [key for key in self.cameras if short_name(key) in folders]:
                     found[key, *place] = name
         return found
 
@@ -193,7 +208,10 @@ class LeRobot(Source):
             name = self.locate(None, number)
         wanted = ("episode_index", "task_index", *self.action_keys, *self.state_keys)
         table = read_columns(self.file(name), self.files[name], wanted)
-        first, length = self.rows_of(number, table) if self.v3 and len(table) else (0, len(table))
+        first = 0
+        length = len(table)
+        if self.v3 and length:
+            first, length = self.rows_of(number, table)
         require(length, f"{name} has no rows for it")
         table = table.slice(first, length)
         for key in self.action_keys:
@@ -203,7 +221,8 @@ class LeRobot(Source):
             parts = [numbers(table[key], key) for key in keys if key in table.column_names]
             return np.concatenate(parts, 1) if parts else None
 
-        tasks, task_index = meta.get("tasks") or [""], joined(["task_index"])
+        tasks = meta.get("tasks") or [""]
+        task_index = joined(["task_index"])
         text = tasks if isinstance(tasks, str) else tasks[0]
         if task_index is not None:
             text = self.tasks.get(f"{task_index[0, 0]:.0f}", text)
@@ -219,22 +238,25 @@ class LeRobot(Source):
         """v3: an episode's first row in its file, and its length."""
         if "episode_index" in table.column_names:
             rows = np.flatnonzero(numbers(table["episode_index"], "episode_index") == number)
-            require(not len(rows) or rows[-1] - rows[0] + 1 == len(rows), "its rows are not in one piece")
-            return (int(rows[0]) if len(rows) else 0), len(rows)
+            if not len(rows):
+                return 0, 0
+            require(rows[-1] - rows[0] + 1 == len(rows), "its rows are not in one piece")
+            return int(rows[0]), len(rows)
         meta = self.declared[number]  # these count from the start of the dataset, not of the file
         start, end = (whole(meta.get(key), key) for key in ("dataset_from_index", "dataset_to_index"))
         together = [row for row in self.declared.values() if self.place(row, None) == self.place(meta, None)]
-        return start - min(whole(row.get("dataset_from_index"), "dataset_from_index") for row in together), end - start
+        file_start = min(whole(row.get("dataset_from_index"), "dataset_from_index") for row in together)
+        return start - file_start, end - start
 
     def video(self, number: int, camera: str, length: int) -> Iterator[Frame]:
         if not self.v3:
             return video_frames(self.file(self.locate(camera, number)))
         meta = self.declared.get(number, {})
-        start, end = (meta.get(f"videos/{camera}/{key}_timestamp") for key in ("from", "to"))
+        start = meta.get(f"videos/{camera}/from_timestamp")
+        end = meta.get(f"videos/{camera}/to_timestamp")
         require(start is not None or len(self.indices) == 1, f"meta/episodes does not say where it is in {camera}")
-        require(
-            all(t is None or (isinstance(t, (int, float)) and 0 <= t < 1e9) for t in (start, end)), "bad timestamps"
-        )
+        for time in (start, end):
+            require(time is None or (isinstance(time, (int, float)) and 0 <= time < 1e9), "bad timestamps")
         first = round((start or 0) * self.fps)
         count = length if end is None else max(0, round(end * self.fps) - first)
         return video_frames(self.file(self.locate(camera, *self.place(meta, camera))), first, count)

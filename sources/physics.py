@@ -11,8 +11,10 @@ from sources.scenes import Scene, Scenes, corners
 from sources.world import Canvas, Generated, place
 
 KINDS = ("projectile", "bounce", "billiards", "head_on", "ramp", "stack", "pendulum", "wind", "pong", "bowling")
-FRAMES, PER_FILE = 100, 100
-LEFT, RIGHT, FLOOR, CEILING = 10, 790, 50, 590
+FRAMES = 100
+PER_FILE = 100  # scenes
+LEFT, RIGHT = 10, 790
+FLOOR, CEILING = 50, 590
 BOX = [(LEFT, FLOOR), (RIGHT, FLOOR), (RIGHT, CEILING), (LEFT, CEILING)]
 
 
@@ -22,7 +24,9 @@ class Builder:
     def __init__(self, rng: np.random.Generator, gravity: tuple[float, float]) -> None:
         import pymunk
 
-        self.pymunk, self.rng, self.space = pymunk, rng, pymunk.Space()
+        self.pymunk = pymunk
+        self.rng = rng
+        self.space = pymunk.Space()
         self.space.gravity = gravity
         self.bodies: list[Any] = []
         self.rows: dict[str, list[list[float]]] = {"objects": [], "statics": [], "joints": []}
@@ -31,20 +35,24 @@ class Builder:
 
     def segment(self, x1: float, y1: float, x2: float, y2: float) -> None:
         shape = self.pymunk.Segment(self.space.static_body, (x1, y1), (x2, y2), 2)
-        shape.friction, shape.elasticity = 0.5, 0.95
+        shape.friction = 0.5
+        shape.elasticity = 0.95
         self.space.add(shape)
         self.rows["statics"].append([0, x1, y1, x2, y2, shape.friction, shape.elasticity])
 
     def body(self, x: float, y: float, vx: float = 0, vy: float = 0, box: tuple[float, float] | None = None) -> None:
         """A ball, or a box of the given size. It moves up until it is clear of the others."""
-        uniform, body = self.rng.uniform, self.pymunk.Body()
+        uniform = self.rng.uniform
+        body = self.pymunk.Body()
         width, height = box or [uniform(36, 64)] * 2
         while not box and any(math.dist((x, y), other.position) < 66 for other in self.bodies):
             y = y + 70 if y < 480 else y - 330
         shape = self.pymunk.Poly.create_box(body, box) if box else self.pymunk.Circle(body, width / 2)
-        shape.mass, shape.friction = uniform(1, 4), uniform(0.1, 0.6)
+        shape.mass = uniform(1, 4)
+        shape.friction = uniform(0.1, 0.6)
         shape.elasticity = uniform(0.1, 0.3) if box else uniform(0.6, 0.95)
-        body.position, body.velocity = (x, y), (vx, vy)
+        body.position = (x, y)
+        body.velocity = (vx, vy)
         self.space.add(body, shape)
         self.bodies.append(body)
         self.rows["objects"].append([bool(box), width, height, shape.mass, shape.friction, shape.elasticity])
@@ -68,33 +76,39 @@ class Builder:
 
 
 def make_scene(seed: int) -> Scene:
-    rng, kind = np.random.default_rng(seed), KINDS[seed % len(KINDS)]
-    uniform, side = rng.uniform, rng.choice([-1, 1])
+    kind = KINDS[seed % len(KINDS)]
+    rng = np.random.default_rng(seed)
+    uniform = rng.uniform
+    side = rng.choice([-1, 1])
+    wind = uniform(-500, 500)
+    if kind != "wind":
+        wind = math.copysign(0, wind)  # as text this zero has a sign, and stored tokenizers have learned it
     weightless = kind in ("billiards", "pong")
-    scene = Builder(rng, (uniform(-500, 500) * (kind == "wind"), 0 if weightless else -981))
+    scene = Builder(rng, gravity=(wind, 0 if weightless else -981))
     if kind == "projectile":
         scene.body(400 - side * uniform(200, 330), uniform(100, 250), side * uniform(200, 700), uniform(300, 850))
     elif kind in ("bounce", "wind", "billiards", "pong"):
-        scene.scatter(
-            int(rng.integers(2, 5)) if kind == "billiards" else int(rng.integers(1, 4)), 600 if weightless else 400
-        )
+        count = rng.integers(2, 5) if kind == "billiards" else rng.integers(1, 4)
+        scene.scatter(int(count), speed=600 if weightless else 400)
     elif kind == "head_on":
         height = uniform(200, 450)
         for direction in (-1, 1):
-            scene.body(
-                400 - direction * uniform(100, 250), height + uniform(-15, 15), direction * uniform(200, 500), 200
-            )
+            x = 400 - direction * uniform(100, 250)
+            scene.body(x, height + uniform(-15, 15), direction * uniform(200, 500), 200)
     elif kind == "ramp":
         top = uniform(200, 320)
         scene.segment(400 - side * 390, top, 400 + side * uniform(-50, 100), FLOOR)
         scene.body(400 - side * uniform(200, 340), top + uniform(50, 200))
     elif kind == "stack":
-        x, size = uniform(300, 500), (uniform(50, 80), uniform(40, 60))
+        x = uniform(300, 500)
+        size = uniform(50, 80), uniform(40, 60)
         for level in range(int(rng.integers(2, 4))):
             scene.body(x + uniform(-6, 6), FLOOR + 2 + size[1] * (level + 0.5), box=size)
         scene.body(x - side * uniform(180, 250), uniform(200, 450), side * uniform(150, 500), uniform(-100, 300))
     elif kind == "pendulum":
-        x, length, angle = uniform(330, 470), uniform(150, 280), side * uniform(0.5, 1.5)
+        x = uniform(330, 470)
+        length = uniform(150, 280)
+        angle = side * uniform(0.5, 1.5)
         scene.body(x + length * math.sin(angle), 500 - length * math.cos(angle))
         scene.pin(x, 500)
     else:

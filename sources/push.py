@@ -10,9 +10,13 @@ from PIL import Image
 
 from sources.world import Canvas, Simulator, World, place
 
-ARENA, RADIUS, SPEED, LENGTH = 512, 32, 160, 81  # px, px, px a second, frames
+ARENA = 512  # px
+RADIUS = 32  # of the disc
+SPEED = 160  # px a second
+LENGTH = 81  # frames
 FOLLOW_SPAN = 384
-BAR, STEM = [(-90, -60), (90, -60), (90, 0), (-90, 0)], [(-30, 0), (30, 0), (30, 110), (-30, 110)]
+BAR = [(-90, -60), (90, -60), (90, 0), (-90, 0)]
+STEM = [(-30, 0), (30, 0), (30, 110), (-30, 110)]
 TABLE = [(0, 0), (ARENA, 0), (ARENA, ARENA), (0, ARENA)]
 TARGETS = {"left": (130, 256), "right": (382, 256), "top": (256, 130), "bottom": (256, 382)}
 
@@ -26,8 +30,11 @@ class Push(World):
 
         space = pymunk.Space()
         space.damping = 0  # the block stops as soon as it is left alone, so the state needs no velocities
-        agent, block = pymunk.Body(10, math.inf), pymunk.Body(1, 5000)
-        agent.position, block.position, block.angle = tuple(state[:2].tolist()), tuple(state[2:4].tolist()), state[4]
+        agent = pymunk.Body(mass=10, moment=math.inf)
+        agent.position = tuple(state[:2].tolist())
+        block = pymunk.Body(mass=1, moment=5000)
+        block.position = tuple(state[2:4].tolist())
+        block.angle = state[4]
         space.add(agent, block, pymunk.Circle(agent, RADIUS), pymunk.Poly(block, BAR), pymunk.Poly(block, STEM))
         outside = [(-50, -50), (ARENA + 50, -50), (ARENA + 50, ARENA + 50), (-50, ARENA + 50)]
         space.add(*(pymunk.Segment(space.static_body, outside[i - 1], outside[i], 50) for i in range(4)))
@@ -46,14 +53,19 @@ class Push(World):
 
     def play(self, rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray], str]:
         side = str(rng.choice(list(TARGETS)))
-        block, agent = rng.uniform(130, ARENA - 130, 2), rng.uniform(RADIUS, ARENA - RADIUS, 2)
+        block = rng.uniform(130, ARENA - 130, 2)
+        agent = rng.uniform(RADIUS, ARENA - RADIUS, 2)
         while not 150 < np.linalg.norm(agent - block) < 220:
             agent = rng.uniform(RADIUS, ARENA - RADIUS, 2)
         states = [np.array([*agent, *block, rng.uniform(-math.pi, math.pi)], dtype=np.float32)]
-        step, actions, wander, until = self.simulator(states[0]), [], None, 0
+        step = self.simulator(states[0])
+        actions = []
+        wander = None
+        until = 0
         for t in range(LENGTH - 1):
             if t == until:  # half of the time it wanders, so that the picture alone does not give the action away
-                wander, until = rng.uniform(-1, 1, 2) if rng.random() < 0.5 else None, t + int(rng.integers(3, 9))
+                wander = rng.uniform(-1, 1, 2) if rng.random() < 0.5 else None
+                until = t + int(rng.integers(3, 9))
             action = self.heading(states[-1], np.array(TARGETS[side])) if wander is None else wander
             actions.append(np.clip(action + rng.normal(0, 0.2, 2), -1, 1).astype(np.float32))
             states.append(step(actions[-1]))
@@ -61,7 +73,8 @@ class Push(World):
 
     def heading(self, state: np.ndarray, target: np.ndarray) -> np.ndarray:
         """Go round to the far side of the block, then through it."""
-        to_block, to_target = state[2:4] - state[:2], target - state[2:4]
+        to_block = state[2:4] - state[:2]
+        to_target = target - state[2:4]
         behind = to_block @ to_target > 0.5 * math.hypot(*to_block) * math.hypot(*to_target)
         way = to_block if behind else to_block - 130 * to_target / (math.hypot(*to_target) + 1e-6)
         return way / (math.hypot(*way) + 1e-6)

@@ -3,7 +3,6 @@
 import gzip
 import io
 import json
-import math
 import tarfile
 import zlib
 from collections.abc import Iterator
@@ -20,7 +19,9 @@ from support.files import json_lines, open_input
 ARCHIVES = (".tar.gz", ".tgz")
 MAX_SCENE = 1 << 30  # bytes of one scene in an archive
 MAX_EXPANSION = 200  # of an archive, past its first 64 MiB; real scenes expand about 10 times
-SHAPES, STATICS, JOINTS = ("circle", "rectangle"), ("segment", "circle"), ("PinJoint", "PivotJoint")
+SHAPES = ("circle", "rectangle")
+STATICS = ("segment", "circle")
+JOINTS = ("PinJoint", "PivotJoint")
 
 
 @dataclass
@@ -33,6 +34,14 @@ class Scene:
     statics: np.ndarray  # (S, 7): index in STATICS, x1, y1, x2, y2 (a circle's bounding box), friction, elasticity
     joints: np.ndarray  # (J, 7): index in JOINTS or 2, bodies a and b (−1 is the world), anchor a, anchor b
     states: np.ndarray  # (T, N, 6): x, y, vx, vy, angle, angular velocity
+
+    @property
+    def gravity(self) -> np.ndarray:
+        return self.world[:2]
+
+    @property
+    def timestep(self) -> np.float32:
+        return self.world[2]
 
 
 def number(item: Any, *keys: str | int) -> float:
@@ -52,9 +61,8 @@ def point(item: Any, key: str) -> tuple[float, float]:
 
 def items(line: dict[str, Any], key: str) -> list[dict[str, Any]]:
     found = line.get(key) or []
-    require(
-        isinstance(found, list) and all(isinstance(item, dict) for item in found), f"{key} is not a list of objects"
-    )
+    are_objects = isinstance(found, list) and all(isinstance(item, dict) for item in found)
+    require(are_objects, f"{key} is not a list of objects")
     return found
 
 
@@ -62,73 +70,101 @@ def ids_of(line: dict[str, Any]) -> list[str]:
     return [str(item.get("id", index)).removesuffix(".0") for index, item in enumerate(items(line, "objects"))]
 
 
+def object_row(item: dict[str, Any]) -> list[float]:
+    require(item.get("type") in SHAPES, f"an object's type is {item.get('type')!r}, not circle or rectangle")
+    if item["type"] == "circle":
+        width = height = 2 * number(item, "radius")
+    else:
+        width, height = number(item, "width"), number(item, "height")
+    mass, friction, elasticity = (number(item, "material", key) for key in ("mass", "friction", "elasticity"))
+    require(min(width, height, mass) > 0, "an object's size or mass is not above 0")
+    return [SHAPES.index(item["type"]), width, height, mass, friction, elasticity]
+
+
+def static_row(item: dict[str, Any]) -> list[float]:
+    require(item.get("type") in STATICS, f"a static shape's type is {item.get('type')!r}, not segment or circle")
+    if item["type"] == "segment":
+        ends = [*point(item, "p1"), *point(item, "p2")]
+    else:
+        x, y = point(item, "center")
+        radius = abs(number(item, "radius"))
+        ends = [x - radius, y - radius, x + radius, y + radius]
+    return [STATICS.index(item["type"]), *ends, number(item, "friction"), number(item, "elasticity")]
+
+
+def joint_row(item: dict[str, Any], ids: list[str]) -> list[float]:
+    row: list[float] = [JOINTS.index(item["type"]) if item.get("type") in JOINTS else len(JOINTS)]
+    for key in ("body_a", "body_b"):
+        body = str(item.get(key)).removesuffix(".0")
+        row.append(ids.index(body) if body in ids else -1)
+    for key in ("anchor_a", "anchor_b"):
+        row += [number(item, key, 0), number(item, key, 1)] if key in item else [0, 0]
+    return row
+
+
 def parse_header(header: dict[str, Any]) -> Scene:
-    objects, statics, joints, ids = [], [], [], ids_of(header)
+    """A scene with no states yet."""
+    ids = ids_of(header)
     require(ids and len(set(ids)) == len(ids), "objects is missing or empty, or repeats an id")
-    for item in items(header, "objects"):
-        require(item.get("type") in SHAPES, f"an object's type is {item.get('type')!r}, not circle or rectangle")
-        round_ = item["type"] == "circle"
-        size = [2 * number(item, "radius")] * 2 if round_ else [number(item, "width"), number(item, "height")]
-        material = [number(item, "material", key) for key in ("mass", "friction", "elasticity")]
-        require(min(*size, material[0]) > 0, "an object's size or mass is not above 0")
-        objects.append([SHAPES.index(item["type"]), *size, *material])
-    for item in items(header, "static_geometry"):
-        require(item.get("type") in STATICS, f"a static shape's type is {item.get('type')!r}, not segment or circle")
-        if item["type"] == "segment":
-            ends = [*point(item, "p1"), *point(item, "p2")]
-        else:
-            (x, y), radius = point(item, "center"), abs(number(item, "radius"))
-            ends = [x - radius, y - radius, x + radius, y + radius]
-        statics.append([STATICS.index(item["type"]), *ends, number(item, "friction"), number(item, "elasticity")])
-    for item in items(header, "constraints"):
-        bodies = [str(item.get(key)).removesuffix(".0") for key in ("body_a", "body_b")]
-        anchors = [number(item, key, axis) if key in item else 0 for key in ("anchor_a", "anchor_b") for axis in (0, 1)]
-        kind = JOINTS.index(item["type"]) if item.get("type") in JOINTS else len(JOINTS)
-        joints.append([kind, *(ids.index(body) if body in ids else -1 for body in bodies), *anchors])
+    objects = np.array([object_row(item) for item in items(header, "objects")], np.float32)
+    statics = np.array([static_row(item) for item in items(header, "static_geometry")], np.float32).reshape(-1, 7)
+    joints = np.array([joint_row(item, ids) for item in items(header, "constraints")], np.float32).reshape(-1, 7)
     world = np.array([*point(header, "gravity"), number(header, "timestep")], dtype=np.float32)
     require(world[2] > 0, "timestep is not above 0")
     require(isinstance(header.get("scenario_type"), str), "scenario_type is missing")
-    tables = (
-        np.array(rows, np.float32).reshape(-1, width) for rows, width in ((objects, 6), (statics, 7), (joints, 7))
-    )
-    return Scene(header["scenario_type"], world, *tables, states=np.empty(0))  # type: ignore[misc]
+    return Scene(header["scenario_type"], world, objects, statics, joints, states=np.empty(0))
+
+
+def parse_state(line: dict[str, Any], ids: list[str]) -> np.ndarray:
+    """(objects, 6), in the header's order."""
+    objects = items(line, "objects")
+    by_id = dict(zip(ids_of(line), objects))
+    require(len(objects) == len(ids) and by_id.keys() == set(ids), "its objects are not the header's")
+    rows = []
+    for key in ids:
+        item = by_id[key]
+        motion = [*point(item, "position"), *point(item, "velocity")]
+        rows.append([*motion, number(item, "angle"), number(item, "angular_velocity")])
+    return np.array(rows, dtype=np.float32)
 
 
 def parse_scene(file: IO[bytes], name: str) -> tuple[Scene, dict[str, Any], int]:
     """The scene, its header as written, and its last frame's number. An error names the line."""
-    scene, header, states, last = None, {}, [], None
+    scene = None
+    states = []
+    last_frame = None
     for line_number, line in json_lines(file, name):
         try:
             if scene is None:
-                scene, header, ids = parse_header(line), line, ids_of(line)
+                header = line
+                scene = parse_header(header)
+                ids = ids_of(header)
                 continue
-            by_id = dict(zip(ids_of(line), items(line, "objects")))
-            require(
-                len(line.get("objects") or ()) == len(ids) and by_id.keys() == set(ids),
-                "its objects are not the header's",
-            )
-            frame = int(number(line, "frame")) if "frame" in line else (last or 0) + 1
-            require(last is None or frame == last + 1, f"frame {frame} follows frame {last}")
-            last, rows = frame, [by_id[key] for key in ids]
-            state = [
-                [*point(o, "position"), *point(o, "velocity"), number(o, "angle"), number(o, "angular_velocity")]
-                for o in rows
-            ]
-            states.append(np.array(state, dtype=np.float32))
+            states.append(parse_state(line, ids))
+            frame = int(number(line, "frame")) if "frame" in line else (last_frame or 0) + 1
+            require(last_frame is None or frame == last_frame + 1, f"frame {frame} follows frame {last_frame}")
+            last_frame = frame
         except InputError as error:
             raise InputError(f"{name} line {line_number}: {error}") from error
-    if scene is None or last is None:
+    if scene is None or last_frame is None:
         raise InputError(f"{name} has no frames")
     scene.states = np.stack(states)
-    return scene, header, last
+    return scene, header, last_frame
 
 
 def frame_lines(header: dict[str, Any], states: np.ndarray, first: int) -> Iterator[str]:
     """States as the lines that follow `header` in a scene file."""
     for frame, state in enumerate(states.astype(float).round(4).tolist(), first):
         objects = [
-            {"id": item.get("id", index), "type": item["type"], "position": {"x": x, "y": y}}
-            | {"velocity": {"x": vx, "y": vy}, "angle": angle, "angular_velocity": spin, "material": item["material"]}
+            {
+                "id": item.get("id", index),
+                "type": item["type"],
+                "position": {"x": x, "y": y},
+                "velocity": {"x": vx, "y": vy},
+                "angle": angle,
+                "angular_velocity": spin,
+                "material": item["material"],
+            }
             for index, (item, (x, y, vx, vy, angle, spin)) in enumerate(zip(header["objects"], state))
         ]
         yield json.dumps({"frame": frame, "objects": objects})
@@ -138,7 +174,8 @@ class Bounded(io.RawIOBase):
     """A decompressing stream that refuses to grow out of proportion."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.stream = file, gzip.GzipFile(fileobj=file)
+        self.file = file
+        self.stream = gzip.GzipFile(fileobj=file)
 
     def read(self, size: int = -1) -> bytes:
         modest = self.stream.tell() <= (64 << 20) + MAX_EXPANSION * self.file.tell()
@@ -148,6 +185,7 @@ class Bounded(io.RawIOBase):
 
 class Scenes(Source):
     format = "scenes"
+    holds = "scenes"
     suffixes = (".jsonl", *ARCHIVES)
 
     @staticmethod
@@ -158,7 +196,8 @@ class Scenes(Source):
         return {""} if not videos and any(name.endswith(Scenes.suffixes) for name in names) else set()
 
     def open(self) -> None:
-        self.fps, self.no_actions = 60.0, "physics scenes hold none"
+        self.fps = 60.0
+        self.no_actions = "physics scenes hold none"
 
     @cached_property
     def names(self) -> list[str]:
@@ -194,6 +233,4 @@ class Scenes(Source):
 
 
 def corners(width: float, height: float) -> list[tuple[float, float]]:
-    return [
-        (math.copysign(width / 2, x), math.copysign(height / 2, y)) for x, y in ((-1, -1), (1, -1), (1, 1), (-1, 1))
-    ]
+    return [(x * width / 2, y * height / 2) for x, y in ((-1, -1), (1, -1), (1, 1), (-1, 1))]

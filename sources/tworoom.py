@@ -11,8 +11,20 @@ from PIL import Image
 
 from sources.world import Simulator, World
 
-ARENA, LOW, HIGH, DOT, SPEED, LENGTH = 224, 21, 203, 7, 5, 201
-WALL, HALF_WALL, DOOR, HALF_DOOR, DOOR_MARGIN = 112, 5, 49, 14, 1.75
+ARENA = 224  # px
+LOW, HIGH = 21, 203  # where the dot's centre can be
+DOT = 7  # its radius
+SPEED = 5  # px a step
+LENGTH = 201  # frames
+WALL = 112  # the x of its middle
+HALF_WALL = 5
+DOOR = 49  # the y of its middle
+HALF_DOOR = 14
+DOOR_MARGIN = 1.75
+
+
+def clamp(value: float, low: float, high: float) -> float:
+    return min(max(value, low), high)
 
 
 @lru_cache
@@ -21,7 +33,8 @@ def floor(side: int) -> np.ndarray:
     pixels[:, WALL - HALF_WALL : WALL + HALF_WALL] = 0
     pixels[DOOR - HALF_DOOR : DOOR + HALF_DOOR] = 255
     for border in (slice(10, 14), slice(ARENA - 14, ARENA - 10)):
-        pixels[border] = pixels[:, border] = 0
+        pixels[border] = 0
+        pixels[:, border] = 0
     return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BOX), dtype=np.float32)
 
 
@@ -35,9 +48,9 @@ class TwoRoom(World):
         def step(action: np.ndarray) -> np.ndarray:
             nonlocal x, y
             side = -1 if x < WALL else 1
-            x, y = (
-                min(max(at + SPEED * min(max(push, -1), 1), LOW), HIGH) for at, push in zip((x, y), action.tolist())
-            )
+            push_x, push_y = action.tolist()
+            x = clamp(x + SPEED * clamp(push_x, -1, 1), LOW, HIGH)
+            y = clamp(y + SPEED * clamp(push_y, -1, 1), LOW, HIGH)
             if side * (x - WALL) < HALF_WALL + DOT and abs(y - DOOR) > HALF_DOOR + DOOR_MARGIN:
                 x = WALL + side * (HALF_WALL + DOT + 0.5)
             return np.array([x, y], dtype=np.float32)
@@ -46,13 +59,16 @@ class TwoRoom(World):
 
     def play(self, rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray], str]:
         """Head for one random point after another, by the door where needed, under much noise."""
-        states, actions, target = [self.somewhere(rng)], [], self.somewhere(rng)
+        states = [self.somewhere(rng)]
+        target = self.somewhere(rng)
+        actions = []
         step = self.simulator(states[0])
         for noise in rng.normal(0, 2, (LENGTH - 1, 2)):
             if self.reached(states[-1], target):
                 target = self.somewhere(rng)
             across = (states[-1][0] < WALL) != (target[0] < WALL)
-            way = (np.array([WALL + math.copysign(3, target[0] - WALL), DOOR]) if across else target) - states[-1]
+            past_the_door = np.array([WALL + math.copysign(3, target[0] - WALL), DOOR])
+            way = (past_the_door if across else target) - states[-1]
             actions.append(np.clip(way / (math.hypot(*way) + 1e-6) + noise, -1, 1).astype(np.float32))
             states.append(step(actions[-1]))
         return states, actions, ""
@@ -65,7 +81,8 @@ class TwoRoom(World):
         centres = (np.arange(side, dtype=np.float32) + 0.5) * (ARENA / side)
         across, down = np.exp(-((centres - state[:, None]) ** 2) / (2 * DOT**2))
         dot = (down[:, None] * across)[..., None]
-        return Image.fromarray((floor(side) * (1 - dot) + dot * np.float32([255, 0, 0]) + 0.5).astype(np.uint8))  # type: ignore[arg-type]
+        pixels = floor(side) * (1 - dot) + dot * np.array([255, 0, 0], np.float32)
+        return Image.fromarray((pixels + 0.5).astype(np.uint8))
 
     def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
         return math.dist(state, goal) < 16

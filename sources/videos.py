@@ -55,5 +55,6 @@ class Videos(Source):
             # MP4 and AVI count their frames, which shows a cut; an edit list can hide some of them by design.
             seconds = float(stream.duration * stream.time_base) if stream.duration else (container.duration or 0) / 1e6
             timed = round(seconds * float(stream.average_rate or self.fps))
-            length, estimated = min(stream.frames, timed or stream.frames) or timed, not stream.frames
+            estimated = not stream.frames
+            length = timed if estimated else min(stream.frames, timed or stream.frames)
         return Episode({"video": video_frames(self.file(name))}, length, task=task, estimated=estimated)

@@ -35,6 +35,7 @@ class World(Generated):
 
     format = "world"
     views: tuple[str, ...] = ()
+    action_dim = 2
 
     def open(self) -> None:
         self.choose_cameras(list(self.views))
@@ -80,7 +81,8 @@ class Canvas:
 
     def __init__(self, width: int, height: int, corner: Sequence[float], span: float, background: Colour) -> None:
         self.oversample = 4 if width <= 128 else 2
-        self.corner, self.scale = corner, self.oversample * width / span
+        self.corner = corner
+        self.scale = self.oversample * width / span
         self.image = Image.new("RGB", (width * self.oversample, height * self.oversample), background)
         self.pen = ImageDraw.Draw(self.image)
 
@@ -103,5 +105,6 @@ class Canvas:
 
 def place(points: Iterable[Sequence[float]], x: float, y: float, angle: float) -> list[tuple[float, float]]:
     """A body's points in the world."""
-    cos, sin = float(np.cos(angle)), float(np.sin(angle))
+    cos = float(np.cos(angle))
+    sin = float(np.sin(angle))
     return [(x + cos * px - sin * py, y + sin * px + cos * py) for px, py in points]

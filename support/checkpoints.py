@@ -1,7 +1,10 @@
-"""The checkpoints in a run's folder: writing them, finding the newest whole one, and loading weights by name."""
+"""What a checkpoint holds, how it is written and read, and which one in a folder is the newest whole one."""
 
+import math
 import shutil
+import uuid
 from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,48 +13,193 @@ from torch import Tensor, nn
 
 from support.errors import InputError, require
 from support.files import atomic, load_pt
+from support.released import formats
 
 FORMAT = 1
-Checkpoint = dict[str, Any]
 
 
-def read(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> Checkpoint:
-    """One of our checkpoints. `kind` is the name of the network class that it has to hold."""
-    saved = load_pt(Path(path), mmap, verify)
-    require(isinstance(saved, dict) and "format" in saved, f"{path} is not a flatworld checkpoint")
+@dataclass
+class Script:
+    """The trainer that wrote a checkpoint. Its text is kept to compare with, and is never run."""
+
+    name: str  # the bare file name; empty in the first release's checkpoints
+    text: str
+    class_name: str = ""  # the first release's trainers recorded their network's class
+
+
+@dataclass
+class Progress:
+    """What a run has done so far, beside moving its weights."""
+
+    id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])  # of its W&B run
+    evaluated: int = -1  # the step of the last evaluation
+    eval: dict[str, float] = field(default_factory=dict)  # that evaluation's scores
+    best: float | None = None  # the score of best.pt
+    train_seconds: float = 0.0
+    units: int = 0  # frames, windows or tokens trained on
+
+    def record(self, step: int, scores: dict[str, float], score: float) -> bool:
+        """Keep an evaluation. Returns whether `score`, of which more is better, is the best so far."""
+        self.evaluated = step
+        self.eval = scores
+        if not math.isfinite(score):
+            score = -math.inf
+        if self.best is not None and score < self.best:
+            return False
+        self.best = score
+        return True
+
+
+@dataclass
+class Checkpoint:
+    """On disk it is a dict of tensors and plain values, whose keys only `to_dict` and `from_dict` know."""
+
+    kind: str  # the trainer's KIND
+    step: int
+    model: dict[str, Tensor]
+    args: dict[str, Any]
+    optimizer: dict[str, Any] = field(default_factory=dict)
+    guard: dict[str, Any] = field(default_factory=dict)
+    script: Script | None = None  # None for another project's weights
+    identity: dict[str, str] = field(default_factory=dict)  # of the datasets and frozen models that it depends on
+    progress: Progress = field(default_factory=Progress)
+    extra: dict[str, Any] = field(default_factory=dict)  # what else the model needs, such as action statistics
+    path: Path | None = None  # where it was read from
+
+    def to_dict(self) -> dict[str, Any]:
+        saved = {
+            "format": FORMAT,
+            "kind": self.kind,
+            "step": self.step,
+            "model": self.model,
+            "args": self.args,
+            "optimizer": self.optimizer,
+            "guard": self.guard,
+            "identity": self.identity,
+            "run": asdict(self.progress),
+        }
+        if self.script:
+            saved["script"] = self.script.text
+            saved["script_name"] = self.script.name
+            saved["class_name"] = self.script.class_name
+        taken = sorted(saved.keys() & self.extra.keys())
+        require(not taken, f"a checkpoint already has {', '.join(taken)}: give the trainer's own entry another name")
+        return saved | self.extra
+
+    @classmethod
+    def from_dict(cls, saved: dict[str, Any], path: Path | None = None) -> "Checkpoint":
+        rest = formats.upgrade_checkpoint(saved)
+        rest.pop("format", None)
+        script = None
+        if "script" in rest:
+            script = Script(rest.pop("script_name"), rest.pop("script"), rest.pop("class_name"))
+        run = rest.pop("run", {})
+        return cls(
+            kind=rest.pop("kind"),
+            step=rest.pop("step", 0),
+            model=rest.pop("model"),
+            args=rest.pop("args"),
+            optimizer=rest.pop("optimizer", {}),
+            guard=rest.pop("guard", {}),
+            script=script,
+            identity=rest.pop("identity", {}),
+            progress=Progress(**{item.name: run[item.name] for item in fields(Progress) if item.name in run}),
+            extra=rest,
+            path=path,
+        )
+
+
+# ----------------------------------------------------------------------------------------------------------- reading
+
+
+def check(saved: Any, path: str | Path, kind: str | None = None) -> Checkpoint:
+    """Refuse what is not one of our checkpoints, or not of this `kind`."""
+    ours = isinstance(saved, dict) and saved.keys() >= {"format", "kind", "model", "args"}
+    require(ours, f"{path} is not a flatworld checkpoint")
     require(saved["format"] == FORMAT, f"{path} has format {saved['format']}: it needs a newer flatworld")
-    require(kind in (None, saved["kind"]), f"{path} holds a {saved['kind']}, and a {kind} is needed here")
+    checkpoint = Checkpoint.from_dict(saved, Path(path))
+    class_name = checkpoint.script.class_name if checkpoint.script else ""
+    fits = kind in (None, class_name) or formats.KINDS.get(kind or "", kind) == checkpoint.kind
+    require(fits, f"{path} holds a {checkpoint.kind} model, and a {kind} model is needed here")
+    return checkpoint
+
+
+def load(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> Checkpoint:
+    return check(load_pt(Path(path), mmap, verify), path, kind)
+
+
+def read(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> dict[str, Any]:
+    """Like `load`, but the dict as it is on disk."""
+    saved = load_pt(Path(path), mmap, verify)
+    check(saved, path, kind)
     return saved
 
 
-def numbered(folder: Path) -> list[Path]:
-    return sorted((file for file in folder.glob("step_*.pt") if file.stem[5:].isdigit()), key=step_of)
-
-
 def step_of(file: Path) -> int:
-    return int(file.stem[5:])
+    return int(file.stem.removeprefix("step_"))
 
 
-def newest_whole(folder: Path, say: Callable[[str], None]) -> tuple[Path, int] | None:
-    """The checkpoint to continue from, with its step."""
+def numbered(folder: Path) -> list[Path]:
+    files = [file for file in folder.glob("step_*.pt") if file.stem.removeprefix("step_").isdigit()]
+    return sorted(files, key=step_of)
+
+
+def newest_first(folder: Path) -> list[Path]:
     files = [folder / "latest.pt", *reversed(numbered(folder)), folder / "best.pt"]
-    files = [file for file in files if file.exists()]
-    found: tuple[Path, int] | None = None
+    return [file for file in files if file.exists()]
+
+
+def peek(path: Path) -> Checkpoint | None:
+    """A checkpoint, or a folder's newest that opens, with its tensors left on disk."""
+    files = newest_first(path) if path.is_dir() else [path]
+    for file in files:
+        try:
+            return load(file, mmap=True)
+        except InputError:
+            continue  # the run names the damage when it comes to load it
+    return None
+
+
+def newest_whole(folder: Path, say: Callable[[str], None]) -> Checkpoint | None:
+    """The checkpoint to continue from, with its checksums verified and its tensors left on disk."""
+    files = newest_first(folder)
+    found = None
     damaged = False
     for file in files:
-        if found and (file.name == "best.pt" or step_of(file) <= found[1]):
+        # latest.pt is written last, so after a crash a numbered checkpoint can be newer.
+        if found and (file.name == "best.pt" or step_of(file) <= found.step):
             break
         try:
-            step = read(file, verify=True, mmap=True)["step"]
+            found = load(file, verify=True, mmap=True)
         except InputError as error:
             damaged = True
             say(f"WARNING: {error}")
-            continue
-        found = file, step
     require(found or not files, f"no checkpoint in {folder} can be read: move them away, or give another --out")
     if found and damaged:
-        say(f"WARNING: falling back to {found[0]}, the newest whole checkpoint (step {found[1]})")
+        say(f"WARNING: falling back to {found.path}, the newest whole checkpoint (step {found.step})")
     return found
+
+
+def load_weights(
+    model: nn.Module, weights: dict[str, Tensor], where: str, may_differ: tuple[str, ...] = ()
+) -> list[str]:
+    """Load `weights`. Tensors whose names start with `may_differ` are skipped, and returned, if they do not fit."""
+    theirs = {name: tuple(tensor.shape) for name, tensor in weights.items()}
+    ours = {name: tuple(tensor.shape) for name, tensor in model.state_dict().items()}
+    unfit = [name for name in ours | theirs if theirs.get(name) != ours.get(name)]
+    wrong = [name for name in unfit if not name.startswith(may_differ)]
+    if wrong:
+        name = wrong[0]
+        raise InputError(
+            f"{where} does not fit this model: {name} is {theirs.get(name, 'absent')} there and "
+            f"{ours.get(name, 'absent')} here ({len(wrong)} tensors differ). "
+            "Use the script and the flags that it was made with."
+        )
+    model.load_state_dict({name: tensor for name, tensor in weights.items() if name not in unfit}, strict=False)
+    return unfit
+
+
+# ----------------------------------------------------------------------------------------------------------- writing
 
 
 def write(path: Path, value: Any) -> None:
@@ -64,43 +212,27 @@ def write(path: Path, value: Any) -> None:
         raise
 
 
-def copy(source: Path, target: Path) -> None:
-    with atomic(target) as temporary:  # not a link: damage to one name must spare the other
-        shutil.copyfile(source, temporary)
-
-
-def save(folder: Path, checkpoint: Checkpoint, best: bool, keep: int) -> Path:
+def save(folder: Path, checkpoint: Checkpoint, is_best: bool, keep: int) -> Path:
     """Old checkpoints go only once the new one is whole. best.pt comes first, so no checkpoint claims a lost best."""
-    file = folder / f"step_{checkpoint['step']:07d}.pt"
-    if best:
-        write(folder / "best.pt", checkpoint)
-    write(file, checkpoint)
-    copy(file, folder / "latest.pt")
-    for old in [other for other in numbered(folder) if step_of(other) <= checkpoint["step"]][:-keep]:
-        old.unlink()
+    file = folder / f"step_{checkpoint.step:07d}.pt"
+    saved = checkpoint.to_dict()
+    if is_best:
+        write(folder / "best.pt", saved)
+    write(file, saved)
+    with atomic(folder / "latest.pt") as temporary:
+        shutil.copyfile(file, temporary)  # not a link: damage to one name must spare the other
+    if keep:
+        so_far = [other for other in numbered(folder) if step_of(other) <= checkpoint.step]
+        for old in so_far[:-keep]:
+            old.unlink()
     return file
 
 
 def check_export(path: str | None, out: str) -> None:
-    if path:
-        file = Path(path)
-        require(file.parent.is_dir() or file.parent == Path(out), f"--export {path}: its folder does not exist")
-        ours = file.name in ("latest.pt", "best.pt") or file.name.startswith("step_")
-        require(not file.is_dir() and not (ours and file.parent == Path(out)), f"--export {path}: that name is taken")
-
-
-def load_weights(
-    model: nn.Module, weights: dict[str, Tensor], where: str, may_differ: tuple[str, ...] = ()
-) -> list[str]:
-    """Load `weights`. Tensors whose names start with `may_differ` are skipped, and returned, if they do not fit."""
-    own = model.state_dict()
-    shapes = [{name: tuple(tensor.shape) for name, tensor in state.items()} for state in (weights, own)]
-    unfit = [name for name in {**own, **weights} if shapes[0].get(name) != shapes[1].get(name)]
-    if wrong := [name for name in unfit if not name.startswith(may_differ)]:
-        theirs, ours = (shape.get(wrong[0], "absent") for shape in shapes)
-        raise InputError(
-            f"{where} does not fit this model: {wrong[0]} is {theirs} there and {ours} here "
-            f"({len(wrong)} tensors differ). Give the flags that it was made with."
-        )
-    model.load_state_dict({name: tensor for name, tensor in weights.items() if name not in unfit}, strict=False)
-    return unfit
+    if not path:
+        return
+    file = Path(path)
+    in_run = file.parent == Path(out)
+    require(file.parent.is_dir() or in_run, f"--export {path}: its folder does not exist")
+    is_checkpoint = in_run and (file.name in ("latest.pt", "best.pt") or file.name.startswith("step_"))
+    require(not file.is_dir() and not is_checkpoint, f"--export {path}: that name is taken")

@@ -1,7 +1,8 @@
-"""Frozen codecs between frames and latents: our tokenizer, and diffusers' SVD, image and Wan VAEs."""
+"""Frozen codecs between frames and latents: a trained tokenizer, and diffusers' SVD, image and Wan VAEs."""
 
 import hashlib
 import threading
+from argparse import Namespace
 from collections.abc import Callable, Iterator
 from itertools import islice
 from pathlib import Path
@@ -12,11 +13,14 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from model import Tokenizer, latent_grid
+from support import checkpoints, convert, scripts
+from support.checkpoints import Checkpoint, Script
 from support.errors import InputError, first_line, import_extra, require
 from support.files import load_pt
 
 VAES = ("AutoencoderKLTemporalDecoder", "AutoencoderKL", "AutoencoderKLWan")
+# With its weights, these identify a tokenizer. Caches and runs store that identity, so the list never changes.
+IDENTIFYING_FLAGS = ("arch", "height", "width", *convert.MMBENCH2_FLAGS, *convert.MMBENCH2_DEFAULTS)
 
 
 def weights_digest(model: nn.Module, settings: Any) -> str:
@@ -28,9 +32,12 @@ def weights_digest(model: nn.Module, settings: Any) -> str:
 
 def pretrained(load: Callable[..., Any], name: str, subfolder: str, flag: str, **options: Any) -> tuple[Any, str]:
     """Load by hub name or folder: from a pipeline's subfolder, else from the top. Returns where it was, too."""
-    local = Path(name).exists()
-    require(local or (name.count("/") <= 1 and name[:1].isalnum()), f"{flag} {name} does not exist")
-    places = [subfolder if Path(name, subfolder).is_dir() else ""] if local else list(dict.fromkeys([subfolder, ""]))
+    if Path(name).exists():
+        places = [subfolder if Path(name, subfolder).is_dir() else ""]
+    else:
+        is_hub_name = name.count("/") <= 1 and name[:1].isalnum()
+        require(is_hub_name, f"{flag} {name} does not exist")
+        places = [subfolder, ""] if subfolder else [""]
     for place in places:
         try:
             return load(name, subfolder=place, **options), place
@@ -43,12 +50,14 @@ class Codec:
     """Clips (B, T, 3, H, W) ↔ latents (B, T', C, h, w). The base is a dataset's own latents, with no decoder."""
 
     identity = "the dataset's own latents"
-    size, latent_shape = (192, 320), (4, 24, 40)
+    size = (192, 320)
+    latent_shape = (4, 24, 40)
     scale = 0.18215  # by which a VAE's latents were multiplied
     time_factor = 1  # frames in each latent after the first
     chunk = 16  # frames at once, to bound memory
     stored = True  # whether to train on the latents that come with the dataset
     decodes = False
+    editable = False  # whether its code is a user's, and so can change while its weights stay
     device = torch.device("cpu")
     lock = threading.Lock()
 
@@ -60,13 +69,18 @@ class Codec:
         """What a checkpoint keeps, to load this codec again."""
         return {"identity": self.identity, "size": list(self.size)}
 
+    def check_against(self, description: dict[str, Any]) -> None:
+        """Refuse if this is not the codec that a checkpoint describes."""
+        before = description["identity"]
+        require(self.identity == before, f"the codec was {before}, now {self.identity}")
+
     def encode(self, clips: Tensor) -> Tensor:
-        """From uint8."""
+        """Takes uint8 frames."""
         raise InputError("this model was trained on a dataset's own latents, with no codec: train it with --vae")
 
     def decode(self, latents: Tensor) -> Tensor:
-        """To [0, 1]."""
-        return self.encode(latents)
+        """Gives frames in [0, 1]."""
+        raise InputError("this model was trained on a dataset's own latents, with no codec: train it with --vae")
 
     def decode_after(self, current: Tensor, future: Tensor) -> Tensor:
         """The frames that follow the current one. A video decoder has to see that one too."""
@@ -82,30 +96,65 @@ class Codec:
 
     def encode_stream(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Frames (V, 3, H, W), one by one → blocks of latents (T', V, C, h, w) float16."""
+        # A codec that compresses time starts each block from a lone frame: the one that ended the block before.
+        is_temporal = self.time_factor > 1
+        block_length = self.chunk * self.time_factor + 1 if is_temporal else self.chunk
         overlap: list[np.ndarray] = []
-        step, temporal = self.chunk * self.time_factor, self.time_factor > 1
-        while len(block := overlap + list(islice(frames, step + temporal - len(overlap)))) > len(overlap):
+        while fresh := list(islice(frames, block_length - len(overlap))):
+            clips = torch.from_numpy(np.stack(overlap + fresh, 1))
             with self.lock:
-                latents = self.encode(torch.from_numpy(np.stack(block, 1)).to(self.device))
+                latents = self.encode(clips.to(self.device))
             yield latents[:, len(overlap) :].transpose(0, 1).half().cpu().numpy()
-            overlap = block[-1:] if temporal else []  # such a codec needs a lone first frame, whose latent is dropped
+            if is_temporal:
+                overlap = fresh[-1:]
 
 
 class TokenizerCodec(Codec):
     """Each frame is a clip of its own, so that a latent means the same in a cache, a sparse window and a rollout."""
 
-    stored, decodes, chunk, scale = False, True, 64, 1.0
+    scale = 1.0
+    chunk = 64
+    stored = False
+    decodes = True
+    editable = True
 
-    def __init__(self, tokenizer: Tokenizer, device: torch.device) -> None:
-        self.model, self.device, config = tokenizer.to(device).eval().requires_grad_(False), device, tokenizer.config
-        self.identity = f"tokenizer {weights_digest(tokenizer, sorted(vars(config).items()))}"
-        self.size, self.latent_shape = (config.height, config.width), (config.d_bottleneck, *latent_grid(config))
+    def __init__(self, tokenizer: Any, device: torch.device, script: Script | None = None) -> None:
+        self.model = tokenizer.to(device).eval().requires_grad_(False)
+        self.device = device
+        self.script = script
+        config = tokenizer.config
+        settings = sorted(item for item in vars(config).items() if item[0] in IDENTIFYING_FLAGS)
+        self.identity = f"tokenizer {weights_digest(tokenizer, settings)}"
+        self.size = (config.height, config.width)
+        self.latent_shape = tokenizer.latent_shape
+
+    @classmethod
+    def from_checkpoint(cls, saved: Checkpoint, device: torch.device) -> "TokenizerCodec":
+        tokenizer = scripts.find_class(saved, "Tokenizer")(Namespace(**saved.args))
+        checkpoints.load_weights(tokenizer, saved.model, f"the tokenizer in {saved.path}")
+        return cls(tokenizer, device, saved.script)
+
+    def probe(self) -> Tensor:
+        """The latents of a fixed pattern. They show whether an edit to the script has changed what latents mean."""
+        height, width = self.size
+        ramps = torch.arange(height)[:, None] * torch.tensor([3, 5, 7])[:, None, None] + 4 * torch.arange(width)
+        return self.encode(ramps.byte()[None, None].to(self.device)).float().cpu()
 
     def description(self) -> dict[str, Any]:
         # The weights travel with the world model: training the tokenizer further would otherwise orphan it.
-        return super().description() | {
-            "tokenizer": {"args": vars(self.model.config), "model": self.model.state_dict()}
-        }
+        tokenizer = Checkpoint("tokenizer", 0, self.model.state_dict(), vars(self.model.config), script=self.script)
+        return super().description() | {"tokenizer": tokenizer.to_dict(), "probe": self.probe()}
+
+    def check_against(self, description: dict[str, Any]) -> None:
+        super().check_against(description)
+        if "probe" in description:
+            before = description["probe"]
+            now = self.probe()
+            require(
+                now.shape == before.shape and torch.allclose(now, before, rtol=0, atol=0.02),
+                "the tokenizer's code has changed, and gives other latents than this world model was trained on. "
+                "Train a new one in another --out, or give the old code as --script FILE: its run's folder keeps it.",
+            )
 
     def encode(self, clips: Tensor) -> Tensor:
         latents = self.model.encode(clips.flatten(0, 1)[:, None])
@@ -120,7 +169,8 @@ class TokenizerCodec(Codec):
 
 
 class VaeCodec(Codec):
-    stored, decodes = False, True
+    stored = False
+    decodes = True
     mean: Tensor | float
     std: Tensor | float
 
@@ -132,28 +182,30 @@ class VaeCodec(Codec):
         model, _ = pretrained(getattr(diffusers, self.kind).from_pretrained, name, subfolder, "--vae")
         settings = sorted((key, value) for key, value in config.items() if not key.startswith("_"))
         self.identity = f"{self.kind} {weights_digest(model, settings)}"
-        self.model, self.name, self.size, self.device = (
-            model.to(device).eval().requires_grad_(False),
-            name,
-            size,
-            device,
-        )
-        self.is_wan, config = self.kind == "AutoencoderKLWan", model.config
+        self.model = model.to(device).eval().requires_grad_(False)
+        self.name = name
+        self.size = size
+        self.device = device
+        self.is_wan = self.kind == "AutoencoderKLWan"
+        config = model.config
         if self.is_wan:
-            self.time_factor, self.chunk, self.scale = 4, 8, 1.0
-            shrink = 2 ** (len(config.dim_mult) - 1) * (config.get("patch_size") or 1)
+            self.time_factor = 4
+            self.chunk = 8
+            self.scale = 1.0
+            self.mean = torch.tensor(config.latents_mean, device=device)[:, None, None]
+            self.std = torch.tensor(config.latents_std, device=device)[:, None, None]
             channels = config.z_dim
-            self.mean, self.std = (
-                torch.tensor(v, device=device)[:, None, None] for v in (config.latents_mean, config.latents_std)
-            )
+            shrink = 2 ** (len(config.dim_mult) - 1) * (config.get("patch_size") or 1)
         else:
-            shrink, channels = 2 ** (len(config.block_out_channels) - 1), config.latent_channels
-            self.mean, self.std = config.get("shift_factor") or 0.0, 1 / config.scaling_factor
             self.scale = config.scaling_factor
-        require(
-            size[0] % shrink == size[1] % shrink == 0, f"--height and --width must be multiples of {shrink} for {name}"
-        )
-        self.latent_shape = (channels, size[0] // shrink, size[1] // shrink)
+            self.mean = config.get("shift_factor") or 0.0
+            self.std = 1 / config.scaling_factor
+            channels = config.latent_channels
+            shrink = 2 ** (len(config.block_out_channels) - 1)
+        height, width = size
+        divides = height % shrink == 0 and width % shrink == 0
+        require(divides, f"--height and --width must be multiples of {shrink} for {name}")
+        self.latent_shape = (channels, height // shrink, width // shrink)
 
     def description(self) -> dict[str, Any]:
         return super().description() | {"name": self.name}
@@ -161,12 +213,14 @@ class VaeCodec(Codec):
     @torch.no_grad()
     def encode(self, clips: Tensor) -> Tensor:
         clips = clips / 127.5 - 1
-        if self.is_wan:  # it takes 4k + 1 frames
-            clips = clips[:, : (clips.shape[1] - 1) // 4 * 4 + 1].transpose(1, 2)
-            latents = torch.cat([self.model.encode(clip[None]).latent_dist.mode() for clip in clips]).transpose(1, 2)
+        if self.is_wan:
+            usable = (clips.shape[1] - 1) // 4 * 4 + 1  # it takes 4k + 1 frames
+            clips = clips[:, :usable].transpose(1, 2)
+            parts = [self.model.encode(clip[None]).latent_dist.mode() for clip in clips]
+            latents = torch.cat(parts).transpose(1, 2)
         else:
-            blocks = clips.flatten(0, 1).split(self.chunk)
-            latents = torch.cat([self.model.encode(x).latent_dist.mode() for x in blocks]).unflatten(0, clips.shape[:2])
+            parts = [self.model.encode(frames).latent_dist.mode() for frames in clips.flatten(0, 1).split(self.chunk)]
+            latents = torch.cat(parts).unflatten(0, clips.shape[:2])
         return (latents - self.mean) / self.std
 
     @torch.no_grad()
@@ -178,12 +232,11 @@ class VaeCodec(Codec):
     def decode_clip(self, clip: Tensor) -> Tensor:
         if self.is_wan:
             return self.model.decode(clip.transpose(0, 1)[None]).sample[0].transpose(0, 1)
-        temporal = self.kind == "AutoencoderKLTemporalDecoder"
-        parts = [
-            self.model.decode(x, num_frames=len(x)) if temporal else self.model.decode(x)
-            for x in clip.split(self.chunk)
-        ]
-        return torch.cat([part.sample for part in parts])
+        parts = []
+        for latents in clip.split(self.chunk):
+            options = {"num_frames": len(latents)} if self.kind == "AutoencoderKLTemporalDecoder" else {}
+            parts.append(self.model.decode(latents, **options).sample)
+        return torch.cat(parts)
 
 
 def load_codec(name: str, size: tuple[int, int], device: torch.device) -> Codec:
@@ -192,17 +245,20 @@ def load_codec(name: str, size: tuple[int, int], device: torch.device) -> Codec:
         return VaeCodec(name, size, device)
     saved = load_pt(Path(name))
     if isinstance(saved, dict) and "codec" in saved:
-        return codec_from(saved["codec"], device)
-    return TokenizerCodec(Tokenizer.from_checkpoint(saved, name), device)
+        return codec_from(saved["codec"], device, came_in=Path(name))
+    return TokenizerCodec.from_checkpoint(convert.tokenizer_checkpoint(saved, name), device)
 
 
-def codec_from(description: dict[str, Any], device: torch.device, name: str | None = None) -> Codec:
-    """The codec that a checkpoint describes. `name` says where it is now, if it has moved."""
+def codec_from(
+    description: dict[str, Any], device: torch.device, name: str | None = None, came_in: Path | None = None
+) -> Codec:
+    """The codec that a checkpoint, the file `came_in`, describes. `name` says where it is now, if it has moved."""
+    codec = Codec()
     if name or "name" in description:
         codec = load_codec(name or description["name"], tuple(description["size"]), device)
     elif "tokenizer" in description:
-        codec = TokenizerCodec(Tokenizer.from_checkpoint(description["tokenizer"], "the stored codec"), device)
-    else:
-        codec = Codec()
-    require(codec.identity == description["identity"], f"the codec was {description['identity']}, now {codec.identity}")
+        saved = convert.tokenizer_checkpoint(description["tokenizer"], "the stored codec")
+        saved.path = came_in
+        codec = TokenizerCodec.from_checkpoint(saved, device)
+    codec.check_against(description)
     return codec

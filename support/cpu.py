@@ -14,14 +14,15 @@ from support import ranks
 # MKL, which torch uses for float32, runs at half of oneDNN's speed on AMD processors.
 CPUINFO = Path("/proc/cpuinfo")
 ONEDNN = CPUINFO.exists() and "AuthenticAMD" in CPUINFO.read_text() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
+M_MMAP_THRESHOLD = -3
 
 
 def keep_freed_memory() -> None:
     """Stop glibc from handing each step's activations back to the kernel, to fault them in again on the next."""
     if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 64 << 20)
+        ctypes.CDLL(None).mallopt(M_TRIM_THRESHOLD, 1 << 30)
+        ctypes.CDLL(None).mallopt(M_MMAP_THRESHOLD, 64 << 20)
 
 
 def is_plain(x: Tensor) -> bool:
@@ -49,13 +50,13 @@ class _Linear(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight), needs = ctx.saved_tensors, ctx.needs_input_grad
+        x, weight = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         rows = grad.reshape(-1, grad.shape[-1]).contiguous()
-        return (
-            _product(rows, weight.T).view_as(x) if needs[0] else None,
-            _weight_grad(rows, x.view(-1, x.shape[-1])) if needs[1] else None,
-            rows.sum(0) if needs[2] else None,
-        )
+        x_grad = _product(rows, weight.T).view_as(x) if needs_x else None
+        weight_grad = _weight_grad(rows, x.view(-1, x.shape[-1])) if needs_weight else None
+        bias_grad = rows.sum(0) if needs_bias else None
+        return x_grad, weight_grad, bias_grad
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -75,7 +76,8 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, rstd), grad = ctx.saved_tensors, grad.contiguous()
+        x, weight, rstd = ctx.saved_tensors
+        grad = grad.contiguous()
         dx, dweight, _ = torch.ops.aten.native_layer_norm_backward(
             grad, x, weight.shape, torch.zeros_like(rstd), rstd.contiguous(), weight, None, [True, True, False]
         )
@@ -96,13 +98,15 @@ class _GroupedLinear(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weights = ctx.saved_tensors
-        groups = list(zip(grad.contiguous().split(ctx.counts), x.split(ctx.counts), weights))
-        dx = torch.cat([_product(g, weight.T) for g, _, weight in groups if len(g)])
-        return (
-            dx,
-            torch.stack([_weight_grad(g, rows) if len(g) else torch.zeros_like(w) for g, rows, w in groups]),
-            None,
-        )
+        x_grads = []
+        weight_grads = []
+        for group_grad, rows, weight in zip(grad.contiguous().split(ctx.counts), x.split(ctx.counts), weights):
+            if len(rows):
+                x_grads.append(_product(group_grad, weight.T))
+                weight_grads.append(_weight_grad(group_grad, rows))
+            else:
+                weight_grads.append(torch.zeros_like(weight))
+        return torch.cat(x_grads), torch.stack(weight_grads), None
 
 
 def group_multiple(x: Tensor) -> int:

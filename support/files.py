@@ -16,6 +16,7 @@ from typing import IO, Any
 
 from support.errors import InputError, first_line, require
 
+ROOT = Path(__file__).resolve().parents[1]  # the folder with the trainers
 MAX_TEXT = 32 << 20  # bytes in a JSON file, and characters in a line of JSON Lines
 MAX_NESTING = 64
 
@@ -74,7 +75,8 @@ def open_input(path: Path) -> IO[bytes]:
     start = file.read(64)
     if not start or start.startswith(b"version https://git-lfs"):
         file.close()
-        raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull`" if start else f"{path} is empty")
+        require(start, f"{path} is empty")
+        raise InputError(f"{path} is a Git LFS pointer: run `git lfs pull`")
     file.seek(0)
     return file
 
@@ -122,7 +124,8 @@ def json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]
     """(line number, object) for each line that is not blank. Never seeks, so it reads archive members too."""
     block = file.read(1 << 16)
     decoder = codecs.getincrementaldecoder(encoding_of(block))()
-    number, pending = 0, ""
+    number = 0
+    pending = ""
     while True:
         try:
             pending += decoder.decode(block, final=not block)
@@ -132,7 +135,8 @@ def json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]
         *lines, pending = re.split(r"\r\n|\n|\r(?!\Z)", pending if block else pending + "\n")
         for line in lines:
             number += 1
-            if line := line.strip().lstrip("\ufeff").rstrip("\x1a"):
+            line = line.strip().lstrip("\ufeff").rstrip("\x1a")  # a byte-order mark, and DOS's end of file
+            if line:
                 yield number, parse_json(line, f"{name} line {number}")
         require(len(pending) <= MAX_TEXT, f"{name} line {number + 1} is longer than the limit of {MAX_TEXT >> 20} MiB")
         if not block:
@@ -146,7 +150,8 @@ def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:
 
     open_input(path).close()
     try:
-        if zipped := zipfile.is_zipfile(path):
+        zipped = zipfile.is_zipfile(path)
+        if zipped:
             with zipfile.ZipFile(path) as archive:
                 expanded = sum(member.file_size for member in archive.infolist())
                 require(expanded <= 2 * path.stat().st_size + (1 << 20), f"{path} is compressed; torch.save's are not")

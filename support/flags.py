@@ -1,44 +1,30 @@
-"""The flags that every trainer has, and the order of their sources: preset < --config < command line."""
+"""The flags that every trainer has, and where values come from: preset < the resumed run < --config < command line."""
 
 import argparse
 import difflib
 import json
 import math
 import os
+import re
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
-from support import checkpoints, ranks
+from support import checkpoints, ranks, released
 from support.errors import InputError, require
-from support.files import read_json
+from support.files import digest, read_json, slug
+
+__getattr__ = released.forward(__name__)
+
+# These describe one command and not the run, so they are never taken from a checkpoint.
+ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt", "script"}
+ONE_COMMAND |= {"device", "precision", "compile", "wandb_project"}
+# These describe where training takes place. An evaluation takes them from the checkpoint, and a resumed run does not.
+ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours"}
 
 
-class Preset(NamedTuple):
-    """A default that depends on --preset."""
-
-    tiny: Any
-    small: Any
-    full: Any
-
-
-class Args(argparse.Namespace):
-    """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
-
-    __slots__ = ("given", "typed", "fixed", "network", "script")
-    given: set[str]  # flags that have a value from anywhere but a default
-    typed: set[str]  # the same, less those that --eval_only took from the checkpoint
-
-    def prefer(self, **values: Any) -> None:
-        """Change the defaults of flags that the user has not given."""
-        vars(self).update({name: value for name, value in values.items() if name not in self.given})
-
-
-def boolean(text: str) -> bool:
-    if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
-        raise ValueError(text)
-    return text.lower() in ("1", "true", "yes")
+# ------------------------------------------------------------------------------------------------------------ values
 
 
 def path(text: str) -> str:
@@ -50,216 +36,318 @@ def source(text: str) -> str:
 
 
 def folder_or_name(text: str) -> str:
+    """A local path if there is one, and otherwise a name on the Hugging Face hub."""
     return path(text) if os.path.exists(path(text)) else text
 
 
+def auto_or_path(text: str) -> str:
+    return text if text == "auto" else path(text)
+
+
+def boolean(text: str) -> bool:
+    if text.lower() not in ("1", "true", "yes", "0", "false", "no"):
+        raise ValueError(text)
+    return text.lower() in ("1", "true", "yes")
+
+
 def number(kind: type, low: float, high: float) -> Callable[[str], Any]:
+    noun = "whole number" if kind is int else "number"
+    limits = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
+
     def convert(text: str) -> Any:
         try:
             value = float(text)  # so that 2.5e9 is a whole number too
         except ValueError:
             value = math.nan
-        if not (math.isfinite(value) and low <= value <= high and (kind is float or value.is_integer())):
-            limits = f"of at least {low:g}" if high == math.inf else f"from {low:g} to {high:g}"
-            raise argparse.ArgumentTypeError(f"{text} is not a {'whole ' * (kind is int)}number {limits}")
+        in_range = math.isfinite(value) and low <= value <= high
+        if not in_range or (kind is int and not value.is_integer()):
+            raise argparse.ArgumentTypeError(f"{text} is not a {noun} {limits}")
         return kind(value)
 
     return convert
 
 
-class Parser(argparse.ArgumentParser):
-    """argparse, with one-line refusals, aliases, ranges, and `--a-b` for `--a_b`."""
+def integer(low: float = 0, high: float = math.inf) -> Callable[[str], int]:
+    return number(int, low, high)
+
+
+def real(low: float = 0, high: float = math.inf) -> Callable[[str], float]:
+    return number(float, low, high)
+
+
+class Switch(argparse.Action):
+    """Like "store_true", but it also takes a value, so that `--flag false` can undo a preset or a config."""
+
+    def __init__(self, option_strings: list[str], dest: str, default: bool = False, help: str | None = None) -> None:
+        super().__init__(option_strings, dest, "?", True, default, boolean, help=help, metavar="BOOL")
+
+    def __call__(self, parser: Any, namespace: argparse.Namespace, value: Any, option: str | None = None) -> None:
+        setattr(namespace, self.dest, value)
+
+
+class Preset(NamedTuple):
+    """A default that depends on --preset."""
+
+    tiny: Any
+    small: Any
+    full: Any
+
+    def __str__(self) -> str:
+        return f"tiny {self.tiny}, small {self.small}, full {self.full}"
+
+
+class Args(argparse.Namespace):
+    """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
+
+    __slots__ = ("given", "stored", "trainer")
+    given: set[str]  # flags from the command line or --config
+    stored: dict[str, Any]  # flags taken from a checkpoint, each with the default that it displaced
+    trainer: Path  # the script that is running
+
+    def prefer(self, **values: Any) -> None:
+        """Change defaults: a value that the user gave, or that the checkpoint stored, stays."""
+        for name, value in values.items():
+            if name in self.stored:
+                self.stored[name] = value
+            elif name not in self.given:
+                setattr(self, name, value)
+
+
+# ------------------------------------------------------------------------------------------------------------ parser
+
+
+class HelpFormatter(argparse.RawDescriptionHelpFormatter, argparse.ArgumentDefaultsHelpFormatter):
+    """Keeps a docstring's lines, and shows the defaults."""
+
+
+class ArgumentParser(argparse.ArgumentParser):
+    """argparse, with one-line refusals, `--a-b` for `--a_b`, and other names for flags in `aliases`."""
 
     def __init__(self, description: str | None, prog: str | None = None) -> None:
-        formatter = argparse.RawDescriptionHelpFormatter
-        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=formatter)
-        self.flags: dict[str, argparse.Action] = {}
-        self.values: dict[str, Any] = {}
-        self.fixed: set[str] = set()
-        self.network: set[str] = set()
-        self.section("settings")
+        super().__init__(prog, description=description, allow_abbrev=False, formatter_class=HelpFormatter)
+        self.aliases: dict[str, str] = {}
 
-    def section(self, title: str) -> None:
-        """Start a group in --help. Flags under "network" define the model, so a checkpoint has to match them."""
-        self.group = self.add_argument_group(title)
+    def spellings(self) -> set[str]:
+        return set(re.findall(r"--[\w-]+", self.format_usage()))
 
-    def flag(
-        self,
-        names: str,
-        default: Any,
-        text: str,
-        *,
-        low: float = 0,
-        high: float = math.inf,
-        fixed: bool = False,
-        **options: Any,
-    ) -> None:
-        """Declare a flag and its aliases. Its type is its default's. A resumed run cannot change a `fixed` one."""
-        name = names.split()[0]
-        kind = options.pop("type", type(default.tiny if isinstance(default, Preset) else default))
-        if kind is bool:
-            kind, options = boolean, {"nargs": "?", "const": True, "metavar": "BOOL"}
-        elif kind in (int, float):
-            kind, options = number(kind, low, high), {"metavar": "N" if kind is int else "X", **options}
-        elif kind in (list, type(None)):
-            kind = str
-        spellings = [f"--{alias}" for alias in names.split()]
-        action = self.group.add_argument(*spellings, type=kind, default=argparse.SUPPRESS, help=text, **options)
-        self.flags[name], self.values[name] = action, default
-        if self.group.title == "network":
-            self.network.add(name)
-        if fixed or self.group.title == "network":
-            self.fixed.add(name)
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> tuple[Any, list[str]]:
+        known = self.spellings()
+        words = []
+        for word in sys.argv[1:] if args is None else args:
+            flag, equals, value = word.partition("=")
+            if flag.startswith("--") and flag not in known:
+                name = flag[2:].replace("-", "_")
+                flag = f"--{name}" if f"--{name}" in known else f"--{self.aliases.get(name, name)}"
+            words.append(flag + equals + value)
+        return super().parse_known_args(words, namespace)
 
-    def alias(self, **aliases: str) -> None:
-        """More names for flags that are already declared."""
-        for name, names in aliases.items():
-            for alias in names.split():
-                self.flags[name].option_strings = [*self.flags[name].option_strings, f"--{alias}"]
-                self._option_string_actions[f"--{alias}"] = self.flags[name]
+    def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
+        parsed, unknown = self.parse_known_args(args, namespace)
+        if unknown:
+            close = difflib.get_close_matches(unknown[0].partition("=")[0], self.spellings(), 1)
+            hint = f" (did you mean {close[0]}?)" if close else ""
+            self.error(f"unknown argument {unknown[0]}{hint}")
+        return parsed
 
     def format_help(self) -> str:
-        for name, action in self.flags.items():
-            value = self.values[name]
-            if isinstance(value, Preset):
-                value = ", ".join(f"{preset} {item}" for preset, item in value._asdict().items())
-            action.help = f"{action.help} [{value}]".replace("%", "%%")
-        self.usage = "%(prog)s " + " ".join(a.dest.upper() for a in self._get_positional_actions()) + " [flags]"
-        return super().format_help()
+        self.usage = argparse.SUPPRESS  # the description shows the commands, and the flags follow it
+        lines = [f"  --{alias} is --{name}\n" for alias, name in self.aliases.items()]
+        heading = "\nother names:\n" if lines else ""
+        return super().format_help() + heading + "".join(lines)
 
     def error(self, message: str) -> NoReturn:
         raise InputError(f"{message}. See --help.")
 
-    def read(self, argv: Sequence[str] | None) -> dict[str, Any]:
-        """The flags in `argv` alone."""
-        words = []
-        for word in sys.argv[1:] if argv is None else argv:
-            name, equals, value = word.partition("=")
-            words.append("--" + name[2:].replace("-", "_") + equals + value if word.startswith("--") else word)
-        given, unknown = self.parse_known_args(words)
-        if unknown:
-            close = difflib.get_close_matches(unknown[0], self._option_string_actions, 1)
-            self.error(f"unknown argument {unknown[0]}" + (f" (did you mean {close[0]}?)" if close else ""))
-        return vars(given)
 
-    def parse(self, argv: Sequence[str] | None = None) -> Args:
-        given = self.read(argv)
-        args = Args(**self.values | given)
-        args.given = set(given)
-        return args
+# ------------------------------------------------------------------------------------------------------ common flags
 
 
-def add_source_flags(parser: Parser) -> None:
-    flag = parser.flag
-    flag("cameras", [], "views to use, by name or the end of a name; none means all", nargs="+", fixed=True)
-    flag("action_keys", [], "columns to concatenate as the action; none means the obvious one", nargs="+", fixed=True)
-    flag(
-        "frame_stride frameskip", 0, "keep every k-th frame, with all actions between; 0: about 5 a second", fixed=True
+def add_run_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("run")
+    group.add_argument("--data", nargs="+", type=source, default=[], help="dataset paths, or world:NAME")
+    group.add_argument("--out", type=path, help="the run's folder; by default out/ and the script's name")
+    group.add_argument("--preset", choices=Preset._fields, help="by default tiny on CPU and MPS, else small")
+    group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
+    group.add_argument("--resume", type=auto_or_path, default="auto", help="a checkpoint; auto continues from --out")
+    group.add_argument("--init", type=path, help="start from this checkpoint's weights")
+    group.add_argument("--eval_only", action=Switch, help="evaluate the checkpoint, and write under eval/")
+    group.add_argument("--cache_only", action=Switch, help="build the caches that this run needs, and stop")
+    group.add_argument("--smoke", action=Switch, help="two steps, a short evaluation and a save, on little data")
+    group.add_argument("--max_wall_hours", type=real(), default=0.0, help="evaluate, save and stop after this long")
+    group.add_argument("--seed", type=integer(0, 2**32 - 1), default=0, help="decides the weights and every draw")
+    group.add_argument("--num_workers", type=integer(), default=1, help="threads that prepare batches ahead")
+    group.add_argument("--device", default="auto", help="cpu, cuda, mps or another accelerator")
+    group.add_argument("--precision", choices=ranks.DTYPES, help="by default fp32 on a CPU, else bf16 or fp16")
+    group.add_argument("--compile", action=Switch, help="use torch.compile")
+    group.add_argument("--grad_checkpoint", action=Switch, help="recompute activations, to save memory")
+
+
+def add_cache_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("caches")
+    group.add_argument("--cache", "--cache_dir", type=path, default="cache", help="folder for decoded data")
+    group.add_argument("--max_episodes", type=integer(), default=0, help="use only a dataset's first; 0 uses all")
+    group.add_argument("--min_usable", type=real(0, 1), default=0.5, help="least share of episodes that can be read")
+
+
+def add_video_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("video")
+    group.add_argument("--cameras", nargs="+", default=[], help="views, by name or the end of a name; by default all")
+    group.add_argument("--action_keys", nargs="+", default=[], help="columns to concatenate as the action")
+    group.add_argument(
+        "--frame_stride",
+        "--frameskip",
+        type=integer(),
+        default=0,
+        help="keep every k-th frame, with all the actions between; 0 keeps about 5 a second",
     )
-    flag("fit", "crop", "for frames of another shape", choices=["crop", "pad", "stretch"], fixed=True)
+    group.add_argument("--fit", choices=["crop", "pad", "stretch"], default="crop", help="for frames of another shape")
 
 
-def add_cache_flags(parser: Parser) -> None:
-    flag = parser.flag
-    flag("cache cache_dir", "cache", "folder for decoded data; it may be shared storage, or RAM", type=path)
-    flag("max_episodes", 0, "use only the first episodes of each dataset; 0 means all", fixed=True)
-    flag("min_usable", 0.5, "refuse a dataset unless this share of its episodes can be read", high=1)
+def add_optimizer_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("optimization")
+    group.add_argument("--max_steps", type=integer(), default=1000, help="optimizer steps")
+    group.add_argument("--batch_size", type=integer(1), default=8, help="windows in one rank's micro-batch")
+    group.add_argument("--grad_accum", type=integer(1), default=1, help="micro-batches in a step")
+    group.add_argument("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves vectors to AdamW")
+    group.add_argument("--lr", type=real(), default=1e-3, help="peak learning rate")
+    group.add_argument("--min_lr", type=real(), help="where the cosine ends; by default --min_lr_ratio of --lr")
+    group.add_argument("--min_lr_ratio", type=real(0, 1), default=0.1, help="1 gives a constant rate")
+    group.add_argument("--warmup_steps", type=integer(), default=0, help="steps of linear warm-up")
+    group.add_argument("--weight_decay", type=real(), default=0.01, help="decoupled decay, on matrices")
+    group.add_argument("--clip", type=real(), default=1.0, help="largest gradient norm; 0 does not clip")
+    group.add_argument("--nan_cap", type=integer(), default=50, help="non-finite steps in a row that a run survives")
 
 
-class Flags(Parser):
-    """A trainer's parser. It starts with the common flags, whose defaults the trainer passes by name."""
+def add_logging_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("logs and checkpoints", "An interval of 0 is off, except at the run's end.")
+    group.add_argument("--log_every", type=integer(), default=20, help="steps between rows of metrics.jsonl")
+    group.add_argument("--eval_every", type=integer(), default=0, help="steps between evaluations")
+    group.add_argument("--eval_batches", type=integer(1), default=16, help="in an evaluation, on all ranks together")
+    group.add_argument("--save_every", type=integer(), default=500, help="steps between checkpoints")
+    group.add_argument("--keep", type=integer(), default=3, help="numbered checkpoints to keep; 0 keeps all")
+    group.add_argument("--wandb_project", help="log to this Weights & Biases project; offline without credentials")
+    group.add_argument("--wandb_run_name", help="the run's name there")
+    group.add_argument("--wandb_entity", help="the team there")
+    group.add_argument("--wandb_artifacts", action=Switch, help="upload checkpoints there too")
 
-    def __init__(self, script: str, description: str | None, **defaults: Any) -> None:
-        super().__init__(description)
-        self.script, flag = Path(script).resolve(), self.flag
-        self.section("run")
-        flag("data", [], "dataset paths, or world:NAME", nargs="+", type=source)
-        flag("out", None, "the run's folder; by default out/ and the script's name", type=path)
-        flag("preset", None, "by default tiny on CPU and MPS, else small", choices=Preset._fields)
-        flag("config", None, "a JSON file of flag values, such as a run's config.json", type=path)
-        flag("resume", "auto", "a checkpoint; auto continues from --out", type=lambda s: s if s == "auto" else path(s))
-        flag("init", None, "start from this checkpoint's weights", type=path)
-        flag("eval_only", False, "evaluate the checkpoint, with its own flags, and write under eval/")
-        flag("smoke", False, "two steps, a short evaluation and a save, on little data")
-        flag("max_wall_hours", 0.0, "evaluate, save and stop after this long")
-        flag("seed", 0, "decides the initial weights and every draw", high=2**32 - 1, fixed=True)
-        flag("num_workers", 1, "threads that prepare batches ahead")
-        flag("device", "auto", "cpu, cuda, mps or another accelerator")
-        flag("precision", None, "by default bf16 on a GPU that has it, else fp16; fp32 on CPU", choices=ranks.DTYPES)
-        flag("compile", False, "use torch.compile")
-        flag("grad_checkpoint", False, "recompute activations in the backward pass, to save memory")
-        add_cache_flags(self)
-        self.section("optimization (0 turns off a clip)")
-        flag("max_steps", 1000, "optimizer steps")
-        flag("batch_size", 8, "windows a rank in a micro-batch", low=1)
-        flag("grad_accum", 1, "micro-batches a step", low=1)
-        flag("optimizer", "muon", "muon uses AdamW too, outside hidden matrices", choices=["muon", "adamw"], fixed=True)
-        flag("lr", 1e-3, "peak learning rate")
-        flag("min_lr", None, "the rate where the cosine ends; by default --min_lr_ratio of --lr", type=float)
-        flag("min_lr_ratio", 0.1, "1 gives a constant rate", high=1)
-        flag("warmup_steps", 0, "steps of linear warm-up")
-        flag("weight_decay", 0.01, "decoupled decay, on matrices")
-        flag("clip", 1.0, "largest gradient norm")
-        flag("nan_cap", 50, "non-finite steps in a row that the run survives")
-        self.section("logs and checkpoints (0 turns off an interval)")
-        flag("log_every", 20, "steps between rows of metrics.jsonl")
-        flag("eval_every", Preset(0, 2000, 5000), "steps between evaluations; a run also ends with one")
-        flag("eval_batches", 16, "batches in an evaluation, on all ranks together", low=1)
-        flag("save_every", Preset(500, 2000, 10000), "steps between checkpoints; a run also ends with one")
-        flag("keep", 3, "numbered checkpoints to keep; 0 keeps all")
-        flag("wandb_project", None, "log to this Weights & Biases project; offline without credentials")
-        flag("wandb_run_name", None, "the run's name there")
-        flag("wandb_entity", None, "the team there")
-        flag("wandb_artifacts", False, "upload checkpoints there too")
-        self.values |= defaults
 
-    def read_config(self, file: str) -> dict[str, Any]:
-        """Values from a file pass through the command line's checks."""
-        values: dict[str, Any] = {}
-        for name, value in read_json(Path(file)).items():
+def add_common_flags(parser: ArgumentParser) -> None:
+    add_run_flags(parser)
+    add_cache_flags(parser)
+    add_optimizer_flags(parser)
+    add_logging_flags(parser)
+
+
+# ------------------------------------------------------------------------------------------------- resolving a value
+
+
+def given_in(parser: ArgumentParser, words: Sequence[str] | None, strict: bool = True) -> dict[str, Any]:
+    """The flags that `words` set, without defaults. Unless `strict`, flags that the parser lacks are passed over."""
+    everything = parser.parse_args(words) if strict else parser.parse_known_args(words)[0]
+    blank = argparse.Namespace(**dict.fromkeys(vars(everything)))  # argparse gives no default to what is already set
+    parsed, _ = parser.parse_known_args(words, blank)
+    return {name: value for name, value in vars(parsed).items() if value is not None}
+
+
+def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[str, Any]:
+    """The flags in a JSON file. They pass through the command line's checks."""
+    values: dict[str, Any] = {}
+    words = []
+    for key, value in read_json(Path(file)).items():
+        name = key.replace("-", "_")
+        name = parser.aliases.get(name, name)
+        default = parser.get_default(name)
+        if value is None or name in ("config", "script"):  # only the command line may name code to import
+            continue
+        # Not every flag has words for an empty list, or for false.
+        if value == []:
+            if isinstance(default.tiny if isinstance(default, Preset) else default, list):
+                values[name] = value
+        elif isinstance(value, bool) and isinstance(default, bool):
+            values[name] = value
+        else:
             items = value if isinstance(value, list) else [value]
-            words = [item if isinstance(item, str) else json.dumps(item) for item in items]
-            if value is None or not words or name == "config":
-                continue
-            try:
-                values |= self.read([f"--{name}", *words] if len(words) > 1 else [f"--{name}={words[0]}"])
-            except InputError as error:
-                raise InputError(f"{file}: {error}") from error
-        return values
+            texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
+            words += [f"--{key}={texts[0]}"] if len(texts) == 1 else [f"--{key}", *texts]
+    try:
+        return values | given_in(parser, words, strict)
+    except InputError as error:
+        raise InputError(f"{file}: {error}") from error
 
-    def parse(self, argv: Sequence[str] | None = None) -> Args:
-        given = self.read(argv)
-        if "config" in given:
-            given = self.read_config(given["config"]) | given
-        name = self.script.stem.removeprefix("train_") + "-smoke" * given.get("smoke", False)
-        given.setdefault("out", path(f"out/{name}"))
-        inherited: dict[str, Any] = {}
-        if given.get("eval_only"):
-            inherited = self.flags_of_checkpoint(given)
-        typed, given = set(given), inherited | given
-        device = ranks.pick_device(given.get("device", "auto"))
-        laptop = device.type in ("cpu", "mps")
-        preset = given.get("preset", "tiny" if laptop else "small")
-        args = Args(**{k: getattr(v, preset) if isinstance(v, Preset) else v for k, v in self.values.items()} | given)
-        args.given, args.fixed, args.network, args.script = set(given), self.fixed, self.network, self.script
-        args.typed = typed
-        args.prefer(preset=preset, cache=path(args.cache))
-        args.prefer(precision="fp32" if laptop else "bf16" if ranks.has_bf16(device) else "fp16")
-        if args.smoke:
-            args.prefer(max_steps=2, batch_size=min(args.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
-        require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
-        return args
 
-    def flags_of_checkpoint(self, given: dict[str, Any]) -> dict[str, Any]:
-        """An evaluation starts from the flags that the model was trained with, less those about that machine."""
-        file = Path(given["out"], "latest.pt") if given.get("resume", "auto") == "auto" else Path(given["resume"])
-        if not file.exists():
-            require("init" in given, f"--eval_only needs a checkpoint, and {file} is missing: give --out or --resume")
-            return {}
-        try:
-            saved = checkpoints.read(file, mmap=True)
-        except InputError:  # the run says so, when it falls back to the same one
-            newest = checkpoints.newest_whole(file.parent, lambda warning: None) if "resume" not in given else None
-            saved = checkpoints.read(newest[0] if newest else file, mmap=True)
-        local = {"resume", "init", "config", "device", "precision", "compile", "wandb_project", "export", "prompt"}
-        return {k: v for k, v in saved["args"].items() if k in self.values and k not in local and v is not None}
+def output_dir(data: Sequence[str] | None = None) -> Path:
+    """The folder above run.sh's runs on `data`, or on DATA_ROOT. Two datasets never share a default one."""
+    if data is None:
+        data = [source(os.environ["DATA_ROOT"])] if os.environ.get("DATA_ROOT") else []
+    if os.environ.get("OUTPUT_DIR"):
+        return Path(path(os.environ["OUTPUT_DIR"]))
+    if not data:
+        return Path(path("out"))
+    return Path(path("out"), f"{slug(Path(data[0]).name)}-{digest(data)[:6]}")
+
+
+def run_name(script: Path, smoke: bool) -> str:
+    name = script.stem.removeprefix("train_")
+    return f"{name}-smoke" if smoke else name
+
+
+def stored_flags(given: dict[str, Any], kind: str | None, when_resuming: bool) -> dict[str, Any]:
+    """The flags of the checkpoint that this command evaluates or continues."""
+    evaluating = given.get("eval_only", False)
+    if not (evaluating or when_resuming):
+        return {}
+    resume = given.get("resume", "auto")
+    saved = checkpoints.peek(Path(given["out"] if resume == "auto" else resume))
+    if saved is None:
+        file = Path(given["out"], "latest.pt") if resume == "auto" else Path(resume)
+        has_weights = not evaluating or "init" in given or file.exists()
+        require(has_weights, f"--eval_only needs a checkpoint, and {file} is missing: give --out or --resume")
+        return {}
+    if kind not in (None, saved.kind):
+        return {}  # the run's folder refuses it, by name
+    if evaluating:
+        return {name: value for name, value in saved.args.items() if name not in ONE_COMMAND}
+    other_preset = given.get("preset", saved.args["preset"]) != saved.args["preset"]
+    if other_preset or given.get("smoke", False) != saved.args["smoke"]:
+        return {}  # the user asks for other defaults, so they are compared with the checkpoint's flags
+    return {name: value for name, value in saved.args.items() if name not in ONE_COMMAND | ONE_PLACE}
+
+
+def parse(
+    parser: ArgumentParser,
+    argv: Sequence[str] | None,
+    script: str | Path,
+    kind: str | None,
+    presets: Mapping[str, Sequence[Any]],
+    resume_flags: bool = True,
+) -> Args:
+    """Read a trainer's command line. `presets` has a flag's defaults for tiny, small and full.
+
+    A run that resumes takes its stored flags in place of the defaults, so that a changed default breaks no run.
+    """
+    undeclared = sorted(name for name in presets if f"--{name}" not in parser.spellings())
+    require(not undeclared, f"PRESETS has {', '.join(undeclared)}, but there is no such flag")
+    parser.set_defaults(**{name: Preset(*row) for name, row in presets.items()})
+    given = given_in(parser, argv)
+    if "config" in given:
+        given = read_config(parser, given["config"]) | given
+    trainer = Path(script).resolve()
+    out = given.get("out") or path(f"out/{run_name(trainer, given.get('smoke', False))}")
+    stored = stored_flags(given | {"out": out}, kind, resume_flags)
+    laptop = ranks.is_laptop(given.get("device", "auto"))
+    preset = given.get("preset") or stored.get("preset") or ("tiny" if laptop else "small")
+
+    args = Args(**vars(parser.parse_args(argv)) | {"out": out, "preset": preset})
+    args.trainer = trainer
+    args.given = set(given)
+    args.stored = {}
+    for name, default in vars(args).items():
+        if isinstance(default, Preset):
+            default = getattr(default, preset)
+        if name in stored and name not in given and stored[name] is not None:
+            args.stored[name] = default
+        setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
+    if args.smoke:
+        args.prefer(max_steps=2, batch_size=min(args.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
+    return args

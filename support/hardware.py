@@ -1,4 +1,4 @@
-"""What machine and code a run had, and how much of the machine it used."""
+"""The machine that a run is on: taking a device, describing it, and measuring how much of it is used."""
 
 import math
 import platform
@@ -7,6 +7,7 @@ import shlex
 import subprocess
 import sys
 import time
+from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,27 +15,43 @@ from typing import Any
 import torch
 
 from support import cpu, ranks
+from support.files import ROOT
+
+
+def set_up(args: Namespace) -> torch.device:
+    """Bind this rank's device, join the other ranks, and settle --precision if it was not given."""
+    device = ranks.pick_device(args.device)
+    args.precision = args.precision or ranks.default_precision(device)
+    ranks.follow_launcher()
+    ranks.connect(device)
+    cpu.keep_freed_memory()
+    return device
 
 
 def describe(device: torch.device) -> str:
     if device.type != "cpu":
-        return getattr(torch.get_device_module(device), "get_device_name", str)(device)
+        module = torch.get_device_module(device)
+        return module.get_device_name(device) if hasattr(module, "get_device_name") else str(device)
     lines = cpu.CPUINFO.read_text().splitlines() if cpu.CPUINFO.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
 
 
-def environment(device: torch.device) -> dict[str, Any]:
-    root, commit = Path(__file__).parents[1], ""
-    if (root / ".git").exists():
+def commit() -> str:
+    described = ""
+    if (ROOT / ".git").exists():
         try:
-            command = ["git", "-C", str(root), "describe", "--always", "--dirty"]
-            commit = subprocess.run(command, capture_output=True, text=True).stdout.strip()
+            command = ["git", "-C", str(ROOT), "describe", "--always", "--dirty"]
+            described = subprocess.run(command, capture_output=True, text=True).stdout.strip()
         except FileNotFoundError:
-            commit = "unknown: git is not installed"
+            return "unknown: git is not installed"
+    return described or "unknown: not a git checkout"
+
+
+def environment(device: torch.device) -> dict[str, Any]:
     return {
         "command": shlex.join(["python", Path(sys.argv[0]).name, *sys.argv[1:]]),
-        "commit": commit or "unknown: not a git checkout",
+        "commit": commit(),
         "hardware": f"{ranks.size()} × {describe(device)}",
         "versions": f"Python {platform.python_version()}, torch {torch.__version__}",
     }
@@ -43,7 +60,8 @@ def environment(device: torch.device) -> dict[str, Any]:
 def peak_memory_gb(device: torch.device) -> float:
     if device.type not in ("cpu", "mps"):
         return torch.accelerator.max_memory_allocated(device) / 1e9
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9
+    unit = 1 if sys.platform == "darwin" else 1024  # bytes
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9
 
 
 def synchronize(device: torch.device) -> None:
@@ -53,8 +71,12 @@ def synchronize(device: torch.device) -> None:
 
 def matmul_peak(device: torch.device, precision: str) -> float:
     """FLOPs a second in a large matrix product, by the quickest route that the trainers have."""
-    slow = device.type == "cpu" and precision != "fp32" and not (precision == "bf16" and ranks.has_bf16(device))
-    side = 256 if slow else 1024 if device.type == "cpu" else 4096
+    if device.type != "cpu":
+        side = 4096
+    elif precision == "fp32" or (precision == "bf16" and ranks.has_bf16(device)):
+        side = 1024
+    else:
+        side = 256  # emulated, and so very slow
     x = torch.ones(side, side, device=device, dtype=ranks.DTYPES[precision])
     quickest = math.inf
     for _ in range(5):
@@ -83,3 +105,10 @@ def forward_flops(forward: Callable[[], Any]) -> int:
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         forward()
     return counter.get_total_flops()
+
+
+def seconds_at_peak(forward: Callable[[], Any], args: Namespace, device: torch.device) -> float:
+    """How long a step would take at the matmul peak. `forward` runs one micro-batch; its backward costs twice that."""
+    with ranks.autocast(device, args.precision):
+        flops = 3 * args.grad_accum * forward_flops(forward)
+        return flops / matmul_peak(device, args.precision)

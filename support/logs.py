@@ -1,17 +1,15 @@
-"""Where a run's words and numbers go: the terminal, train.log, metrics.jsonl and Weights & Biases."""
+"""Words and progress bars on the terminal, and the lines of train.log and metrics.jsonl."""
 
 import json
-import netrc
 import os
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from support import ranks
-from support.errors import first_line
 from support.files import to_json, write_text
 
 log_file: Path | None = None  # set by the run that owns this process
@@ -22,28 +20,42 @@ def on_terminal() -> bool:
     return sys.stderr.isatty() or "FLATWORLD_TERMINAL" in os.environ
 
 
-def say(message: str) -> None:
+def say(message: str, stream: TextIO | None = None) -> None:
     """Print once, whatever the number of ranks."""
-    if ranks.rank() == 0:
-        # On a terminal the bar makes way. In a file, that would draw it again after every line.
-        (tqdm.write if on_terminal() else print)(message.encode(errors="backslashreplace").decode())
-        sys.stdout.flush()
-        if log_file:
-            append(log_file, message)
+    if ranks.rank() > 0:
+        return
+    if log_file:
+        append(log_file, message)
+    stream = stream or sys.stdout
+    printable = message.encode(errors="backslashreplace").decode()
+    try:
+        if on_terminal():
+            tqdm.write(printable, stream)  # the bar makes way; in a file, that would draw it again after every line
+        else:
+            print(printable, file=stream)
+        stream.flush()
+    except OSError:  # after a hang-up the terminal has gone, and the run still has to save
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+def note(message: str) -> None:
+    """Like `say`, but on stderr: for library calls, whose caller owns stdout."""
+    say(message, sys.stderr)
 
 
 def append(path: Path, line: str) -> None:
     """A full disk costs a line of the log, and never the run or half a line."""
+    raw = line.encode(errors="backslashreplace") + b"\n"
     try:
         with open(path, "ab", buffering=0) as file:
-            size, raw = file.tell(), line.encode(errors="backslashreplace") + b"\n"
+            size = file.tell()
             if file.write(raw) != len(raw):
                 file.truncate(size)
                 raise OSError(0, "No space left on device")
     except OSError as error:
         if path not in unwritable:
             unwritable.add(path)
-            tqdm.write(f"WARNING: cannot write {path}: {error.strerror}")
+            note(f"WARNING: cannot write {path}: {error.strerror}")
 
 
 def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
@@ -53,8 +65,10 @@ def progress(items: Iterable[Any] | None = None, **options: Any) -> tqdm:
 
 def read_metrics(path: Path) -> list[dict[str, Any]]:
     """The rows of metrics.jsonl. A line that a crash tore is no row."""
+    if not path.exists():
+        return []
     rows = []
-    for line in path.read_text(errors="replace").splitlines() if path.exists() else []:
+    for line in path.read_text(errors="replace").splitlines():
         try:
             rows.append(json.loads(line))
         except ValueError:
@@ -63,72 +77,6 @@ def read_metrics(path: Path) -> list[dict[str, Any]]:
 
 
 def rewind_metrics(path: Path, step: int, evaluated: int) -> None:
-    """Drop the rows that a run which resumes at `step` is going to write again."""
+    """Drop the training rows after `step`, and the evaluations after `evaluated`."""
     rows = [row for row in read_metrics(path) if row["step"] <= (step if "loss" in row else evaluated)]
     write_text(path, "".join(to_json(row) + "\n" for row in rows))
-
-
-def score_table(scores: dict[str, Any]) -> str:
-    width = max(map(len, scores), default=0)
-    shown = {name: "n/a" if value is None else f"{value:.4g}" for name, value in scores.items()}
-    return "\n".join(f"  {name:<{width}}  {value}" for name, value in shown.items())
-
-
-def has_wandb_credentials() -> bool:
-    if os.environ.get("WANDB_API_KEY") or os.environ.get("WANDB_IDENTITY_TOKEN_FILE"):
-        return True
-    host = os.environ.get("WANDB_BASE_URL", "api.wandb.ai").split("//")[-1].strip("/")
-    try:
-        return host in netrc.netrc(os.environ.get("NETRC")).hosts
-    except (OSError, netrc.NetrcParseError):
-        return False
-
-
-class Wandb:
-    """Weights & Biases, whose first failure turns it off and never stops training."""
-
-    def __init__(self, config: dict[str, Any], folder: Path, run_id: str) -> None:
-        self.on = bool(config["wandb_project"]) and ranks.rank() == 0
-
-        def start() -> None:
-            import wandb
-
-            self.api = wandb
-            self.run = wandb.init(
-                project=config["wandb_project"],
-                name=config["wandb_run_name"],
-                entity=config["wandb_entity"],
-                id=run_id,
-                resume="allow",
-                dir=folder,
-                config=config,
-                mode=os.environ.get("WANDB_MODE") or ("online" if has_wandb_credentials() else "offline"),
-                settings=wandb.Settings(init_timeout=60, console="off"),
-            )
-            self.run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run may
-
-        self.attempt(start)
-
-    def attempt(self, call: Callable[[], Any]) -> None:
-        try:
-            if self.on:
-                call()
-        except Exception as error:
-            self.on = False
-            say(f"WARNING: W&B failed, and training goes on without it: {first_line(error)}")
-
-    def log(self, row: dict[str, Any]) -> None:
-        self.attempt(lambda: self.run.log(row))
-
-    def media(self, name: str, path: Path, step: int) -> None:
-        def send() -> None:
-            item = self.api.Video(str(path), format="mp4") if path.suffix == ".mp4" else self.api.Image(str(path))
-            self.run.log({name: item, "step": step})
-
-        self.attempt(send)
-
-    def artifact(self, path: Path) -> None:
-        self.attempt(lambda: self.run.log_artifact(str(path), name=f"checkpoint-{self.run.id}", type="model"))
-
-    def finish(self) -> None:
-        self.attempt(lambda: self.run.finish())

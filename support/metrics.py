@@ -1,17 +1,19 @@
-"""Image scores, and averages that span ranks."""
+"""Scores of pictures, and means that span ranks."""
 
 import math
 import os
 import socket
-from collections import defaultdict
+from collections import Counter, defaultdict
 from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 
-from support import ranks
+from support import ranks, released
 from support.errors import first_line, require
 from support.files import load_pt
+
+__getattr__ = released.forward(__name__)
 
 BACKBONES = {  # torchvision's ImageNet weights
     "alex": "alexnet-owt-7be5be79.pth",
@@ -20,24 +22,57 @@ BACKBONES = {  # torchvision's ImageNet weights
 }
 
 
-class Means:
-    """Means by name, over every value that any rank adds."""
+class StepStats:
+    """A training step's statistics. They stay on the device until `mean_over_ranks`, the step's one wait for it."""
 
     def __init__(self) -> None:
-        self.sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self.sums: dict[str, Tensor] = {}
+        self.counts: Counter[str] = Counter()
+
+    def add(self, values: dict[str, Tensor]) -> None:
+        """Scalars by name. What is added several times, as by each micro-batch, is averaged."""
+        for name, value in values.items():
+            self.sums[name] = self.sums.get(name, 0) + value.detach().float()
+            self.counts[name] += 1
+
+    def mean_over_ranks(self, from_host: dict[str, float]) -> dict[str, float]:
+        """Every rank gets the same numbers, so every rank takes the same decisions."""
+        means = torch.stack([total / self.counts[name] for name, total in self.sums.items()])
+        means = torch.cat([means, means.new_tensor(list(from_host.values()))])
+        return dict(zip([*self.sums, *from_host], ranks.mean(means).tolist()))
+
+
+class Averages:
+    """An evaluation's means by name, over every value that any rank adds."""
+
+    def __init__(self) -> None:
+        self.sums: dict[str, float] = defaultdict(float)
+        self.counts: Counter[str] = Counter()
+        self.in_decibels: set[str] = set()
 
     def add(self, name: str, values: Tensor) -> None:
-        self.sums[name][0] += values.float().sum().item()
-        self.sums[name][1] += values.numel()
+        self.sums[name] += values.float().sum().item()
+        self.counts[name] += values.numel()
+
+    def add_psnr(self, name: str, squared_errors: Tensor) -> None:
+        """The result is the PSNR of their mean."""
+        self.add(name, squared_errors)
+        self.in_decibels.add(name)
 
     def result(self) -> dict[str, float]:
-        """Squared errors that were added under a name with "psnr" in its last part come back in dB."""
-        parts, means = ranks.gather(dict(self.sums)), {}
-        for name in dict.fromkeys(name for part in parts for name in part):
-            total, count = map(sum, zip(*(part[name] for part in parts if name in part)))
+        parts = ranks.gather(self)
+        means = {}
+        for name in dict.fromkeys(name for part in parts for name in part.sums):
+            count = sum(part.counts[name] for part in parts)
             if count:
-                means[name] = psnr(total / count) if "psnr" in name.split("/")[-1] else total / count
+                mean = sum(part.sums.get(name, 0.0) for part in parts) / count
+                means[name] = psnr(mean) if any(name in part.in_decibels for part in parts) else mean
         return means
+
+
+def headlines_first(scores: dict[str, float]) -> dict[str, float]:
+    """A name with a slash, such as type/ramp/error_px, is a detail."""
+    return dict(sorted(scores.items(), key=lambda item: item[0].count("/")))
 
 
 def psnr(mse: float) -> float:
@@ -76,7 +111,8 @@ class LPIPS(nn.Module):
         super().__init__()
         with warnings.catch_warnings(action="ignore"):  # lpips calls torchvision by its old argument names
             self.parts = lpips.LPIPS(net=net, pnet_rand=True, verbose=False)
-        saved, backbone = load_pt(weights), {}
+        saved = load_pt(weights)
+        backbone = {}
         for name, tensor in self.parts.net.state_dict().items():
             key = "features." + name.split(".", 1)[1]
             fits = isinstance(saved, dict) and key in saved and saved[key].shape == tensor.shape
@@ -107,7 +143,8 @@ def find_lpips(net: str, weights: str | None, side: int, download: bool) -> LPIP
         socket.setdefaulttimeout(20)
         try:
             file.parent.mkdir(parents=True, exist_ok=True)
-            url, checksum = f"https://download.pytorch.org/models/{file.name}", file.stem.split("-")[-1]
+            url = f"https://download.pytorch.org/models/{file.name}"
+            checksum = file.stem.split("-")[-1]
             torch.hub.download_url_to_file(url, str(file), checksum, progress=ranks.rank() == 0)
         except (OSError, RuntimeError) as error:
             reason = f"its download failed: {first_line(error)}"

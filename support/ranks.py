@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from support import cluster
 from support.errors import InputError, require
 
 T = TypeVar("T")
@@ -31,20 +32,32 @@ def size() -> int:
 
 def cores() -> int:
     """This rank's share of the node's cores."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, count // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    return max(1, cluster.cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+
+
+def find_device(name: str = "auto") -> torch.device:
+    """The device that `--device` names, without touching it."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        return accelerator or torch.device("cpu")
+    try:
+        device = torch.device(name)
+    except RuntimeError as error:
+        raise InputError(f"--device {name} is not a device: try cpu, cuda or mps") from error
+    available = device.type == "cpu" or (accelerator is not None and accelerator.type == device.type)
+    require(available, f"--device {name} is not available here: try cpu")
+    return device
+
+
+def is_laptop(name: str) -> bool:
+    return find_device(name).type in ("cpu", "mps")
 
 
 def pick_device(name: str = "auto") -> torch.device:
     """The device that `--device` means for this rank, made current."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
-    try:
-        device = (accelerator or torch.device("cpu")) if name == "auto" else torch.device(name)
-    except RuntimeError as error:
-        raise InputError(f"--device {name} is not a device: try cpu, cuda or mps") from error
+    device = find_device(name)
     if device.type == "cpu":
         return torch.device("cpu")
-    require(accelerator and accelerator.type == device.type, f"--device {name} is not available here: try cpu")
     require(device.index is None or size() == 1, f"--device {name} would put every rank on one device: drop the index")
     index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
     count = torch.accelerator.device_count()
@@ -60,8 +73,14 @@ def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
     if device.type == "cpu":
-        return getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+        return hasattr(torch.cpu, "_is_avx512_bf16_supported") and torch.cpu._is_avx512_bf16_supported()
     return device.type != "mps"
+
+
+def default_precision(device: torch.device) -> str:
+    if device.type in ("cpu", "mps"):
+        return "fp32"
+    return "bf16" if has_bf16(device) else "fp16"
 
 
 def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
@@ -86,12 +105,13 @@ def connect(device: torch.device) -> None:
         return
     timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 1800)))
     options: dict[str, Any] = {} if device.type == "cpu" else {"device_id": device}
-    if stage := os.environ.get("FLATWORLD_STAGE"):  # run.sh keeps one store on one port for all of its stages
-        store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]), timeout=timeout)
-        options |= {"store": dist.PrefixStore(stage, store), "rank": rank(), "world_size": size()}
     dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **options)
     if device.type == "cpu":  # gloo's threads can abort an exiting process, which would hide its status
         atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+
+
+def connected() -> bool:
+    return dist.is_initialized()
 
 
 def disconnect() -> None:
@@ -157,7 +177,9 @@ def concat_with_grad(tensor: Tensor) -> Tensor:
     """Every rank's rows, in rank order."""
     if not dist.is_initialized():
         return tensor
-    parts = [tensor * size() if other == rank() else torch.zeros_like(tensor) for other in range(size())]
+    # Each rank fills its own rows and leaves the others' zero, so the sum over ranks has them all.
+    parts = [torch.zeros_like(tensor) for _ in range(size())]
+    parts[rank()] = tensor * size()
     return mean_with_grad(torch.cat(parts))
 
 
@@ -172,15 +194,17 @@ def gather(value: T) -> list[T]:
 
 def on_first(work: Callable[[], T]) -> T:
     """Do `work` on rank 0. Every rank gets its result, or its refusal."""
-    result: Any = None
-    try:
-        result = work() if rank() == 0 else None
-    except InputError as error:
-        result = error
-    result = gather(result)[0]
-    if isinstance(result, InputError):
-        raise result
-    return result
+    results: list[Any] = [None]
+    if rank() == 0:
+        try:
+            results[0] = work()
+        except InputError as error:
+            results[0] = error
+    if dist.is_initialized():
+        dist.broadcast_object_list(results)
+    if isinstance(results[0], InputError):
+        raise results[0]
+    return results[0]
 
 
 def share(items: Sequence[T]) -> Sequence[T]:

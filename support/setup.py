@@ -16,21 +16,26 @@ def requirements(extras: list[str]) -> list[str]:
     return project["dependencies"] + [item for extra in extras for item in project["optional-dependencies"][extra]]
 
 
+def version_numbers(version: str) -> list[int]:
+    return [int(part) for part in re.findall(r"\d+", version)[:3]]
+
+
 def is_met(requirement: str) -> bool:
     name, _, least = requirement.partition(">=")
     try:
         version = metadata.version(name)
     except metadata.PackageNotFoundError:
         return False
-    have, need = ([int(part) for part in re.findall(r"\d+", text)[:3]] for text in (version, least))
-    return have >= need
+    return version_numbers(version) >= version_numbers(least)
 
 
 def main(extras: list[str]) -> int:
-    if all(map(is_met, requirements([e for e in extras if e != "--check"]))):
+    only_check = "--check" in extras
+    extras = [extra for extra in extras if extra != "--check"]
+    if all(is_met(requirement) for requirement in requirements(extras)):
         print(sys.executable)
         return 0
-    if "--check" in extras:
+    if only_check:
         return 1
     python = ROOT / ".venv/bin/python"
     check = [str(python), "-P", __file__, "--check", *extras]

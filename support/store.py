@@ -35,7 +35,9 @@ def mapped(load: Callable[[int], np.ndarray], item: int) -> np.ndarray:
 
 def in_threads(work: Callable[[int], Any], items: Iterable[int], description: str, total: int) -> None:
     """Use all cores: decoders release the GIL. Items are taken one at a time, so memory stays flat."""
-    queue, stop, taking = iter(items), threading.Event(), threading.Lock()
+    queue = iter(items)
+    taking = threading.Lock()
+    stop = threading.Event()
 
     def worker() -> None:
         try:
@@ -62,7 +64,9 @@ class RowWriter:
     """A .npy file that grows along its first axis."""
 
     def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.rows, self.like = file, 0, np.empty(0, np.float32)
+        self.file = file
+        self.rows = 0
+        self.like = np.empty(0, np.float32)  # no rows, of the type and shape of all
 
     def add(self, rows: np.ndarray) -> None:
         if not self.file.tell():
@@ -75,10 +79,8 @@ class RowWriter:
     def header(self) -> None:
         # numpy pads a header so that its length does not depend on the number of rows.
         self.file.seek(0)
-        shape = (self.rows, *self.like.shape[1:])
-        np.lib.format.write_array_header_1_0(
-            self.file, {"descr": self.like.dtype.str, "fortran_order": False, "shape": shape}
-        )
+        header = {"descr": self.like.dtype.str, "fortran_order": False, "shape": (self.rows, *self.like.shape[1:])}
+        np.lib.format.write_array_header_1_0(self.file, header)
         self.file.seek(0, os.SEEK_END)
 
 
@@ -137,18 +139,22 @@ class Store:
         with filelock.FileLock(f"{path}.lock"):
             if not self.trailer(item):
                 with atomic(path) as temporary, open(temporary, "wb") as file:
-                    rows = RowWriter(file)
-                    try:
-                        facts = self.write(item, rows.add)
-                    except InputError as error:
-                        file.seek(0)
-                        file.truncate()
-                        rows, facts = RowWriter(file), {"skipped": str(error)}
-                    rows.header()
-                    for name in self.tables:
-                        np.lib.format.write_array(file, facts.pop(name, np.empty(0)))
-                    file.write(json.dumps(facts).encode())
+                    self.fill(item, file)
             Path(f"{path}.lock").unlink(missing_ok=True)
+
+    def fill(self, item: int, file: IO[bytes]) -> None:
+        rows = RowWriter(file)
+        try:
+            facts = self.write(item, rows.add)
+        except InputError as error:
+            file.seek(0)
+            file.truncate()
+            rows = RowWriter(file)
+            facts = {"skipped": str(error)}
+        rows.header()
+        for name in self.tables:
+            np.lib.format.write_array(file, facts.pop(name, np.empty(0)))
+        file.write(json.dumps(facts).encode())
 
     def open(self) -> bool:
         """Read the index, if there is one and every file has the size that it had then."""
@@ -172,11 +178,10 @@ class Store:
         items = self.items()
         make_folder(self.folder, "--cache")
         missing = [item for item in items if not os.path.exists(self.file(item))]
-        needed, free = self.estimate(missing) if missing else 0, shutil.disk_usage(self.folder).free
-        require(
-            needed < free,
-            f"the cache needs {needed / 1e9:.1f} GB, and {self.folder} has {free / 1e9:.1f}: move --cache",
-        )
+        needed = self.estimate(missing) if missing else 0
+        free = shutil.disk_usage(self.folder).free
+        problem = f"the cache needs {needed / 1e9:.1f} GB, and {self.folder} has {free / 1e9:.1f}"
+        require(needed < free, f"{problem}: move --cache")
         say(f"caching {len(missing)} of {len(items)} items in {self.folder} (about {needed / 1e6:,.0f} MB)")
         mine = items[shard::shards]
         try:
@@ -199,7 +204,8 @@ class Store:
             tables = {name: RowWriter(stack.enter_context(open(path, "wb"))) for name, path in paths.items()}
             for item in items:
                 facts = self.trailer(item) or {"skipped": "its cache file vanished"}
-                if reason := facts.get("skipped") or self.accept(facts):
+                reason = facts.get("skipped") or self.accept(facts)
+                if reason:
                     index["skipped"].append(f"{self.label(item)}: {reason}")
                     continue
                 for name, table in tables.items():

@@ -11,17 +11,22 @@ import torch
 from support.codecs import pretrained, weights_digest
 from support.errors import import_extra, require
 
-BUCKETS, MAX_TOKENS = 2048, 64
-CLASSES = {"t5": "T5EncoderModel", "umt5": "UMT5EncoderModel"}
-CLASSES |= dict.fromkeys(("clip", "clip_text_model"), "CLIPTextModelWithProjection")
+BUCKETS = 2048
+MAX_TOKENS = 64
+CLASSES = {
+    "t5": "T5EncoderModel",
+    "umt5": "UMT5EncoderModel",
+    "clip": "CLIPTextModelWithProjection",
+    "clip_text_model": "CLIPTextModelWithProjection",
+}
 
 
 def hashed_words(text: str) -> np.ndarray:
     """(MAX_TOKENS,) ids below BUCKETS, with 0 for no word."""
-    ids = [
-        1 + zlib.crc32(word.encode(errors="replace")) % (BUCKETS - 1) for word in re.findall(r"\w+", text.casefold())
-    ]
-    return np.array((ids + [0] * MAX_TOKENS)[:MAX_TOKENS])
+    ids = np.zeros(MAX_TOKENS, np.int64)
+    for place, word in enumerate(re.findall(r"\w+", text.casefold())[:MAX_TOKENS]):
+        ids[place] = 1 + zlib.crc32(word.encode(errors="replace")) % (BUCKETS - 1)
+    return ids
 
 
 class TextEncoder:
@@ -33,7 +38,8 @@ class TextEncoder:
         transformers.logging.disable_progress_bar()
         config, subfolder = pretrained(transformers.AutoConfig.from_pretrained, name, "text_encoder", "--text_encoder")
         require(config.model_type in CLASSES, f"--text_encoder {name} is a {config.model_type}, not CLIP, T5 or umT5")
-        self.is_clip, kind = "clip" in config.model_type, getattr(transformers, CLASSES[config.model_type])
+        self.is_clip = config.model_type in ("clip", "clip_text_model")
+        kind = getattr(transformers, CLASSES[config.model_type])
         if config.model_type == "clip":
             config.text_config.projection_dim = config.projection_dim
             config = config.text_config
@@ -42,7 +48,8 @@ class TextEncoder:
         self.tokenizer, _ = pretrained(transformers.AutoTokenizer.from_pretrained, name, folder, "--text_encoder")
         self.identity = f"{kind.__name__} {weights_digest(self.model, sorted(self.tokenizer.get_vocab().items()))}"
         self.width: int = config.projection_dim if self.is_clip else config.d_model
-        self.device, self.lock = device, threading.Lock()
+        self.device = device
+        self.lock = threading.Lock()
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:
@@ -53,7 +60,10 @@ class TextEncoder:
                 options = {"padding": True, "truncation": True, "max_length": MAX_TOKENS, "return_tensors": "pt"}
                 tokens = self.tokenizer(list(texts[start : start + 32]), **options).to(self.device)
                 output = self.model(input_ids=tokens.input_ids, attention_mask=tokens.attention_mask)
-                weights = tokens.attention_mask / tokens.attention_mask.sum(1, keepdim=True).clamp_min(1)
-                pooled = output.text_embeds if self.is_clip else (output.last_hidden_state * weights[..., None]).sum(1)
+                if self.is_clip:
+                    pooled = output.text_embeds
+                else:
+                    weights = tokens.attention_mask / tokens.attention_mask.sum(1, keepdim=True).clamp_min(1)
+                    pooled = (output.last_hidden_state * weights[..., None]).sum(1)
                 vectors.append(pooled.float().cpu().numpy())
         return np.concatenate(vectors)

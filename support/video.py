@@ -1,4 +1,4 @@
-"""Pictures and videos of samples."""
+"""Frames as pictures and videos."""
 
 from fractions import Fraction
 from pathlib import Path
@@ -7,7 +7,22 @@ import numpy as np
 from PIL import Image
 from torch import Tensor
 
+from support.errors import require
 from support.files import atomic
+
+
+def white_level(frames: Tensor) -> int:
+    """1 or 255: the value of white in a caller's frames. Floats may have either, and overshoot a little."""
+    if not frames.is_floating_point() or not frames.numel():
+        return 255
+    low = frames.min().item()
+    high = frames.max().item()
+    white = 1 if high <= 1.5 else 255
+    in_range = low >= -0.25 * white and high <= 1.5 * white
+    is_normalised = low < -0.25 and high < 16  # as with ImageNet's mean and deviation
+    problem = f"frames must be uint8, or floats from 0 to 1 or to 255, and these go from {low:.3g} to {high:.3g}"
+    require(in_range and not is_normalised, f"{problem}: leave out any normalisation")
+    return white
 
 
 def to_uint8(frames: Tensor) -> np.ndarray:
@@ -26,7 +41,8 @@ def grid(tiles: np.ndarray) -> np.ndarray:
 
 def side_by_side(views: np.ndarray) -> np.ndarray:
     """(T, V, H, W, 3) → one picture a frame: a row of views, or 2 × 2 for four."""
-    return grid(views.reshape(len(views), 2 if views.shape[1] == 4 else 1, -1, *views.shape[2:]))
+    rows = 2 if views.shape[1] == 4 else 1
+    return grid(views.reshape(len(views), rows, -1, *views.shape[2:]))
 
 
 def enlarge(pixels: np.ndarray) -> np.ndarray:
@@ -48,7 +64,8 @@ def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
     frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
     with atomic(path) as temporary, av.open(str(temporary), "w", "mp4", options={"movflags": "faststart"}) as file:
         stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options={"crf": "18"})
-        stream.height, stream.width, stream.pix_fmt = *frames.shape[1:3], "yuv420p"
+        stream.height, stream.width = frames.shape[1:3]
+        stream.pix_fmt = "yuv420p"
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         file.mux(stream.encode())

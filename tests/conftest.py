@@ -6,7 +6,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "off
 os.environ |= {"CUDA_VISIBLE_DEVICES": ""}  # the same bits are promised on the CPU
 for variable in list(os.environ):
     if re.fullmatch(
-        r"SLURM_.*|DATA_ROOT|OUTPUT_DIR|CACHE_DIR|NUM_GPUS|NNODES|NODE_RANK|PRESET|WANDB_PROJECT", variable
+        r"SLURM_.*|DATA_ROOT|OUTPUT_DIR|CACHE_DIR|NUM_GPUS|NNODES|NODE_RANK|PRESET|MASTER_.*|WANDB_PROJECT", variable
     ):
         del os.environ[variable]
 
@@ -55,12 +55,10 @@ def small(cache_dir, tokenizer):
 
     def flags(stage):
         common = "--max_steps 6 --batch_size 4 --eval_batches 1 --log_every 1 --warmup_steps 2"
-        return [
-            *f"{SMALL[stage]} {common}".split(),
-            "--cache",
-            cache_dir,
-            *["--vae", tokenizer] * (stage == "ctrlworld"),
-        ]
+        words = [*SMALL[stage].split(), *common.split(), "--cache", cache_dir]
+        if stage == "ctrlworld":
+            words += ["--vae", tokenizer]
+        return words
 
     return flags
 

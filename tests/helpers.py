@@ -43,6 +43,7 @@ def child(argv, env, cwd, log, prelude):
     os.environ.update(env)
     os.chdir(cwd)
     sys.argv = argv
+    sys.path.insert(0, os.path.dirname(argv[0]))  # as Python does for a script
     exec(prelude, {})
     runpy.run_path(argv[0], run_name="__main__")
 
@@ -66,7 +67,8 @@ def free_port():
 
 def run(script, *words, ranks=1, prelude="", status=0, env=None, cwd=ROOT):
     """`prelude` is Python that runs first, to inject a fault. With status=None the caller checks it."""
-    argv, env = [str(ROOT / script), *map(str, words)], dict(os.environ) | (env or {})
+    argv = [str(ROOT / script), *map(str, words)]
+    env = dict(os.environ) | (env or {})
     meeting = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     places = [meeting | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks > 1 else [{}]
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
@@ -103,6 +105,16 @@ def run_sh(*words, cwd, status=0, **variables):
     return done
 
 
+def edited_copy(original, target, *replacements):
+    """A copy of a script, in which each (old, new) pair has replaced exactly one place."""
+    text = original.read_text()
+    for old, new in replacements:
+        assert text.count(old) == 1, old
+        text = text.replace(old, new)
+    target.write_text(text)
+    return target
+
+
 def summary(folder):
     return json.loads((folder / "summary.json").read_text())
 
@@ -124,7 +136,8 @@ def peer_python(name):
 def numbered(number, height=32, width=32):
     """A frame that still shows its number after lossy coding."""
     frame = np.empty((height, width, 3), np.uint8)
-    frame[: height // 2], frame[height // 2 :] = number % 16 * 16 + 8, number // 16 % 16 * 16 + 8
+    frame[: height // 2] = number % 16 * 16 + 8
+    frame[height // 2 :] = number // 16 % 16 * 16 + 8
     return frame
 
 
@@ -141,7 +154,8 @@ def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, ro
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", format="mp4" if path.suffix.lower() == ".mp4" else None) as file:
         stream = file.add_stream(codec, rate=1000 if times else 10, options={"g": "7", "crf": "10"})
-        stream.height, stream.width, stream.pix_fmt = *frames[0].shape[:2], pix_fmt
+        stream.height, stream.width = frames[0].shape[:2]
+        stream.pix_fmt = pix_fmt
         if pix_fmt == "gray":
             stream.codec_context.color_range = 2  # full
         if rotation:
@@ -191,7 +205,8 @@ def lerobot_v2(root, episodes=5, length=20, width=2, dtype=np.float32, size=(32,
 def lerobot_v3(root, lengths, frames=None, times=None):
     """All episodes in one parquet file and one video, numbered straight through."""
     write_info(root, "v3.0")
-    ends, total = np.cumsum(lengths), sum(lengths)
+    ends = np.cumsum(lengths)
+    total = sum(lengths)
     index = np.repeat(np.arange(len(lengths)), lengths)
     jittered = np.arange(total) / 10 + np.random.default_rng(0).normal(0, 0.02, total)
     actions = [[float(n)] for n in range(total)]

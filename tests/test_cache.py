@@ -11,25 +11,28 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import data
-from model import Tokenizer
 from support.codecs import TokenizerCodec
 from support.errors import InputError
 from tools.bench.caches import hdf5_file
+from train_tokenizer import Tokenizer
 
 
 def fake_cache(lengths):
-    lengths, held = np.array(lengths), np.arange(len(lengths)) % 10 == 4
+    lengths = np.array(lengths)
+    held = np.arange(len(lengths)) % 10 == 4
     return SimpleNamespace(lengths=lengths, held_out=lambda: held, source=SimpleNamespace(name="fake"))
 
 
 @given(st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=25), min_size=1, max_size=3), st.integers(1, 6))
 def test_windows_stay_in_their_episode_and_no_frame_is_in_both_splits(datasets, span):
     assume(all(max(lengths) >= 2 * span for lengths in datasets))
-    frames, rng = [], np.random.default_rng(0)
+    frames = []
+    rng = np.random.default_rng(0)
     for windows in data.split([fake_cache(lengths) for lengths in datasets], span):
         every = windows.spread(len(windows))
         places = {(w.dataset, w.episode, w.start) for w in every}
-        assert len(places) == len(windows) > 0 and {w.dataset for w in every} == set(range(len(datasets)))
+        assert len(places) == len(windows) > 0
+        assert {w.dataset for w in every} == set(range(len(datasets)))
         assert all(0 <= w.first <= w.start <= w.end - span and w.end <= datasets[w.dataset][w.episode] for w in every)
         assert {(w.dataset, w.episode, w.start) for w in (windows.draw(rng) for _ in range(50))} <= places
         frames.append({(d, e, start + t) for d, e, start in places for t in range(span)})
@@ -45,13 +48,15 @@ def test_a_steps_draws_depend_on_the_total_batch_alone(seed, step, ranks, accumu
         by_rank = []
         for rank in range(ranks):
             with pytest.MonkeyPatch.context() as patch:
-                patch.setenv("RANK", str(rank)), patch.setenv("WORLD_SIZE", str(ranks))
+                patch.setenv("RANK", str(rank))
+                patch.setenv("WORLD_SIZE", str(ranks))
                 batches = data.Batches(lambda rng: {"x": rng.random()}, args, torch.device("cpu"), start)
                 by_rank.append([next(batches) for _ in range(step + 2 - start)][-1])
                 batches.pool.shutdown()
         return [x for micro in zip(*by_rank) for batch in micro for x in batch["x"].tolist()]
 
-    assert draws(ranks, accumulation, step) == draws(1, 1, step + 1) and len(set(draws(1, 1, step))) == 24
+    assert draws(ranks, accumulation, step) == draws(1, 1, step + 1)
+    assert len(set(draws(1, 1, step))) == 24
 
 
 def test_no_change_reuses_a_stale_cache(tmp_path, cached, tokenizer):
@@ -78,7 +83,8 @@ def test_an_empty_or_half_written_file_never_counts_as_done(tmp_path, cached, ke
     file = cached(root).folder / "000/000003.npy"
     whole = file.read_bytes()
     file.write_bytes(whole[:keep])
-    assert numbers_of(cached(root).frames(3)[:, 0]) == list(range(60, 80)) and file.read_bytes() == whole
+    assert numbers_of(cached(root).frames(3)[:, 0]) == list(range(60, 80))
+    assert file.read_bytes() == whole
 
 
 def test_a_build_that_is_killed_continues(tmp_path, cached):
@@ -86,7 +92,9 @@ def test_a_build_that_is_killed_continues(tmp_path, cached):
     kill = """
 import os
 from support import ranks, store
-ranks.cores, add, frames = lambda: 1, store.RowWriter.add, iter(range(999))
+ranks.cores = lambda: 1
+add = store.RowWriter.add
+frames = iter(range(999))
 store.RowWriter.add = lambda self, rows: os.kill(os.getpid(), 9) if next(frames) == 70 else add(self, rows)
 """
     words = ["frames", root, "--H=32", "--W=32", "--frame_stride=1", "--cache", tmp_path / "cache"]
@@ -101,11 +109,13 @@ def test_shards_and_ranks_build_the_same_cache(tmp_path):
     assert "is complete" in run("data.py", *words, tmp_path / "a", "--shard=0").text
     run("data.py", *words, tmp_path / "b", ranks=2)
     a, b = ([file.read_bytes() for file in sorted((tmp_path / name).rglob("*.npy"))] for name in "ab")
-    assert len(a) == 7 and a == b
+    assert len(a) == 7
+    assert a == b
 
 
 def test_open_files_stay_bounded(tmp_path, cached):
-    cache, before = cached(hdf5_file(tmp_path / "a.h5", 400), (8, 8)), len(os.listdir("/dev/fd"))
+    cache = cached(hdf5_file(tmp_path / "a.h5", 400), (8, 8))
+    before = len(os.listdir("/dev/fd"))
     assert sum(len(cache.frames(episode)) for episode in range(400)) == 1600
     assert len(os.listdir("/dev/fd")) - before <= 128
 

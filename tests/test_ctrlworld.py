@@ -16,11 +16,13 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
     args = train_ctrlworld.parse_args(["--max_skip=2", "--num_history=2", "--history_gap=4", "--num_frames=3"])
     embodiments = {"dataset 0, 1 actions": {"id": 0, "low": [-256], "high": [256]}}
     reader = Reader(args, {"views": 1, "action_count": stride, "action_dim": 1}, embodiments, len)
-    rng, skips = np.random.default_rng(0), set()
+    rng = np.random.default_rng(0)
+    skips = set()
     for _ in range(60):
         window = train.draw(rng)
         sample = reader.training(window, rng)
-        shown, skip = numbers_of(sample["latents"][:, 0]), sample["skip"]
+        shown = numbers_of(sample["latents"][:, 0])
+        skip = sample["skip"]
         assert {number // 60 for number in shown} == {window.fact("item")}
         for frame in (3, 4):  # row n is the action that leads from frame n
             expected = [*range(shown[frame - 1], shown[frame]), *[0] * ((2 - skip) * stride)]
@@ -33,7 +35,9 @@ def test_it_learns_a_world_in_which_an_off_by_one_would_show(train, tmp_path):
     actions = np.random.default_rng(0).choice([-1.0, 1.0], (400, 1))  # each sets the next frame's brightness
     with h5py.File(tmp_path / "lamp.h5", "w") as file:
         file["pixels"] = np.broadcast_to(np.uint8(128 + 100 * np.roll(actions, 1))[..., None, None], (400, 32, 32, 3))
-        file["action"], file["ep_len"], file["ep_offset"] = actions, [40] * 10, np.arange(0, 400, 40)
+        file["action"] = actions
+        file["ep_len"] = [40] * 10
+        file["ep_offset"] = np.arange(0, 400, 40)
     common = ["--data", tmp_path / "lamp.h5", "--frame_stride=1", "--eval_batches=8"]
     train("tokenizer", tmp_path / "t", *common, "--max_steps=80")
     train("ctrlworld", tmp_path / "w", *common, "--max_steps=120", "--vae", tmp_path / "t/best.pt")
@@ -46,13 +50,16 @@ def test_it_learns_a_world_in_which_an_off_by_one_would_show(train, tmp_path):
 
 
 def test_many_short_steps_give_the_frames_of_one_long_one(world_model):
-    world, rng = WorldModel.load(world_model / "best.pt"), np.random.default_rng(0)
-    frames, actions = rng.integers(256, size=(2, 2, 3, 32, 32), dtype=np.uint8), rng.uniform(-1, 1, (2, 18, 2))
+    world = WorldModel.load(world_model / "best.pt")
+    rng = np.random.default_rng(0)
+    frames = rng.integers(256, size=(2, 2, 3, 32, 32), dtype=np.uint8)
+    actions = rng.uniform(-1, 1, (2, 18, 2))
     world.reset(frames, ["left", "right"])
     whole = world.step(actions)
     world.reset(frames, ["left", "right"])
     parts = torch.cat([world.step(part) for part in np.split(actions, [2, 8, 10], 1)], 1)
-    assert whole.shape == (2, 9, 2, 3, 32, 32) and (whole.int() - parts.int()).abs().max() <= 1
+    assert whole.shape == (2, 9, 2, 3, 32, 32)
+    assert (whole.int() - parts.int()).abs().max() <= 1
     with pytest.raises(Exception, match=r"step takes finite actions \(2, n × 2, 2\)"):
         world.step(actions[:, :3])
 
@@ -67,11 +74,13 @@ def test_the_sampler_follows_diffusers_euler_on_karras_sigmas():
             return (x / (1 + sigma**2)).tanh() + batch["keep"]
 
     args = train_ctrlworld.parse_args(["--sample_steps=7", "--sigma_max=700", "--sigma_min=0.002", "--guidance=2"])
-    noise, toy = torch.randn(1, 5, 1, 2, 2, 2), Toy()
+    noise = torch.randn(1, 5, 1, 2, 2, 2)
+    toy = Toy()
     ours = train_ctrlworld.sample_chunk(toy, torch.zeros(1, 2, 1, 2, 2, 2), noise, {"views": torch.ones(1, 1)}, args)
     scheduler = EDMEulerScheduler(sigma_min=0.002, sigma_max=700, sigma_data=1.0)
     scheduler.set_timesteps(7)
-    scheduler.precondition_outputs, x = lambda sample, output, sigma: output, 700 * noise
+    scheduler.precondition_outputs = lambda sample, output, sigma: output
+    x = 700 * noise
     for time, sigma in zip(scheduler.timesteps, scheduler.sigmas):
         guided = toy(x, sigma, None, None, {"keep": torch.linspace(1, 2, 5).view(-1, 1, 1, 1, 1)})
         x = scheduler.step(guided, time, x).prev_sample
@@ -92,7 +101,8 @@ def test_datasets_with_other_action_widths_and_views_train_together(train, tmp_p
     assert {"view/top/psnr", "view/cam/psnr"} <= summary(tmp_path / "w")["eval"].keys()
     world = WorldModel.load(tmp_path / "w/best.pt")
     push, arm = world.embodiments.values()
-    assert (len(push["low"]), len(arm["low"])) == (2, 5) and max(push["high"]) <= 1
+    assert (len(push["low"]), len(arm["low"])) == (2, 5)
+    assert max(push["high"]) <= 1
     assert 70 < arm["high"][0] < 80  # the held-out episode, with actions of 80 to 99, is in no statistic
     world.reset(np.zeros((1, 1, 3, 32, 32), np.uint8), embodiment="dataset 1, 5 actions")
     assert world.step(np.zeros((1, 2, 5))).shape == (1, 1, 1, 3, 32, 32)
@@ -103,7 +113,7 @@ def test_init_skips_what_the_data_shape_and_refuses_the_rest(train, world_model,
     done = train("ctrlworld", tmp_path / "a", *init, "--data", lerobot_v2(tmp_path / "arm", width=5))
     assert "skipped, as the data differ: view_embed, action_embed.weight" in done.text
     train("ctrlworld", tmp_path / "b", *init, "--depth=2", status=2).refused("--depth is 1 there and 2 here")
-    train("jepa", tmp_path / "c", *init, status=2).refused("holds a DiT, and a JEPA is needed")
+    train("jepa", tmp_path / "c", *init, status=2).refused("holds a ctrlworld model, and a jepa model is needed")
 
 
 def test_a_missing_or_changed_codec_is_refused_by_name(train, world_model, tmp_path):
@@ -117,7 +127,8 @@ def test_a_missing_or_changed_codec_is_refused_by_name(train, world_model, tmp_p
 
 def test_a_failed_video_is_reported_and_training_goes_on(train, tmp_path):
     done = train("ctrlworld", tmp_path, "--video_every=2", prelude="from support import video; video.write_mp4 = None")
-    assert "rollout_0000002.mp4 failed: TypeError" in done.text and summary(tmp_path)["status"] == "done"
+    assert "rollout_0000002.mp4 failed: TypeError" in done.text
+    assert summary(tmp_path)["status"] == "done"
 
 
 def test_every_reference_flag_is_accepted():

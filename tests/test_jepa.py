@@ -1,3 +1,4 @@
+import copy
 import math
 import subprocess
 
@@ -11,6 +12,7 @@ from helpers import ROOT, SHARED, peer_python, real_data, rows, run, summary
 import model
 import train_jepa
 from sources import open_source
+from support.errors import InputError
 from train_jepa import JEPA, sigreg
 
 ONE = torch.tensor(1.0)
@@ -22,7 +24,8 @@ def at_norm(norm, count=64, width=16):
 
 @pytest.mark.parametrize("c", [0.3, 1.0, 2.5])
 def test_the_geometry_agrees_with_geoopt_in_float64(c):
-    manifold, c = geoopt.Lorentz(k=torch.tensor(1 / c, dtype=torch.float64)), torch.tensor(c, dtype=torch.float64)
+    manifold = geoopt.Lorentz(k=torch.tensor(1 / c, dtype=torch.float64))
+    c = torch.tensor(c, dtype=torch.float64)
     u, v = torch.randn(2, 20, 8, dtype=torch.float64) / 2
     x, y = (manifold.expmap0(torch.nn.functional.pad(w, (1, 0))) for w in (u, v))
     torch.testing.assert_close(model.exp_map(u, c), x)
@@ -42,7 +45,7 @@ def test_distances_stay_accurate_with_finite_gradients(norm, gap, autocast):
         distance = model.pairwise_lorentz_distance(u.requires_grad_(), v, ONE).diagonal()
     x, y = (model.exp_map(w.detach().double(), ONE.double()) for w in (u, v))
     exact = 2 * (model.minkowski(x - y, x - y).clamp_min(0).sqrt() / 2).asinh()
-    torch.testing.assert_close(distance.double(), exact, rtol=2e-3, atol=1e-4 * (not gap) + 1e-8)
+    torch.testing.assert_close(distance.double(), exact, rtol=2e-3, atol=1e-8 if gap else 1e-4)
     grads = torch.autograd.grad(distance.sum(), [u, v])
     assert all(grad.isfinite().all() and grad.norm(dim=1).max() < 20 for grad in grads)
     assert not gap or all((grad.norm(dim=1) > 0.99).all() for grad in grads)
@@ -70,7 +73,8 @@ def test_sigreg_and_every_other_term_are_the_same_on_one_rank_and_on_two(train, 
     train("jepa", tmp_path / "1", "--batch_size=8", "--learn_curvature", "--max_steps=2")
     train("jepa", tmp_path / "2", "--learn_curvature", "--max_steps=2", ranks=2)
     one, two = (rows(tmp_path / name)[0] for name in "12")
-    for name in [*train_jepa.TERMS, "grad_norm", "negative_distance"]:
+    terms = ["pred", "sigreg", "contrastive", "cone", "rollout", "rollout_hyp", "tangent", "radius"]
+    for name in [*terms, "grad_norm", "negative_distance"]:
         assert one[name] == pytest.approx(two[name], rel=1e-4), name
     assert rows(tmp_path / "1")[1]["curvature"] != one["curvature"]
 
@@ -80,9 +84,8 @@ def test_tworoom_has_its_wall_and_door():
     for y, end in ((150, 99.5), (49, 140)):
         step = world.simulator(np.array([90.0, y]))
         assert [step(np.array([3.0, 0])) for _ in range(10)][-1].tolist() == [end, y]
-    assert world.is_hard(np.array([50, 150]), np.array([170, 150])) and not world.is_hard(
-        np.array([50, 49]), np.array([170, 49])
-    )
+    assert world.is_hard(np.array([50, 150]), np.array([170, 150]))
+    assert not world.is_hard(np.array([50, 49]), np.array([170, 49]))
 
 
 @pytest.mark.parametrize("name", ["push", "tworoom"])
@@ -104,19 +107,22 @@ def planner(tmp_path_factory, train):
 
 def test_a_short_run_plans_better_than_chance(planner):
     scores = summary(planner)["eval"]
-    assert scores["success"] >= scores["success_random"] + 0.3 and scores["action_accuracy"] > 0.8
+    assert scores["success"] >= scores["success_random"] + 0.3
+    assert scores["action_accuracy"] > 0.8
     assert summary(planner)["protocol"]["budget"] == 50
     assert {file.name for file in planner.glob("samples/*")} == {"plan_0000200.mp4", "disc_0000200.png"}
 
 
 def test_get_cost_prefers_the_actions_that_reach_the_goal(planner):
-    jepa, world = JEPA.load(planner / "best.pt"), open_source("world:tworoom:1")
+    jepa = JEPA.load(planner / "best.pt")
+    world = open_source("world:tworoom:1")
     start, goal = (
         torch.tensor(world.render(np.float32([60, y]), 64, 64)).expand(1, 3, 1, 3, 64, 64) for y in (100, 140)
     )
     candidates = torch.tensor([[0, 0.4], [0, -0.4], [0.4, 0]]).repeat(1, 5)[None, :, None].expand(1, 3, 4, 10)
     costs = jepa.get_cost({"pixels": start, "goal": goal}, candidates)
-    assert costs.shape == (1, 3) and costs.argmin() == 0
+    assert costs.shape == (1, 3)
+    assert costs.argmin() == 0
     torch.testing.assert_close(jepa.get_cost({"pixels": start / 255, "goal": goal / 255}, candidates), costs)
 
 
@@ -151,8 +157,43 @@ def test_every_mode_trains_and_plans(train, tmp_path, words):
         "jepa", tmp_path, "--smoke", "--eval_episodes=2", "--data=world:tworoom:40", "--max_episodes=0", *words.split()
     )
     scores = summary(tmp_path)["eval"]
-    assert "WARNING" not in done.text and None not in scores.values() and "cost/trm" in scores
+    assert "WARNING" not in done.text
+    assert None not in scores.values()
+    assert "cost/trm" in scores
     assert ("success_hard" in scores, "cone" in rows(tmp_path)[0]) == ("push" not in words, "geometry" not in words)
+
+
+def test_encode_reads_floats_as_it_reads_bytes_and_refuses_normalised_ones():
+    jepa = JEPA(train_jepa.parse_args([]), 10).eval()
+    pixels = torch.randint(256, (2, 3, 32, 32), dtype=torch.uint8)
+    for floats in (pixels / 255, pixels.float()):
+        torch.testing.assert_close(jepa.encode(floats), jepa.encode(pixels))
+    with pytest.raises(InputError, match="leave out any normalisation"):
+        jepa.encode((pixels / 255 - 0.45) / 0.22)
+
+
+@pytest.mark.parametrize("num_preds", [1, 2, 3])
+def test_a_perfect_one_step_predictor_has_no_loss_at_any_num_preds(num_preds):
+    """In this world an embedding is a position, and an action is added to it."""
+    args = train_jepa.parse_args([f"--num_preds={num_preds}", "--history_size=2"])
+    jepa = JEPA(args, args.d_model)
+    jepa.encode = lambda positions: positions
+    jepa.condition = lambda actions: actions
+    jepa.predict = lambda positions, actions: positions + actions
+    positions = torch.randn(4, train_jepa.window_length(args), args.d_model)
+    terms, _ = train_jepa.loss_terms(jepa, positions, positions.diff(dim=1), at_norm(1, 8, args.d_model))
+    assert max(terms["pred"], terms["tangent"], terms["rollout"]) < 1e-8
+
+
+def test_a_rollout_of_zero_weight_leaves_no_trace():
+    args = train_jepa.parse_args(["--geometry=lewm"])
+    jepa = JEPA(args, 10)
+    expected = copy.deepcopy(jepa)
+    pixels = torch.randint(256, (4, 4, 3, 32, 32), dtype=torch.uint8)
+    actions = torch.randn(4, 3, 10)
+    jepa(pixels, actions, at_norm(1, 8, args.d_model))
+    expected.predict(expected.encode(pixels)[:, :1], expected.condition(actions)[:, :1])
+    torch.testing.assert_close(jepa.state_dict(), expected.state_dict())
 
 
 def test_the_vit_takes_other_sizes():
@@ -166,10 +207,13 @@ def test_an_episodes_last_action_is_never_used(tmp_path, cached, last):
     actions = np.arange(33.0).reshape(3, 11, 1)
     actions[:, -1] = last
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["pixels"], file["action"] = np.zeros((33, 3, 32, 32), np.uint8), actions.reshape(33, 1)
-        file["ep_len"], file["ep_offset"] = [11] * 3, [0, 11, 22]
+        file["pixels"] = np.zeros((33, 3, 32, 32), np.uint8)
+        file["action"] = actions.reshape(33, 1)
+        file["ep_len"] = [11] * 3
+        file["ep_offset"] = [0, 11, 22]
     cache = cached(tmp_path / "a.h5", frame_stride=5)
-    assert len(cache.lengths) == 3 and cache.actions(1)[1:].ravel().tolist() == list(range(11, 21))
+    assert len(cache.lengths) == 3
+    assert cache.actions(1)[1:].ravel().tolist() == list(range(11, 21))
     assert cache.flat["actions"].max() == 31
 
 
@@ -178,4 +222,5 @@ def test_it_probes_a_real_files_state(tmp_path):
     done = run(
         "train_jepa.py", "--data", SHARED / "hdf5/tworoom_v005.h5", "--max_steps=2", "--eval_batches=1", cwd=tmp_path
     )
-    assert summary(tmp_path / "out/jepa")["eval"]["probe_r2_untrained"] > 0 and "plan_0000002.png" in done.text
+    assert summary(tmp_path / "out/jepa")["eval"]["probe_r2_untrained"] > 0
+    assert "plan_0000002.png" in done.text

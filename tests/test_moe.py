@@ -34,7 +34,8 @@ def swiglu(x, fc_in, fc_out):
 
 @pytest.mark.parametrize("tokens", [7, 600])  # through grouped_mm, and through the padded route where there is one
 def test_the_expert_layer_equals_a_plain_loop_in_value_and_gradients(tokens):
-    layer, x = Experts(ARGS), torch.randn(tokens, 32, requires_grad=True)
+    layer = Experts(ARGS)
+    x = torch.randn(tokens, 32, requires_grad=True)
     layer.bias.copy_(torch.tensor([0.02, -10, 0, 0.01]))  # expert 1 gets no token
     scores = (x @ layer.router.T).sigmoid()
     chosen = F.one_hot((scores + layer.bias).topk(2).indices, 4).sum(1) * scores
@@ -52,7 +53,8 @@ def test_the_expert_layer_equals_transformers_deepseek_v3():
 
     sizes = {"hidden_size": 32, "moe_intermediate_size": 48, "n_routed_experts": 4, "num_experts_per_tok": 2}
     theirs = DeepseekV3MoE(DeepseekV3Config(**sizes, n_group=1, topk_group=1, routed_scaling_factor=1.0))
-    layer, x = Experts(ARGS), torch.randn(300, 32)
+    layer = Experts(ARGS)
+    x = torch.randn(300, 32)
     layer.bias.normal_(std=0.02)
     value, gate = layer.shared.fc_in.weight.chunk(2)
     weights = {"gate.weight": layer.router, "gate.e_score_correction_bias": layer.bias}
@@ -66,7 +68,9 @@ def test_the_expert_layer_equals_transformers_deepseek_v3():
 
 
 def test_no_output_depends_on_a_later_token_or_on_the_batch():
-    model, ids, values = random_model(), torch.randint(400, (16, 24)), torch.randn(16, 24, 16)
+    model = random_model()
+    ids = torch.randint(400, (16, 24))
+    values = torch.randn(16, 24, 16)
     whole = model.hidden(ids, values)[0]
     torch.testing.assert_close(model.hidden(ids[:, :9], values[:, :9])[0], whole[:, :9], atol=1e-4, rtol=0)
     torch.testing.assert_close(model.hidden(ids[3:4], values[3:4])[0], whole[3:4], atol=1e-4, rtol=0)
@@ -76,7 +80,8 @@ def test_no_output_depends_on_a_later_token_or_on_the_batch():
 
 @pytest.mark.parametrize("chunk", [7, 300, 0])
 def test_fused_cross_entropy_equals_the_plain_one(chunk):
-    inputs, targets = [torch.randn(n, 32, requires_grad=True) for n in (700, 90)], torch.randint(90, (700,))
+    inputs = [torch.randn(n, 32, requires_grad=True) for n in (700, 90)]
+    targets = torch.randint(90, (700,))
     targets[::3] = IGNORE
     plain = F.cross_entropy(inputs[0] @ inputs[1].T, targets, reduction="sum")
     results = [(y, *torch.autograd.grad(y * 8, inputs)) for y in (fused_cross_entropy(*inputs, targets, chunk), plain)]
@@ -84,13 +89,15 @@ def test_fused_cross_entropy_equals_the_plain_one(chunk):
 
 
 def test_fused_cross_entropy_never_holds_all_the_logits(tmp_path):
-    inputs, targets = [torch.randn(n, 8, requires_grad=True) for n in (2000, 2000)], torch.randint(2000, (2000,))
+    inputs = [torch.randn(n, 8, requires_grad=True) for n in (2000, 2000)]
+    targets = torch.randint(2000, (2000,))
     bench = Namespace(device="cpu", out=tmp_path)
     assert 0 < peak_megabytes(lambda: fused_cross_entropy(*inputs, targets, 100).backward(), bench) < 16 / 3
 
 
 def test_cached_generation_equals_uncached():
-    model, encoding = random_model(), NumericEncoding()
+    model = random_model()
+    encoding = NumericEncoding()
     scenes = [make_scene(seed) for seed in (0, 2, 6)]  # prompts of different lengths
     for scene, cached in zip(scenes, train_moe.generate(model, encoding, scenes, 4, 128)):
         frames = [scene.states[-1]]
@@ -107,7 +114,8 @@ def test_every_stacked_expert_gets_muon():
     model = random_model()
     groups = MuonAdamW(model, ARGS, train_moe.NOT_HIDDEN).param_groups
     muon = {id(p) for group in groups if group["muon"] for p in group["params"]}
-    assert len(model.experts) == 2 and id(model.embed.weight) not in muon
+    assert len(model.experts) == 2
+    assert id(model.embed.weight) not in muon
     assert all({id(e.fc_in), id(e.fc_out)} <= muon and id(e.router) not in muon for e in model.experts)
 
 
@@ -126,13 +134,15 @@ def replay(encoding, scene, count):
     frames = [scene.states[0]]
     writer = encoding.write(scene, frames, count, 10**6)
     read = [next(writer)] + [train_moe.send(writer, token) for token in ids[first:].tolist()]
-    assert read.pop() is None and np.array_equal(np.concatenate([part[0] for part in read]), ids[:-1])
+    assert read.pop() is None
+    assert np.array_equal(np.concatenate([part[0] for part in read]), ids[:-1])
     return np.array(frames), np.concatenate([part[1] for part in read]), values
 
 
 @pytest.mark.parametrize("seed", range(len(KINDS)))
 def test_numeric_tokens_round_trip_and_carry_nothing_from_the_future(seed):
-    scene, encoding = make_scene(seed), NumericEncoding()
+    scene = make_scene(seed)
+    encoding = NumericEncoding()
     decoded = replay(encoding, scene, 40)[0]
     changes = [np.diff(states[:41, :, 2:4], axis=0) for states in (decoded, scene.states)]
     np.testing.assert_allclose(*changes, rtol=0.02, atol=0.05)
@@ -155,13 +165,14 @@ def test_the_ballistic_baseline_is_exact_in_free_flight():
 
 def test_an_fp16_overflow_skips_the_step_halves_the_scale_and_recovers(train, tmp_path):
     overflow = """
-import optim
-backward, calls = optim.Guard.backward, iter(range(99))
-def overflowing(self, loss, stats):
+import itertools, torch
+backward = torch.Tensor.backward
+calls = itertools.count()
+def overflowing(loss):
     if next(calls) == 2:
         loss.register_hook(lambda grad: grad * 1e9)
-    backward(self, loss, stats)
-optim.Guard.backward = overflowing
+    backward(loss)
+torch.Tensor.backward = overflowing
 """
     train("moe", tmp_path, "--precision=fp16", "--max_steps=12", prelude=overflow)
     logged = rows(tmp_path)[:12]
@@ -182,8 +193,10 @@ def test_a_short_run_learns_gravity_and_keeps_every_expert(train, tmp_path):
         "--eval_batches=4",
     )
     result = summary(tmp_path)
-    assert result["eval"]["error_px"] < result["eval"]["error_px_linear"] and result["eval"]["least_expert_share"] > 0.1
-    assert result["tokens_seen"] == 250 * 16 * 48 and result["best_loss"] == result["eval"]["loss"]
+    assert result["eval"]["error_px"] < result["eval"]["error_px_linear"]
+    assert result["eval"]["least_expert_share"] > 0.1
+    assert result["tokens_seen"] == 250 * 16 * 48
+    assert result["best_loss"] == result["eval"]["loss"]
     assert "unseen/error_px_ballistic" in result["eval"]
 
 
@@ -194,7 +207,8 @@ def test_the_references_command_line_trains_on_text(train, tmp_path):
         resume=auto data_seed=3 horizon=1"""
     for name, tokenizer in (("a", tmp_path / "t.json"), ("b", "bpe")):
         done = train("moe", tmp_path / name, "--tokenizer", tokenizer, *(f"--{word}" for word in words.split()))
-        assert summary(tmp_path / name)["step"] == 2 and "too large for the context" in done.text
+        assert summary(tmp_path / name)["step"] == 2
+        assert "too large for the context" in done.text
 
 
 @real_data
@@ -205,10 +219,8 @@ def test_every_real_scene_is_read_and_continued_or_told_its_context(train, tmp_p
     words = ["--eval_only", "--out", tmp_path, "--prompt_frames=3", "--prompt"]
     done = run("train_moe.py", *words, SHARED / "physics")
     written = sorted((tmp_path / "eval/samples").glob("*.jsonl"))
-    assert (
-        len(written) + done.text.count("needs --seq_len") == 31
-        and len(written) == len(list(tmp_path.glob("eval/*/*.mp4"))) > 10
-    )
+    assert len(written) + done.text.count("needs --seq_len") == 31
+    assert len(written) == len(list(tmp_path.glob("eval/*/*.mp4"))) > 10
     with open(tmp_path / "eval/samples/pong.jsonl", "rb") as file:
         assert parse_scene(file, "")[0].states.shape == (7, 3, 6)
     big = SHARED / "physics/examples/breakout.jsonl"

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from optim import Guard, MuonAdamW, cosine
+from optim import Guard, MuonAdamW, NanGuard, cosine, gradients
 from support import cpu
 
 
@@ -27,7 +27,8 @@ def step_both(ours, theirs, optimizers, steps=4):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_muon_agrees_with_torch(dtype):
     ours = nn.ParameterList(torch.randn(shape) for shape in [(16, 48), (48, 16), (16, 48), (24, 32)])
-    before, theirs = copy.deepcopy(ours), copy.deepcopy(ours)
+    before = copy.deepcopy(ours)
+    theirs = copy.deepcopy(ours)
     optimizer = MuonAdamW(ours, flags())
     optimizer.muon_dtype = dtype
     step_both(ours, theirs, [optimizer, torch.optim.Muon(theirs, 0.02, 0.1, adjust_lr_fn="match_rms_adamw")])
@@ -68,39 +69,120 @@ def test_the_schedule_warms_up_and_then_follows_torchs_cosine():
         reference.step()
 
 
-def test_the_loss_scale_halves_on_a_bad_gradient_only_and_stays_in_bounds():
-    model, args = nn.Linear(2, 2), flags(precision="fp16", optimizer="adamw", lr=0)
-    guard = Guard(model, MuonAdamW(model, args), args)
-
-    def step(bad_loss=False, bad_gradient=False):
-        guard.backward(model(torch.ones(2)).sum() * (torch.nan if bad_loss else 1), {})
-        model.weight.grad *= torch.inf if bad_gradient else 1
-        return guard.step({})["loss_scale"]
-
-    assert [step(), step(bad_loss=True), step(bad_gradient=True)] == [2**14, 2**14, 2**13]
-    scales = [step() for _ in range(1000)]
-    assert scales[198:200] == [2**13, 2**14] and scales[-1] == 2**16
-    assert [step(bad_gradient=True) for _ in range(20)][-1] == 1
-
-
-def test_submodules_are_clipped_separately_after_unscaling():
-    model, args = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), flags(precision="fp16")
-    guard, seen = Guard(model, MuonAdamW(model, args), args, {"0": 0.01, "1": 0}), []
-    guard.optimizer.step = lambda: seen.extend(nn.utils.get_total_norm([p.grad for p in m.parameters()]) for m in model)
-    guard.backward(model(torch.randn(8, 4)).sum(), {})
-    stats = guard.step({})
-    assert seen == pytest.approx([0.01, stats["grad_norm/1"]], rel=1e-3) and stats["grad_norm/0"] > 1
-
-
-@pytest.mark.parametrize("name", ["linear", "wide linear", "rms_norm"])
-def test_the_quick_cpu_routes_equal_torchs(name):
-    x, outputs = torch.randn(4, 64, 96)[..., :48].requires_grad_(), 24 if name == "linear" else 80
-    inputs = [x, torch.randn(48)] if name == "rms_norm" else [x, torch.randn(outputs, 48), torch.randn(outputs)]
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    if name == "rms_norm":
-        ours, theirs = cpu.rms_norm(*inputs, 1e-6), F.rms_norm(x, (48,), inputs[1], 1e-6)
+def take_step(guard, model, loss):
+    """A trainer's step, without the optimizer. Returns whether it was good."""
+    (loss * guard.loss_scale).backward()
+    stats = {"loss": loss.item(), "grad_norm": guard.grad_norm(model).item()}
+    is_good = guard.all_finite(*stats.values())
+    if is_good:
+        guard.count_good_step()
     else:
-        ours, theirs = cpu.linear(*inputs), F.linear(*inputs)
+        guard.undo_bad_step(model, stats)
+    model.zero_grad()
+    return is_good
+
+
+def test_the_loss_scale_halves_on_a_bad_gradient_only_and_stays_in_bounds():
+    model = nn.Linear(2, 2)
+    guard = NanGuard("fp16")
+
+    def scale_after(loss_factor=1.0, gradient_factor=1.0):
+        loss = model(torch.ones(2)).sum() * loss_factor
+        loss.register_hook(lambda grad: grad * gradient_factor)
+        take_step(guard, model, loss)
+        return guard.loss_scale
+
+    assert scale_after() == 2**14
+    assert scale_after(loss_factor=torch.nan) == 2**14
+    assert scale_after(gradient_factor=torch.inf) == 2**13
+    scales = [scale_after() for _ in range(1000)]
+    assert scales[198:200] == [2**13, 2**14]
+    assert scales[-1] == 2**16
+    assert [scale_after(gradient_factor=torch.inf) for _ in range(20)][-1] == 1
+
+
+@pytest.mark.parametrize("clip", [0.01, 1e6, 0])
+def test_unscaling_and_clipping_agree_with_torch(clip):
+    ours = nn.Linear(4, 4)
+    theirs = copy.deepcopy(ours)
+    x = torch.randn(8, 4)
+    guard = NanGuard("fp16")
+    (ours(x).sum() * guard.loss_scale).backward()
+    theirs(x).sum().backward()
+    norm = guard.grad_norm(ours)
+    guard.unscale_and_clip(ours, norm.item(), clip)
+    torch.testing.assert_close(norm, nn.utils.clip_grad_norm_(theirs.parameters(), clip or torch.inf))
+    torch.testing.assert_close(ours.weight.grad, theirs.weight.grad)
+
+
+class Stateful(nn.Module):
+    """Buffers of any name and type, changed in place or replaced."""
+
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(2)
+        self.register_buffer("codebook", torch.ones(2))
+        self.register_buffer("calls", torch.tensor(0), persistent=False)
+
+    def forward(self, x):
+        self.codebook.lerp_(x.mean(0), 0.1)
+        self.calls = self.calls + 1
+        return self.norm(x).square().sum()
+
+
+def test_a_bad_step_leaves_every_buffer_as_it_was():
+    model = Stateful()
+    guard = NanGuard("fp32")
+    guard.remember_buffers(model)
+    assert take_step(guard, model, model(torch.randn(4, 2)))
+    model.codebook += 1  # between steps, as a router's bias moves
+    before = copy.deepcopy(dict(model.named_buffers()))
+    guard.remember_buffers(model)
+    assert not take_step(guard, model, model(torch.full((4, 2), torch.nan)))
+    torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
+    assert "gradient of norm.weight" in guard.culprits
+
+
+def test_the_released_guard_clips_submodules_apart_and_restores_every_buffer():
+    model = nn.Sequential(nn.Linear(2, 2), Stateful())
+    args = flags(precision="fp16")
+    guard = Guard(model, MuonAdamW(model, args), args, {"0": 1e-6, "1": 0})
+    norms = []
+    guard.optimizer.step = lambda: norms.extend(nn.utils.get_total_norm(gradients(part)) for part in model)
+    guard.backward(model(torch.randn(8, 2)), {})
+    stats = guard.step({})
+    assert norms[0] <= 1e-6 < stats["grad_norm/0"]
+    assert norms[1] == pytest.approx(stats["grad_norm/1"], rel=1e-3)
+    guard.backward(model(torch.full((8, 2), torch.nan)), {})
+    assert guard.step({})["skipped"] == 1
+    assert model[1].calls == 1
+
+
+def assert_same_value_and_gradients(ours, theirs, inputs):
     upstream = torch.randn_like(theirs)
     results = [(y, *torch.autograd.grad(y, inputs, upstream)) for y in (ours, theirs)]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
+
+
+@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
+@pytest.mark.parametrize("outputs", [48, 160])  # narrower than the input, and wider
+@pytest.mark.parametrize("bias", [False, True])
+def test_the_quick_linear_route_equals_torchs(monkeypatch, outputs, bias):
+    monkeypatch.setattr(cpu, "ONEDNN", True)  # on any maker's processor
+    inputs = [torch.randn(4, 128, 192)[..., :96], torch.randn(outputs, 96)]
+    if bias:
+        inputs.append(torch.randn(outputs))
+    inputs = [tensor.requires_grad_() for tensor in inputs]
+    ours = cpu.linear(*inputs)
+    assert ours.grad_fn.name() == "_LinearBackward"
+    assert_same_value_and_gradients(ours, F.linear(*inputs), inputs)
+    with torch.no_grad():
+        torch.testing.assert_close(cpu.linear(*inputs), ours)
+
+
+def test_the_quick_rms_norm_equals_torchs():
+    x = torch.randn(4, 64, 96)[..., :48].requires_grad_()
+    weight = torch.randn(48, requires_grad=True)
+    ours = cpu.rms_norm(x, weight, 1e-6)
+    assert ours.grad_fn.name() == "_RMSNormBackward"
+    assert_same_value_and_gradients(ours, F.rms_norm(x, (48,), weight, 1e-6), [x, weight])

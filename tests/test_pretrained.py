@@ -54,13 +54,14 @@ def save_text_encoder(kind, folder):
 
 @pytest.mark.parametrize("vae, encoder, frames", [("svd", "clip", 5), ("image", "t5", 5), ("wan", "umt5", 17)])
 def test_each_frozen_model_runs_from_cache_step_to_video(train, tmp_path, vae, encoder, frames):
-    save_vae(vae, tmp_path / "v"), save_text_encoder(encoder, tmp_path / "t")
+    save_vae(vae, tmp_path / "v")
+    save_text_encoder(encoder, tmp_path / "t")
     source = lerobot_v2(tmp_path / "d", episodes=2, length=40)
     frozen = ["--vae", tmp_path / "v", "--text_encoder", tmp_path / "t", "--height=16", "--width=16"]
     for step in ("latents", "text"):
         run("data.py", step, source, *frozen, "--cache", tmp_path / "c")
     words = ["--data", source, "--cache", tmp_path / "c", "--num_frames=3", "--batch_size=1", "--max_steps=2"]
-    done = train("ctrlworld", tmp_path / "w", *frozen, *words, ranks=1 + (encoder == "t5"))
+    done = train("ctrlworld", tmp_path / "w", *frozen, *words, ranks=2 if encoder == "t5" else 1)
     assert done.text.count("caching") == 1  # the held-out frames alone
     with av.open(str(tmp_path / "w/samples/rollout_0000002.mp4")) as file:
         assert file.streams.video[0].frames == frames
@@ -74,9 +75,12 @@ def test_each_frozen_model_runs_from_cache_step_to_video(train, tmp_path, vae, e
 
 def test_wan_latents_are_normalised_and_get_the_actions_of_their_four_frames(tmp_path, cached):
     vae = save_vae("wan", tmp_path)
-    codec, source = load_codec(str(tmp_path), (16, 16), torch.device("cpu")), lerobot_v2(tmp_path / "d", 2, 47, 1)
-    latents, frames = cached(source, (16, 16), codec=codec), cached(source, (16, 16))
-    assert latents.frames(0).shape == (12, 1, 4, 2, 2) and latents.actions(0)[3, :, 0].tolist() == [8, 9, 10, 11]
+    codec = load_codec(str(tmp_path), (16, 16), torch.device("cpu"))
+    source = lerobot_v2(tmp_path / "d", 2, 47, 1)
+    latents = cached(source, (16, 16), codec=codec)
+    frames = cached(source, (16, 16))
+    assert latents.frames(0).shape == (12, 1, 4, 2, 2)
+    assert latents.actions(0)[3, :, 0].tolist() == [8, 9, 10, 11]
     clip = torch.tensor(frames.frames(0)[:33]).permute(1, 2, 0, 3, 4) / 127.5 - 1
     expected = (vae.encode(clip).latent_dist.mode()[0].transpose(0, 1) - 0.1) / 2
     torch.testing.assert_close(torch.tensor(latents.frames(0)[:9, 0]).float(), expected, atol=2e-3, rtol=0)
@@ -84,7 +88,8 @@ def test_wan_latents_are_normalised_and_get_the_actions_of_their_four_frames(tmp
 
 def test_decoding_never_mixes_two_views(tmp_path):
     save_vae("svd", tmp_path)
-    codec, latents = load_codec(str(tmp_path), (16, 16), torch.device("cpu")), torch.randn(2, 3, 4, 4, 4)
+    codec = load_codec(str(tmp_path), (16, 16), torch.device("cpu"))
+    latents = torch.randn(2, 3, 4, 4, 4)
     assert torch.equal(codec.decode(latents)[:1], codec.decode(latents[:1]))
 
 
@@ -113,7 +118,8 @@ def test_svd_has_the_published_parameter_count():
 
 @pytest.mark.parametrize("recompute", ["false", "true"])
 def test_each_frames_spatial_attention_gets_that_frames_action(recompute):
-    model, seen = SVD(svd_flags("--d_model=32", "--depth=2", "--grad_checkpoint", recompute), dict(SHAPE), False), []
+    model = SVD(svd_flags("--d_model=32", "--depth=2", "--grad_checkpoint", recompute), dict(SHAPE), False)
+    seen = []
     for name, module in model.named_modules():
         if name.endswith(".transformer_blocks.0.attn2.to_k"):
             module.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
@@ -131,7 +137,8 @@ def test_published_checkpoints_go_in_and_out(tmp_path):
 
     unet = UNet(**SVD.layout(Namespace(depth=2, d_model=32, n_heads=1), 4), cross_attention_dim=16, layers_per_block=1)
     unet.save_pretrained(tmp_path / "svd/unet")
-    save_vae("svd", tmp_path / "svd"), save_text_encoder("clip", tmp_path / "clip")
+    save_vae("svd", tmp_path / "svd")
+    save_text_encoder("clip", tmp_path / "clip")
     published = {name: weight + 0.01 for name, weight in unet.state_dict(prefix="unet.").items()}
     for layer, inputs in ((0, 2), (2, 16), (4, 16)):
         published |= torch.nn.Linear(inputs, 16).state_dict(prefix=f"action_encoder.action_encode.{layer}.")
@@ -159,7 +166,8 @@ def test_published_checkpoints_go_in_and_out(tmp_path):
     world.reset(np.zeros((1, 1, 3, 16, 16), np.uint8), "push", pose=np.zeros((1, 2)))
     assert world.step(np.zeros((1, 4, 2))).shape == (1, 2, 1, 3, 16, 16)
     done = run("train_ctrlworld.py", *words, "--out=two", "--no_sample_video", cwd=tmp_path, ranks=2)
-    assert "hold no action statistics" in done.text and summary(tmp_path / "two")["status"] == "done"
+    assert "hold no action statistics" in done.text
+    assert summary(tmp_path / "two")["status"] == "done"
 
 
 def test_a_folder_of_the_wrong_kind_is_refused(train, tmp_path):

@@ -7,7 +7,7 @@ import signal
 import filelock
 import pytest
 import torch
-from helpers import ROOT, STAGES, finish, free_port, losses, rows, run, start_run_sh, summary
+from helpers import ROOT, STAGES, edited_copy, finish, free_port, losses, rows, run, start_run_sh, summary
 
 from support import checkpoints
 from tools.soak import same_bits
@@ -19,13 +19,13 @@ NOISY = {"tokenizer": ["--dropout=0.1"], "jepa": ["--dropout=0.1"], "ctrlworld":
 def signal_at(step, name, rank=0):
     return f"""
 import os, signal
-from support import ranks, run
-votes = run.Run.stop_votes
-def signalling(self):
-    if self.step + 1 == {step} and ranks.rank() == {rank}:
+from support import ranks
+seed = ranks.seed
+def signalling(device, *key):
+    if key[1:] == ({step} - 1, 0, {rank}):  # the step, the micro-batch and the rank
         os.kill(os.getpid(), signal.{name})
-    return votes(self)
-run.Run.stop_votes = signalling
+    seed(device, *key)
+ranks.seed = signalling
 """
 
 
@@ -34,19 +34,23 @@ def nan_at(steps):
     return f"""
 import torch, model
 from support import ranks
-seed, forward, now = ranks.seed, model.Linear.forward, [None]
+seed = ranks.seed
+forward = model.Linear.forward
+now = [None]
 def noting(device, *key):
     now[0] = key[1] + 1 if len(key) > 1 else None
     seed(device, *key)
 def poisoned(self, x):
     bad = self.training and now[0] in {steps} and ranks.rank() == ranks.size() - 1
     return forward(self, x) * (torch.nan if bad else 1)
-ranks.seed, model.Linear.forward = noting, poisoned
+ranks.seed = noting
+model.Linear.forward = poisoned
 """
 
 
 def same_state(a, b):
-    a, b = checkpoints.read(a), checkpoints.read(b)
+    a = checkpoints.read(a)
+    b = checkpoints.read(b)
     return all(same_bits(a.get(part), b.get(part)) for part in ("model", "optimizer", "rms"))
 
 
@@ -58,19 +62,24 @@ def repeatable(folder):
 @each_trainer
 def test_a_run_that_is_stopped_and_killed_ends_with_the_bits_of_an_unbroken_one(train, tmp_path, stage):
     words = ["--max_steps=9", "--grad_accum=2", "--num_workers=2", "--save_every=4", "--eval_every=3", *NOISY[stage]]
-    train(stage, whole := tmp_path / "whole", *words)
-    train(stage, broken := tmp_path / "broken", *words, prelude=signal_at(3, "SIGTERM"), status=143)
+    whole = tmp_path / "whole"
+    broken = tmp_path / "broken"
+    train(stage, whole, *words)
+    train(stage, broken, *words, prelude=signal_at(3, "SIGTERM"), status=143)
     assert (summary(broken)["status"], summary(broken)["step"]) == ("stopped", 3)
     train(stage, broken, *words, prelude=signal_at(8, "SIGKILL"), status=-signal.SIGKILL)
     train(stage, broken, *words)
-    assert same_state(whole / "latest.pt", broken / "latest.pt") and same_state(whole / "best.pt", broken / "best.pt")
-    assert repeatable(whole) == repeatable(broken) and len(losses(broken)) == 9
-    assert summary(broken)["status"] == "done" and len(checkpoints.numbered(broken)) == 3
+    assert same_state(whole / "latest.pt", broken / "latest.pt")
+    assert same_state(whole / "best.pt", broken / "best.pt")
+    assert repeatable(whole) == repeatable(broken)
+    assert len(losses(broken)) == 9
+    assert summary(broken)["status"] == "done"
+    assert len(checkpoints.numbered(broken)) == 3
 
 
 def test_three_ranks_resume_exactly_after_a_signal_to_one(train, tmp_path):
     train("moe", tmp_path / "whole", ranks=3)
-    train("moe", tmp_path / "broken", ranks=3, prelude=signal_at(3, "SIGUSR1", rank=2), status=128 + signal.SIGUSR1)
+    train("moe", tmp_path / "broken", ranks=3, prelude=signal_at(3, "SIGHUP", rank=2), status=128 + signal.SIGHUP)
     train("moe", tmp_path / "broken", ranks=3)
     assert same_state(tmp_path / "whole/latest.pt", tmp_path / "broken/latest.pt")
 
@@ -85,18 +94,20 @@ def test_one_rank_two_ranks_and_two_nodes_follow_one_curve(train, small, tmp_pat
     train(stage, tmp_path / "one", *words, "--batch_size=8")
     train(stage, tmp_path / "two", *words, ranks=2)
     train(stage, tmp_path / "moved", *words, "--batch_size=8", "--resume", tmp_path / "two/step_0000006.pt")
-    one, two = losses(tmp_path / "one"), losses(tmp_path / "two")
+    one = losses(tmp_path / "one")
+    two = losses(tmp_path / "two")
     curves = [two, losses(tmp_path / "nodes" / stage), two[:6] + losses(tmp_path / "moved")]
     gap = (torch.tensor(curves) - torch.tensor(one)).abs().max().item()
     record_property("loss_gap", gap)
-    assert gap < 2e-3 and (tmp_path / "moved/best.pt").exists()
+    assert gap < 2e-3
+    assert (tmp_path / "moved/best.pt").exists()
     assert summary(tmp_path / "two")["eval"] == summary(tmp_path / "nodes" / stage)["eval"]
     assert {file.name for file in tmp_path.glob("nodes/*.log")} == {"train_node0.log", "train_node1.log"}
 
 
 @pytest.mark.parametrize("stage", ["tokenizer", "ctrlworld"])
 def test_accumulation_changes_nothing_where_no_term_couples_samples(train, tmp_path, stage):
-    words = ["--unmasked_weight=0"] * (stage == "tokenizer")
+    words = ["--unmasked_weight=0"] if stage == "tokenizer" else []
     train(stage, tmp_path / "a", *words)
     train(stage, tmp_path / "b", *words, "--batch_size=1", "--grad_accum=4", "--grad_checkpoint")
     assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=2e-3)
@@ -106,16 +117,20 @@ def test_accumulation_changes_nothing_where_no_term_couples_samples(train, tmp_p
 def test_a_nan_on_one_rank_changes_nothing_and_sustained_ones_end_the_run(train, tmp_path, stage):
     words = ["--save_every=1", "--keep=0", "--max_steps=3", "--min_lr_ratio=1"]
     done = train(stage, tmp_path, *words, ranks=2, prelude=nan_at([3]))
-    assert "step 3 skipped: non-finite loss" in done.text and [row.get("skipped") for row in rows(tmp_path)][:3] == [
+    assert "step 3 skipped: non-finite loss" in done.text
+    assert [row.get("skipped") for row in rows(tmp_path)][:3] == [
         0,
         0,
         1,
     ]
     assert same_state(tmp_path / "step_0000002.pt", tmp_path / "step_0000003.pt")
     done = train(stage, tmp_path, *words, "--max_steps=30", "--nan_cap=2", prelude=nan_at(range(6, 99)), status=3)
-    assert "diverged at step 8" in done.text and "gradient of" in done.text and "Traceback" not in done.text
+    assert "diverged at step 8" in done.text
+    assert "gradient of" in done.text
+    assert "Traceback" not in done.text
     last = checkpoints.read(tmp_path / "latest.pt")
-    assert summary(tmp_path)["status"] == "diverged" and last["step"] == 5
+    assert summary(tmp_path)["status"] == "diverged"
+    assert last["step"] == 5
     assert all(tensor.isfinite().all() for tensor in last["model"].values())
 
 
@@ -128,12 +143,14 @@ def test_a_full_disk_a_cut_checkpoint_and_a_second_run_lose_nothing(train, tmp_p
     done.refused(
         "WARNING: step 4 was not saved", "step 6 was not saved", "File too large", "changed: --max_steps was 2"
     )
-    assert {file: file.read_bytes() for file in tmp_path.glob("*.pt")} == before and not list(tmp_path.glob(".*.tmp"))
+    assert {file: file.read_bytes() for file in tmp_path.glob("*.pt")} == before
+    assert not list(tmp_path.glob(".*.tmp"))
     with filelock.FileLock(tmp_path / ".lock"):
         train(stage, tmp_path, status=2).refused("another run is using")
     (tmp_path / "latest.pt").write_bytes(before[tmp_path / "latest.pt"][:50_000])
     done = train(stage, tmp_path)
-    assert "latest.pt is damaged" in done.text and "newest whole checkpoint (step 2)" in done.text
+    assert "latest.pt is damaged" in done.text
+    assert "newest whole checkpoint (step 2)" in done.text
     assert [row["step"] for row in rows(tmp_path) if "loss" in row] == [1, 2, 3, 4, 5, 6]
 
 
@@ -143,7 +160,8 @@ def test_a_flipped_bit_in_a_checkpoint_is_noticed(train, tmp_path):
     raw[len(raw) // 2] ^= 1
     (tmp_path / "latest.pt").write_bytes(raw)
     assert "a checksum is wrong" in train("tokenizer", tmp_path).text
-    shutil.copytree(tmp_path, copy := tmp_path / "copy")
+    copy = tmp_path / "copy"
+    shutil.copytree(tmp_path, copy)
     (copy / "latest.pt").write_bytes(raw[:999])
     assert "falling back" in run("train_tokenizer.py", "--eval_only", "--out", copy).text
     assert checkpoints.read(tmp_path / "latest.pt", verify=True)["step"] == 6
@@ -166,9 +184,20 @@ def test_a_new_run_never_overwrites_an_old_one(train, tmp_path):
     assert summary(tmp_path)["step"] == 7
 
 
+def test_a_resumed_run_keeps_its_own_flags_when_a_default_changes(small, tmp_path):
+    script = edited_copy(ROOT / "train_tokenizer.py", tmp_path / "mine.py")
+    run(script, *small("tokenizer"), "--out=whole", cwd=tmp_path)
+    run(script, *small("tokenizer"), prelude=signal_at(3, "SIGTERM"), status=143, cwd=tmp_path)
+    edited_copy(script, script, ("(4e-3, ", "(9e-3, "), ('"depth":           (2,', '"depth":           (3,'))
+    assert "kept from the checkpoint" in run(script, *small("tokenizer"), cwd=tmp_path).text
+    assert losses(tmp_path / "out/mine") == losses(tmp_path / "whole")
+    run(script, *small("tokenizer"), "--preset=small", cwd=tmp_path, status=2).refused("--depth was 2, now 4")
+
+
 def test_the_wall_clock_stops_a_run_with_an_evaluation_and_a_save(train, tmp_path):
     train("moe", tmp_path, "--max_steps=100000", "--max_wall_hours=1e-9")
-    assert summary(tmp_path)["status"] == "stopped" and "error_px" in summary(tmp_path)["eval"]
+    assert summary(tmp_path)["status"] == "stopped"
+    assert "error_px" in summary(tmp_path)["eval"]
     assert checkpoints.read(tmp_path / "latest.pt")["step"] == 1
 
 
@@ -180,20 +209,22 @@ def test_wandb_continues_one_run_and_its_failure_never_stops_training(train, tmp
     assert len({folder.name.split("-")[-1] for folder in tmp_path.glob("wandb/offline-run-*")}) == 1
     assert [file.name for file in tmp_path.glob("samples/*")] == ["rollout_0000004.mp4"]
     done = train("ctrlworld", tmp_path, *words, prelude="import wandb; wandb.init = lambda **_: 1 / 0")
-    assert "W&B failed" in done.text and summary(tmp_path)["step"] == 6
+    assert "W&B failed" in done.text
+    assert summary(tmp_path)["step"] == 6
 
 
 @each_trainer
 def test_a_copy_under_a_new_name_trains_resumes_and_evaluates(small, tmp_path, stage):
-    copy, out = shutil.copy(ROOT / f"train_{stage}.py", tmp_path / "my_idea.py"), tmp_path / "out/my_idea"
+    copy = shutil.copy(ROOT / f"train_{stage}.py", tmp_path / "my_idea.py")
+    out = tmp_path / "out/my_idea"
     run(copy, *small(stage), "--max_steps=3", "--precision=bf16", cwd=tmp_path)
     copy.write_text(copy.read_text() + "# edited\n")
     assert "changed: the text of my_idea.py" in run(copy, *small(stage), cwd=tmp_path).text
     run(copy, "--eval_only", cwd=tmp_path)
-    assert summary(out / "eval")["eval"] == summary(out)["eval"] and len(losses(out)) == 6
-    assert (out / "my_idea.py").read_text() == copy.read_text() and json.loads((out / "config.json").read_text())[
-        "out"
-    ] == str(out)
+    assert summary(out / "eval")["eval"] == summary(out)["eval"]
+    assert len(losses(out)) == 6
+    assert (out / "my_idea.py").read_text() == copy.read_text()
+    assert json.loads((out / "config.json").read_text())["out"] == str(out)
 
 
 @each_trainer
@@ -206,13 +237,17 @@ def backend(graph, inputs):
     print("captured a graph")
     return graph.forward
 torch.compile = functools.partial(torch.compile, backend=backend)
-from support import run
-log_step = run.Run.log_step
-run.Run.log_step = lambda self, *more: (log_step(self, *more), print("stepped"))
+from support.meter import Meter
+end_step = Meter.end_step
+def announcing(*words):
+    end_step(*words)
+    print("stepped")
+Meter.end_step = announcing
 """
     done = train(stage, tmp_path / "a", "--compile", "--eval_every=2", prelude=compiled, env={"PYTHONUNBUFFERED": "1"})
     first, _, later = done.text.partition("stepped")
-    assert "captured a graph" in first and "captured a graph" not in later
+    assert "captured a graph" in first
+    assert "captured a graph" not in later
     train(stage, tmp_path / "b")
     assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=2e-3)
 
@@ -235,4 +270,4 @@ def test_bad_input_gets_one_message_before_any_work(tmp_path, stage):
     for word, message in cases.items():
         run(f"train_{stage}.py", word, cwd=tmp_path, status=2).refused(message)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["c.json", "empty"]
-    assert "[tiny" in run(f"train_{stage}.py", "--help").text
+    assert "(default: tiny" in run(f"train_{stage}.py", "--help").text

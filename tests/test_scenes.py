@@ -39,17 +39,16 @@ def test_scenes_round_trip_however_they_are_saved(seed, frames, objects, newline
     states = np.random.default_rng(seed).normal(0, 300, (frames, objects, 6))
     scene, _, last = parse_scene(io.BytesIO(scene_text(states).replace("\n", newline).encode(encoding)), "a")
     np.testing.assert_allclose(scene.states, states, atol=2e-4)
-    assert (
-        last == frames
-        and scene.objects[0].tolist() == [0, 18, 18, 1, 0.5, 0.5]
-        and scene.joints.tolist() == [[0, -1, 0, 1, 2, 0, 0]]
-    )
+    assert last == frames
+    assert scene.objects[0].tolist() == [0, 18, 18, 1, 0.5, 0.5]
+    assert scene.joints.tolist() == [[0, -1, 0, 1, 2, 0, 0]]
 
 
 @given(st.data())
 def test_any_value_anywhere_gives_a_finite_scene_or_an_error_with_its_line(data):
     lines = [json.loads(line) for line in scene_text(STATES).splitlines()]
-    holder, key = lines, data.draw(st.integers(0, 2))
+    holder = lines
+    key = data.draw(st.integers(0, 2))
     while isinstance(holder[key], (dict, list)) and (holder is lines or data.draw(st.integers(0, 3))):
         holder = holder[key]
         key = data.draw(st.sampled_from(list(holder) if isinstance(holder, dict) else range(len(holder))))
@@ -75,21 +74,20 @@ def write_archive(path, members):
 
 
 def test_broken_scenes_are_named_by_line_and_the_rest_train(tmp_path):
-    good, root = scene_text(STATES), tmp_path / "scenes"
+    good = scene_text(STATES)
+    root = tmp_path / "scenes"
     root.mkdir()
     (root / "cut.jsonl").write_text(good[:-40])
     (root / "field.JSONL").write_text(good.replace('"velocity"', '"speed"'))
     members = {f"../../{index}.jsonl": good.encode() for index in range(5)} | {"._0.jsonl": b"\0"}
     write_archive(root / "more.tgz", members | {"nan.jsonl": good.replace("24.5", "NaN").encode()})
     done = run("train_moe.py", "--data", root, "--smoke", cwd=tmp_path)
-    assert (
-        "cut.jsonl line 6 is not valid JSON" in done.text and "field.JSONL line 2: velocity.x is missing" in done.text
-    )
-    assert (
-        "more.tgz/nan.jsonl line 4: position.x is nan" in done.text
-        and "4 episodes to train on and 1 held out" in done.text
-    )
-    assert not list(tmp_path.parent.glob("*.jsonl")) and not list(tmp_path.glob("**/0.jsonl"))
+    assert "cut.jsonl line 6 is not valid JSON" in done.text
+    assert "field.JSONL line 2: velocity.x is missing" in done.text
+    assert "more.tgz/nan.jsonl line 4: position.x is nan" in done.text
+    assert "4 episodes to train on and 1 held out" in done.text
+    assert not list(tmp_path.parent.glob("*.jsonl"))
+    assert not list(tmp_path.glob("**/0.jsonl"))
 
 
 @pytest.mark.parametrize(
@@ -107,4 +105,5 @@ def test_a_cut_archive_keeps_the_scenes_before_the_cut(tmp_path):
     )
     file.write_bytes(file.read_bytes()[:-20_000])
     *scenes, reason = open_source(str(file)).scenes(0)
-    assert len(scenes) > 10 and "a.tgz is not read to its end" in reason
+    assert len(scenes) > 10
+    assert "a.tgz is not read to its end" in reason

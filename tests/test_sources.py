@@ -104,11 +104,14 @@ np.savez(sys.argv[1] + "/read", frames=frames, actions=[row["action"] for row in
 """  # noqa: E501
     done = subprocess.run([peer_python("lerobot"), "-c", script, tmp_path], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr[-3000:]
-    theirs, cache = np.load(tmp_path / "read.npz"), cached(tmp_path / "d", (64, 64))
+    theirs = np.load(tmp_path / "read.npz")
+    cache = cached(tmp_path / "d", (64, 64))
     assert 1 <= len(list(tmp_path.glob("d/videos/left/*/*"))) < len(list(tmp_path.glob("d/videos/right/*/*")))
     assert_aligned(cache, range(13, 25))
-    ours, starts = np.concatenate([cache.frames(e) for e in range(12)]), np.cumsum([0, *range(13, 24)])
-    assert numbers_of(ours) == numbers_of(theirs["frames"]) and np.abs(ours.astype(int) - theirs["frames"]).mean() < 0.5
+    ours = np.concatenate([cache.frames(e) for e in range(12)])
+    starts = np.cumsum([0, *range(13, 24)])
+    assert numbers_of(ours) == numbers_of(theirs["frames"])
+    assert np.abs(ours.astype(int) - theirs["frames"]).mean() < 0.5
     for episode, start in enumerate(starts):
         assert np.array_equal(cache.actions(episode)[1:, 0], theirs["actions"][start : start + 12 + episode])
         assert cache.index["instruction"][episode] == theirs["tasks"][start]
@@ -131,7 +134,8 @@ def test_a_range_past_the_videos_end_is_trimmed_or_skipped(tmp_path, cached, fra
     """huggingface/lerobot 2627."""
     root = lerobot_v3(tmp_path / "d", [20] * 3, frames)
     assert_aligned(cached(root), lengths)
-    assert len(check(root)["skipped"]) == skipped and any("trimmed" in note for note in check(root)["notes"]) != skipped
+    assert len(check(root)["skipped"]) == skipped
+    assert any("trimmed" in note for note in check(root)["notes"]) != skipped
 
 
 def cut(path):
@@ -154,8 +158,10 @@ def test_a_bad_file_is_named_and_skipped_before_training(tmp_path, cached, capsy
     root = lerobot_v2(tmp_path / "d")
     DAMAGE[cause](v2_files(root, 2)[kind])
     [reason] = check(root)["skipped"]
-    assert reason.startswith("episode_000002") and cause in reason
-    assert cached(root).index["item"] == [0, 1, 3, 4] and reason in capsys.readouterr().out
+    assert reason.startswith("episode_000002")
+    assert cause in reason
+    assert cached(root).index["item"] == [0, 1, 3, 4]
+    assert reason in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -164,7 +170,8 @@ def test_a_bad_file_is_named_and_skipped_before_training(tmp_path, cached, capsy
 def test_actions_that_cannot_be_used_skip_their_episode(tmp_path, cached, actions):
     root = lerobot_v2(tmp_path / "d")
     write_parquet(v2_files(root, 1)[0], action=actions)
-    assert cached(root).index["item"] == [0, 2, 3, 4] and "action" in check(root)["skipped"][0]
+    assert cached(root).index["item"] == [0, 2, 3, 4]
+    assert "action" in check(root)["skipped"][0]
 
 
 def test_a_mostly_unusable_dataset_is_an_error(tmp_path):
@@ -230,7 +237,8 @@ def test_a_real_choice_is_refused_with_its_candidates(tmp_path):
 
 
 def test_plain_video_of_every_sort(tmp_path, cached):
-    root, frames = tmp_path / "v", [numbered(n, 48, 48) for n in range(12)]
+    root = tmp_path / "v"
+    frames = [numbered(n, 48, 48) for n in range(12)]
     write_video(root / "pour/a.MP4", frames, pix_fmt="gray")
     write_video(root / "pour/b.webm", frames, "libvpx-vp9")
     write_video(root / "stir/portrait.mov", [numbered(n, 96, 32) for n in range(12)])
@@ -249,15 +257,18 @@ def test_a_square_stays_square_unless_stretching_is_asked_for(tmp_path, cached, 
     frame[48:80, 16:48] = 255
     write_video(tmp_path / "a.mp4", [frame] * 3)
     white = cached(tmp_path / "a.mp4", fit=fit).frames(0)[0, 0, 0] > 128
-    assert (white.any(1).sum(), white.any(0).sum()) == shape and f"--fit {fit}" in capsys.readouterr().out
+    assert (white.any(1).sum(), white.any(0).sum()) == shape
+    assert f"--fit {fit}" in capsys.readouterr().out
 
 
 def test_shards_at_their_own_size_are_read_in_place(tmp_path, cached):
     (tmp_path / "s/walk").mkdir(parents=True)
     frames = torch.tensor(np.stack([numbered(n) for n in range(50)])).permute(0, 3, 1, 2).contiguous()
     torch.save({"frames": frames}, tmp_path / "s/walk/walk_shard0000.pt")
-    own, resized = cached(tmp_path / "s", frame_stride=2), cached(tmp_path / "s", (16, 16), frame_stride=2)
-    assert contents(own) == contents(resized) and contents(own)[0][0] == list(range(0, 50, 2))
+    own = cached(tmp_path / "s", frame_stride=2)
+    resized = cached(tmp_path / "s", (16, 16), frame_stride=2)
+    assert contents(own) == contents(resized)
+    assert contents(own)[0][0] == list(range(0, 50, 2))
     assert own.index["bytes"][0] < 1000 < resized.index["bytes"][0]
 
 
@@ -275,7 +286,8 @@ def ctrlworld_folder(root, **changes):
 
 def test_ctrlworld_folders_keep_their_split_and_give_each_frame_its_pose(tmp_path, cached):
     cache = cached(ctrlworld_folder(tmp_path / "d"))
-    assert cache.held_out().tolist() == [False, True] and cache.index["embodiment"] == ["0", "1"]
+    assert cache.held_out().tolist() == [False, True]
+    assert cache.index["embodiment"] == ["0", "1"]
     assert cache.actions(1)[:, 0].tolist() == [[n] * 3 for n in range(6)]
 
 
@@ -300,10 +312,13 @@ def test_no_pt_file_runs_code(tmp_path):
 
 def test_hdf5_offsets_are_checked_against_the_columns(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
-        file["pixels"], file["action"] = np.zeros((30, 8, 8, 3), np.uint8), np.zeros((30, 2))
-        file["ep_len"], file["ep_offset"] = [10, 12, 15], [0, 10, 20]
+        file["pixels"] = np.zeros((30, 8, 8, 3), np.uint8)
+        file["action"] = np.zeros((30, 2))
+        file["ep_len"] = [10, 12, 15]
+        file["ep_offset"] = [0, 10, 20]
     first, second = check(tmp_path / "a.h5")["skipped"]
-    assert "run into the next episode" in first and "ends at row 35, but pixels has 30" in second
+    assert "run into the next episode" in first
+    assert "ends at row 35, but pixels has 30" in second
     cut(tmp_path / "a.h5")
     run("data.py", "check", tmp_path / "a.h5", status=2).refused("cut short")
 
@@ -320,7 +335,8 @@ def test_past_a_limit_the_refusal_names_it(tmp_path):
     assert "limit of 8192 × 8192" in check(tmp_path / "big")["skipped"][0]
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("pixels", (2, 50_000, 50_000, 3), np.uint8, chunks=(1, 64, 64, 3))
-        file["ep_len"], file["ep_offset"] = [2], [0]
+        file["ep_len"] = [2]
+        file["ep_offset"] = [0]
     with pytest.raises(InputError, match="limit of 8192"):
         check(tmp_path / "a.h5")
     root = lerobot_v2(tmp_path / "d", 1)

@@ -9,8 +9,9 @@ from PIL import Image
 
 import data
 import train_tokenizer
-from model import Tokenizer, from_mmbench2
 from support import metrics
+from support.convert import from_mmbench2
+from train_tokenizer import Tokenizer
 
 SIZE = ["--H=32", "--W=32", "--n_latents=4", "--d_model=32"]
 
@@ -40,9 +41,18 @@ def test_later_frames_never_change_earlier_ones_but_earlier_ones_do_change_later
     changed = clips.clone()
     changed[:, 5] = torch.rand(3, 32, 32)
     for function in (model.encode, lambda x: model.decode(model.encode(x))):
-        before, after = function(clips), function(changed)
-        assert torch.equal(before[:, :5], after[:, :5]) and not torch.allclose(before[:, 6], after[:, 6], atol=1e-6)
+        before = function(clips)
+        after = function(changed)
+        assert torch.equal(before[:, :5], after[:, :5])
+        assert not torch.allclose(before[:, 6], after[:, 6], atol=1e-6)
         torch.testing.assert_close(function(clips[:, :6]), before[:, :6], atol=1e-4, rtol=0)
+
+
+def test_floats_up_to_1_and_up_to_255_give_the_latents_of_bytes():
+    model = Tokenizer(train_tokenizer.parse_args(SIZE)).eval()
+    clips = torch.randint(256, (1, 2, 3, 32, 32), dtype=torch.uint8)
+    for floats in (clips / 255, clips.float()):
+        torch.testing.assert_close(model.encode(floats), model.encode(clips))
 
 
 def test_the_full_preset_has_the_published_parameter_count():
@@ -53,7 +63,8 @@ def test_the_full_preset_has_the_published_parameter_count():
 
 @real_data
 def test_an_mmbench2_checkpoint_gives_its_stored_outputs_and_exports_unchanged(tmp_path):
-    file, expected = SHARED / "mmbench2/tiny_checkpoint.pt", np.load(SHARED / "mmbench2/tiny_expected.npz")
+    file = SHARED / "mmbench2/tiny_checkpoint.pt"
+    expected = np.load(SHARED / "mmbench2/tiny_expected.npz")
     model = Tokenizer.load(file)
     latents = model.encode(torch.tensor(expected["frames"]))
     assert np.abs(latents.numpy() - expected["latents"]).max() < 1e-4
@@ -80,16 +91,19 @@ def test_lpips_gives_the_published_distances():
 
 
 def test_lpips_has_a_finite_gradient_at_zero_features(random_alexnet):
-    lpips, frames = metrics.LPIPS("alex", random_alexnet), torch.rand(1, 3, 32, 32, requires_grad=True)
+    lpips = metrics.LPIPS("alex", random_alexnet)
+    frames = torch.rand(1, 3, 32, 32, requires_grad=True)
     lpips.parts.net.slice2[1].bias.fill_(-1e3)
     lpips(frames, torch.rand(1, 3, 32, 32)).sum().backward()
-    assert frames.grad.isfinite().all() and frames.grad.any()
+    assert frames.grad.isfinite().all()
+    assert frames.grad.any()
 
 
 def test_a_run_with_lpips_normalises_both_terms_at_once(train, tmp_path, random_alexnet):
     train("tokenizer", tmp_path, "--lpips_weight=0.2", "--lpips_weights", random_alexnet, "--unmasked_weight=0")
     second = rows(tmp_path)[1]
-    assert 0.3 < second["mse_normalised"] < 2 and 0.3 < second["lpips_normalised"] < 2
+    assert 0.3 < second["mse_normalised"] < 2
+    assert 0.3 < second["lpips_normalised"] < 2
     assert second["loss"] == pytest.approx(second["mse_normalised"] + 0.2 * second["lpips_normalised"])
     assert "lpips" in summary(tmp_path)["eval"]
 
@@ -118,7 +132,8 @@ def test_a_batch_with_nothing_masked_still_trains(train, tmp_path):
 )
 def test_tasks_are_drawn_in_their_shares(tmp_path, cached, words, shares):
     caches = [cached(shards(tmp_path / "s", a=11, b=21, c=71))]
-    windows, rng = data.Windows(caches, data.whole_episodes(caches), 2), np.random.default_rng(0)
+    windows = data.Windows(caches, data.whole_episodes(caches), 2)
+    rng = np.random.default_rng(0)
     if words:
         train_tokenizer.weigh_tasks(windows, train_tokenizer.parse_args(words))
     counts = Counter(windows.draw(rng).fact("task") for _ in range(4000))
@@ -127,7 +142,9 @@ def test_tasks_are_drawn_in_their_shares(tmp_path, cached, words, shares):
 
 def test_the_references_command_line_reports_domains_and_unseen_tasks(tmp_path):
     make = partial(shards, **{"mw-push": 12, "lunarlander-x": 12, "walker": 12})
-    make(tmp_path / "data/expert-shards"), make(tmp_path / "data/val-shards"), shards(tmp_path / "new", hop=9, run=9)
+    make(tmp_path / "data/expert-shards")
+    make(tmp_path / "data/val-shards")
+    shards(tmp_path / "new", hop=9, run=9)
     reference = """val_unseen_data_dir=new val_every=1 val_batches=4 seq_len=2 num_workers=2 shard_cache_size=4
         prefetch_factor=2 samples_per_shard=8 val_samples_per_shard=8 task_weighting=uniform targeted_alpha=0.5
         batch_size=2 C=3 patch=8 n_heads=2 depth=1 d_bottleneck=4 dropout=0.05 mlp_ratio=4 time_every=1 mae_p_min=0

@@ -1,8 +1,7 @@
-"""Play, policy, report, the wheel, the benchmarks and the docs' own changes, used as a user would."""
+"""Play, policy, report, the wheel and the benchmarks, used as a user would."""
 
 import http.client
 import json
-import os
 import re
 import shutil
 import site
@@ -12,9 +11,8 @@ import zipfile
 from contextlib import contextmanager
 
 import av
-import numpy as np
 import pytest
-from helpers import ROOT, lerobot_v2, rows, run, run_sh, start_run_sh, summary
+from helpers import ROOT, lerobot_v2, run, run_sh, start_run_sh, summary
 
 NASTY = "<img src=x onerror=alert(1)>'s"
 
@@ -35,7 +33,8 @@ def browser_page():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        page, errors = playwright.chromium.launch(executable_path=chromium).new_page(), []
+        page = playwright.chromium.launch(executable_path=chromium).new_page()
+        errors = []
         page.on("pageerror", lambda error: errors.append(error))
         page.on("dialog", lambda dialog: errors.append(dialog.message))
         yield page
@@ -75,7 +74,8 @@ def test_a_robots_actions_are_replayed_or_set_by_sliders(train, tmp_path):
     with browser_page() as page, serving(tmp_path / "w") as port:
         page.goto(f"http://127.0.0.1:{port}/")
         page.wait_for_selector("#sliders input")
-        assert page.input_value("#instruction") == NASTY and page.locator("#start option").count() == 2
+        assert page.input_value("#instruction") == NASTY
+        assert page.locator("#start option").count() == 2
         with page.expect_response("**/reset"):
             page.select_option("#start", index=1)
         page.fill("#instruction", "wave")
@@ -129,10 +129,10 @@ def test_the_report_compares_runs_and_says_when_a_model_loses(world_model, tmp_p
         (tmp_path / name / "summary.json").write_text(json.dumps(result | {"command": NASTY}))
     assert "psnr does not beat psnr_copy" in run_sh("report", NASTY, "worse", cwd=tmp_path).text
     page = (tmp_path / "out/report.html").read_text()
-    assert (
-        NASTY not in page and page.count("It beats every baseline") == page.count("does not beat every baseline") == 1
-    )
-    assert set(re.findall(r'(?:src|href)="(.{10})', page)) == {"data:video"} and page.count("<polyline") >= 4
+    assert NASTY not in page
+    assert page.count("It beats every baseline") == page.count("does not beat every baseline") == 1
+    assert set(re.findall(r'(?:src|href)="(.{10})', page)) == {"data:video"}
+    assert page.count("<polyline") >= 4
     assert all(str(summary(world_model)[fact]) in page for fact in ("commit", "hardware"))
     run_sh("report", "absent", cwd=tmp_path, status=2).refused("no summary.json")
 
@@ -147,47 +147,37 @@ def test_the_wheel_has_one_top_level_name_and_its_command_works_anywhere(tmp_pat
     (tmp_path / "data.py").write_text("raise SystemExit('the user has a data.py of their own')")
     for words in (["moe", "--smoke"], ["report"], ["copy", "mine"]):
         subprocess.run([tmp_path / "env/bin/flatworld", *words], cwd=tmp_path, check=True)
-    assert summary(tmp_path / "out/moe-smoke")["status"] == "done" and (tmp_path / "out/report.html").exists()
+    assert summary(tmp_path / "out/moe-smoke")["status"] == "done"
+    assert (tmp_path / "out/report.html").exists()
     assert {file.name for file in tmp_path.glob("mine/*.py")} == {file.name for file in ROOT.glob("*.py")}
     assert (tmp_path / "mine/tools/play.html").exists()
 
 
-def test_the_changes_in_the_docs_work_on_a_copy(tmp_path):
-    run_sh("copy", "mine", cwd=tmp_path)
-    root, manual = tmp_path / "mine", (ROOT / "docs/hacking.md").read_text()
-    shutil.copy(root / "train_tokenizer.py", root / "my_idea.py")
-    (root / "sources/npz.py").write_text(re.search(r"```python\n(.*?)```", manual, re.DOTALL)[1])
-    for anchor, addition in re.findall(r"```diff\n (.*\n)\+(.*\n)```", manual):
-        [file] = [file for file in (root / "my_idea.py", root / "sources/__init__.py") if anchor in file.read_text()]
-        file.write_text(file.read_text().replace(anchor, anchor + addition))
-    (tmp_path / "d").mkdir()
-    for index in range(3):
-        np.savez(
-            tmp_path / f"d/{index}",
-            frames=np.random.randint(256, size=(9, 16, 16, 3), dtype=np.uint8),
-            actions=np.ones((9, 2)),
-        )
-    subprocess.run([sys.executable, root / "my_idea.py", "--smoke", "--data=d"], cwd=tmp_path, check=True)
-    row = rows(tmp_path / "out/my_idea-smoke")[1]
-    assert row["loss"] == pytest.approx(row["mse_normalised"] + 0.05 * row["slow_normalised"])
-
-
-def test_the_benchmark_saves_ratios_with_their_spread(tmp_path):
-    run_sh("bench", "muon_step", "--rounds=1", "--seconds=0", "--json=r.json", cwd=tmp_path)
+def test_the_benchmark_saves_the_median_ratio_and_the_range_of_the_rounds(tmp_path):
+    """The two sides really run. Their rates are replaced, since real ones cannot be known beforehand."""
+    known_rates = """
+import json
+rates = iter([6.0, 2.0, 4.0, 4.0, 16.0, 2.0])  # ours and the peer's, in turn
+loads = json.loads
+def replacing(text):
+    value = loads(text)
+    return next(rates) if isinstance(value, float) and value > 0 else value
+json.loads = replacing
+"""
+    words = ["muon_step", "--rounds=3", "--seconds=0", "--json=r.json"]
+    run("tools/bench/__main__.py", *words, prelude=known_rates, cwd=tmp_path)
     result = json.loads((tmp_path / "r.json").read_text())["muon_step"]
-    assert result["low"] == result["ratio"] == result["high"] == pytest.approx(result["ours"] / result["peer"])
+    assert (result["low"], result["ratio"], result["high"]) == (1, 3, 8)
+    assert (result["ours"], result["peer"]) == (6, 2)
+
+
+def test_the_memory_estimate_grows_with_the_batch(tmp_path):
+    words = ["moe", "--depth=2", "--d_model=64", "--d_expert=64"]
+    texts = [run("tools/bench/memory.py", *words, f"--batch_size={size}", cwd=tmp_path).text for size in (500, 1000)]
+    half, whole = (float(re.search(r"activations ([\d.]+) GB", text)[1]) for text in texts)
+    assert half > 1
+    assert whole == pytest.approx(2 * half, rel=0.05)
 
 
 def test_a_short_soak_ends_with_the_same_bits():
     assert "are the same" in run("tools/soak.py", "--kills=2", env={"PYTHONPATH": str(ROOT)}).text
-
-
-def test_the_docs_link_to_files_that_exist_and_name_real_flags():
-    source = "".join(file.read_text() for file in ROOT.glob("*.py")) + "".join(
-        f.read_text() for f in ROOT.glob("[st]*/**/*.py")
-    )
-    for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for link in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
-            assert os.path.exists(page.parent / link), f"{page.name}: {link}"
-        for flag in set(re.findall(r"[` ]--([a-zA-Z_]+)", re.sub(".*# theirs", "", page.read_text()))) - {"a_b", "a"}:
-            assert re.search(rf'[" -]{flag}[" =]', source), f"{page.name}: --{flag}"

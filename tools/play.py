@@ -19,17 +19,24 @@ from sources import World
 from support import flags, video
 from support.errors import InputError, require, run_main
 from support.files import parse_json
-from tools.starts import Start, open_run
+from tools.starts import Start, add_model_flags, open_run
 from train_ctrlworld import WorldModel
 
 MAX_BODY = 1 << 16
-POLICY = "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; "
-POLICY += "script-src 'unsafe-inline'; frame-ancestors 'none'"
+HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; img-src data:; connect-src 'self'; style-src 'unsafe-inline'; "
+        "script-src 'unsafe-inline'; frame-ancestors 'none'"
+    ),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-store",
+}
 
 
 def as_png(views: np.ndarray) -> str:
     file = io.BytesIO()
-    Image.fromarray(video.side_by_side(np.moveaxis(views, 1, -1)[None])[0]).save(file, "png", compress_level=1)
+    [picture] = video.side_by_side(np.moveaxis(views, 1, -1)[None])
+    Image.fromarray(picture).save(file, "png", compress_level=1)
     return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
 
@@ -37,7 +44,9 @@ class Game:
     """One player's model, and what really happens under the same actions: a world's next state, or the recording."""
 
     def __init__(self, model: WorldModel, starts: list[Start]) -> None:
-        self.model, self.starts, self.lock = model, starts, threading.Lock()
+        self.model = model
+        self.starts = starts
+        self.lock = threading.Lock()
         self.reset({"start": 0})
 
     def reset(self, request: dict[str, Any]) -> dict[str, Any]:
@@ -47,15 +56,15 @@ class Game:
         instruction = request.get("instruction", start.instruction)
         require(isinstance(instruction, str), "instruction must be text")
         start.reset(self.model, instruction)
-        self.start, self.steps, window = start, 0, start.window
+        self.start = start
+        self.steps = 0
+        window = start.window
         self.world = window.cache.source if isinstance(window.cache.source, World) else None
         if self.world:
             self.simulate = self.world.simulator(np.array(window.cache.state(window.episode)[window.start]))
         ranges = self.model.embodiments[start.embodiment]
         return {
-            "starts": [
-                f"{s.window.cache.source.name} / {s.window.cache.label(s.window.fact('item'))}" for s in self.starts
-            ],
+            "starts": [other.name for other in self.starts],
             "instruction": instruction,
             "world": bool(self.world),
             "low": ranges["low"],
@@ -67,20 +76,24 @@ class Game:
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
         """`action` is held for one frame. If it is null, the recorded actions are replayed."""
-        per, width, cache = self.model.actions_per_latent, self.model.action_dim, self.start.window.cache
+        count = self.model.actions_per_latent
+        width = self.model.action_dim
+        cache = self.start.window.cache
         require("action" in request, "action is missing")
-        if (action := request["action"]) is None:
-            actions = self.start.actions()[self.steps : self.steps + per]
-            if len(actions) < per:
+        action = request["action"]
+        if action is None:
+            actions = self.start.actions()[self.steps : self.steps + count]
+            if len(actions) < count:
                 return {"ended": True}
         else:
             numbers = isinstance(action, list) and all(type(x) in (int, float) and abs(x) < 1e30 for x in action)
             require(numbers and len(action) == width, f"action must be {width} finite numbers, or null")
-            actions = np.tile(np.array(action, np.float32), (per, 1))
+            actions = np.tile(np.array(action, np.float32), (count, 1))
         frames = self.model.step(actions[None])[0, -1].cpu().numpy()
-        self.steps += per
+        self.steps += count
         if self.world:
-            truth = self.world.render([*map(self.simulate, actions)][-1], cache.size[0], cache.size[1], cache.args.fit)
+            states = [self.simulate(one) for one in actions]
+            truth = self.world.render(states[-1], cache.size[0], cache.size[1], cache.args.fit)
         else:
             truth = self.start.frames(self.steps // cache.stride)
         return {"model": as_png(frames), "truth": as_png(truth), "action": actions[-1].tolist(), "steps": self.steps}
@@ -88,12 +101,12 @@ class Game:
 
 class Handler(BaseHTTPRequestHandler):
     game: Game
-    timeout, disable_nagle_algorithm = 10, True
+    timeout = 10
+    disable_nagle_algorithm = True
 
     def reply(self, status: int, body: bytes, kind: str = "text/plain; charset=utf-8") -> None:
         self.send_response(status)
-        headers = {"Content-Type": kind, "Content-Length": str(len(body)), "Content-Security-Policy": POLICY}
-        for name, value in (headers | {"X-Content-Type-Options": "nosniff", "Cache-Control": "no-store"}).items():
+        for name, value in {"Content-Type": kind, "Content-Length": str(len(body)), **HEADERS}.items():
             self.send_header(name, value)
         self.end_headers()
         self.wfile.write(body)
@@ -123,10 +136,8 @@ class Handler(BaseHTTPRequestHandler):
         length = self.headers.get("Content-Length", "")
         try:
             require(self.headers.get_content_type() == "application/json", "Content-Type must be application/json")
-            require(
-                re.fullmatch(r"[0-9]{1,6}", length) and int(length) <= MAX_BODY,
-                f"the body must be 0 to {MAX_BODY} bytes",
-            )
+            is_modest = re.fullmatch(r"[0-9]{1,6}", length) and int(length) <= MAX_BODY
+            require(is_modest, f"the body must be 0 to {MAX_BODY} bytes")
             request = parse_json(self.rfile.read(int(length)).decode(errors="replace"), "the body")
             with self.game.lock:
                 answer = self.game.reset(request) if self.path == "/reset" else self.game.step(request)
@@ -139,12 +150,12 @@ class Handler(BaseHTTPRequestHandler):
 
 
 def main() -> None:
-    parser = flags.Parser(__doc__, "run.sh play")
-    parser.add_argument("run", nargs="?", help="a run's folder or a checkpoint; by default $OUTPUT_DIR/ctrlworld")
-    parser.flag("port", 8765, "on 127.0.0.1; 0 takes any free one", high=65535)
-    parser.flag("device", "auto", "where the model runs")
-    args = parser.parse()
-    Handler.game = Game(*open_run(args.run, args.device)[1:])
+    parser = flags.ArgumentParser(__doc__, "run.sh play")
+    add_model_flags(parser)
+    parser.add_argument("--port", type=flags.integer(0, 65535), default=8765, help="on 127.0.0.1; 0 takes any free one")
+    args = parser.parse_args()
+    _, model, starts = open_run(args.run, args.device, args.script)
+    Handler.game = Game(model, starts)
     try:
         server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)
     except OSError as error:

@@ -18,9 +18,9 @@ import torch
 
 from support import checkpoints, flags
 from support.errors import run_main
+from support.files import ROOT
 from support.logs import read_metrics
 
-ROOT = Path(__file__).resolve().parents[1]
 SMALL = {
     "tokenizer": "--data world:push:6 --height 16 --width 16 --n_latents 4 --d_model 16 --dropout 0.1 --mae_p_max 0.5",
     "jepa": "--data world:tworoom:6 --height 16 --width 16 --eval_episodes 0 --dropout 0.1",
@@ -38,70 +38,79 @@ def children(pid: int) -> list[int]:
     return [int(word) for word in subprocess.run(["pgrep", "-P", str(pid)], capture_output=True).stdout.split()]
 
 
+def launch(stage: str, steps: int, output_dir: Path) -> subprocess.Popen[str]:
+    words = f"{SMALL[stage]} --max_steps {steps} --batch_size 2 --grad_accum 2 --save_every 2 --log_every 1"
+    command = ["bash", str(ROOT / "run.sh"), stage, *words.split(), "--device", "cpu", "--eval_batches", "1"]
+    variables = {
+        "NUM_GPUS": "2",
+        "OUTPUT_DIR": str(output_dir),
+        "CACHE_DIR": str(output_dir.parent / "cache"),
+        "PYTHON": sys.executable,
+    }
+    environment = os.environ | variables
+    return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
+
+
+def kill_at_random(run: subprocess.Popen[str], rng: random.Random) -> str:
+    """Mostly while it trains and saves; else while it starts, builds its cache or reads its checkpoint."""
+    assert run.stdout
+    while_training = rng.random() < 0.8
+    for line in run.stdout:
+        if line.startswith("total batch" if while_training else "=="):
+            break
+    time.sleep(rng.uniform(0.1, 0.7) if while_training else rng.uniform(0.2, 8))
+    victims = {"run.sh": run.pid}
+    for torchrun in children(run.pid):
+        victims["torchrun"] = torchrun
+        if ranks := children(torchrun):
+            victims["a rank"] = rng.choice(ranks)
+    victim = rng.choice(list(victims))
+    number = rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
+    try:
+        os.kill(victims[victim], number)
+    except ProcessLookupError:
+        return "too late"
+    finally:
+        run.communicate()
+    return f"{number.name} to {victim}"
+
+
+def end_the_same(a: Path, b: Path) -> bool:
+    first = checkpoints.load(a / "latest.pt")
+    second = checkpoints.load(b / "latest.pt")
+    losses = [[(row["step"], row.get("loss")) for row in read_metrics(run / "metrics.jsonl")] for run in (a, b)]
+    same_state = same_bits(first.model, second.model) and same_bits(first.optimizer, second.optimizer)
+    return same_state and losses[0] == losses[1]
+
+
 def main() -> int:
-    parser = flags.Parser(__doc__)
-    parser.flag("kills", 50, "how many", low=1)
-    parser.flag("stage", "moe", "the trainer", choices=SMALL)
-    parser.flag("seed", 0, "decides the moments")
-    args = parser.parse()
-    rng, hits = random.Random(args.seed), Counter[str]()
+    parser = flags.ArgumentParser(__doc__)
+    parser.add_argument("--kills", type=flags.integer(1), default=50, help="how many")
+    parser.add_argument("--stage", choices=SMALL, default="moe", help="the trainer")
+    parser.add_argument("--seed", type=flags.integer(), default=0, help="decides the moments")
+    args = parser.parse_args()
+    rng = random.Random(args.seed)
     steps = 20 * args.kills + 20
+    hits: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
-
-        def launch(name: str) -> subprocess.Popen[str]:
-            words = (
-                f"{SMALL[args.stage]} --max_steps {steps} --batch_size 2 --grad_accum 2 --save_every 2 --log_every 1"
-            )
-            variables = {
-                "NUM_GPUS": "2",
-                "OUTPUT_DIR": f"{folder}/{name}",
-                "CACHE_DIR": f"{folder}/cache",
-                "PYTHON": sys.executable,
-            }
-            command = [
-                "bash",
-                str(ROOT / "run.sh"),
-                args.stage,
-                *words.split(),
-                "--device",
-                "cpu",
-                "--eval_batches",
-                "1",
-            ]
-            return subprocess.Popen(
-                command, env=os.environ | variables, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-            )
-
-        for kill in range(args.kills):
-            run = launch("killed")
-            assert run.stdout
-            # Mostly while it trains and saves; else while it starts, reads its checkpoint or builds its cache.
-            training = rng.random() < 0.8
-            next((line for line in run.stdout if line.startswith("total batch" if training else "==")), None)
-            time.sleep(rng.uniform(0.1, 0.7) if training else rng.uniform(0.2, 5))
-            victims = {"the launcher": run.pid, "a rank": rng.choice(children(run.pid) or [run.pid])}
-            victim, number = rng.choice(list(victims)), rng.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM])
-            if run.poll() is None:
-                os.kill(victims[victim], number)
-                hits[f"{number.name} to {victim}"] += 1
-            run.communicate()
-            reached = checkpoints.numbered(Path(folder, "killed", args.stage))[-1:]
-            print(
-                f"{kill + 1}: {number.name} to {victim}, status {run.returncode}, at {[file.name for file in reached]}",
-                flush=True,
-            )
-        for name in ("killed", "unbroken"):
-            output = (run := launch(name)).communicate()[0]
+        killed = Path(folder, "killed")
+        unbroken = Path(folder, "unbroken")
+        for kill in range(1, args.kills + 1):
+            run = launch(args.stage, steps, killed)
+            hit = kill_at_random(run, rng)
+            hits[hit] += 1
+            saved = checkpoints.numbered(killed / args.stage)
+            print(f"{kill}: {hit}, status {run.returncode}, at {saved[-1].name if saved else 'the start'}", flush=True)
+        for output_dir in (killed, unbroken):
+            run = launch(args.stage, steps, output_dir)
+            output, _ = run.communicate()
             if run.returncode:
                 print(output)
                 return 1
-        runs = [Path(folder, name, args.stage) for name in ("killed", "unbroken")]
-        saved = [checkpoints.read(path / "latest.pt") for path in runs]
-        losses = [[(row["step"], row.get("loss")) for row in read_metrics(path / "metrics.jsonl")] for path in runs]
-    same = all(same_bits(saved[0][part], saved[1][part]) for part in ("model", "optimizer")) and losses[0] == losses[1]
+        same = end_the_same(killed / args.stage, unbroken / args.stage)
     print(f"{hits.total()} kills in {steps} steps ({dict(hits)})")
     print(f"weights, optimizer state and every logged loss are {'the same' if same else 'NOT the same'}")
-    return int(not same)
+    return 0 if same else 1
 
 
 if __name__ == "__main__":

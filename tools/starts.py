@@ -1,6 +1,6 @@
 """A trained world model, with the held-out episodes that play and policy start from."""
 
-import os
+from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -8,7 +8,7 @@ import numpy as np
 
 import data
 from sources import open_source
-from support import checkpoints, ranks
+from support import checkpoints, flags
 from support.errors import require
 from train_ctrlworld import WorldModel
 
@@ -21,6 +21,11 @@ class Start:
     @property
     def instruction(self) -> str:
         return self.window.fact("instruction")
+
+    @property
+    def name(self) -> str:
+        cache = self.window.cache
+        return f"{cache.source.name} / {cache.label(self.window.fact('item'))}"
 
     def frames(self, row: int) -> np.ndarray:
         """(V, 3, H, W), this many cached frames after the start."""
@@ -35,29 +40,38 @@ class Start:
         model.reset(self.frames(0)[None], instruction, self.embodiment, pose[None])
 
 
+def add_model_flags(parser: flags.ArgumentParser) -> None:
+    parser.add_argument("run", nargs="?", help="a run's folder or a checkpoint; by default $OUTPUT_DIR/ctrlworld")
+    parser.add_argument("--device", default="auto", help="where the model runs")
+    parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
+
+
 def find_checkpoint(run: str | None) -> Path:
-    """A checkpoint, a run's folder, or the folder above it."""
-    path = Path(run or os.environ.get("OUTPUT_DIR", "out"))
-    options = [path, *(folder / name for folder in (path, path / "ctrlworld") for name in ("best.pt", "latest.pt"))]
-    found = [option for option in options if option.is_file()]
+    """`run` is a checkpoint, a run's folder, or the folder above it."""
+    path = Path(run) if run else flags.output_dir()
+    places = [path, path / "best.pt", path / "latest.pt", path / "ctrlworld/best.pt", path / "ctrlworld/latest.pt"]
+    found = [place for place in places if place.is_file()]
     require(found, f"there is no world model in {path}: train one with `bash run.sh ctrlworld`, or name its folder")
     return found[0]
 
 
-def open_run(run: str | None, device: str) -> tuple[Path, WorldModel, list[Start]]:
-    file = find_checkpoint(run)
-    model, saved, starts = WorldModel.load(file, ranks.pick_device(device)), checkpoints.read(file), []
-    args = model.args
+def held_out_starts(file: Path) -> list[Start]:
+    saved = checkpoints.load(file, mmap=True)
+    args = Namespace(**saved.args)
+    height, width = saved.extra["codec"]["size"]
+    starts = []
     for dataset, path in enumerate(args.data):
-        held = [row[1:] for row in saved["held_out"] if row[0] == dataset]
+        held_out = [row[1:] for row in saved.extra["held_out"] if row[0] == dataset]
         source = open_source(path, args.cameras, args.action_keys)
-        cache = data.EpisodeCache(
-            source, args, tuple(saved["codec"]["size"]), only=[item for item, _, _ in held]
-        ).prepare()
-        for item, first, embodiment in held:
+        cache = data.EpisodeCache(source, args, (height, width), only=[item for item, _, _ in held_out]).prepare()
+        for item, first, embodiment in held_out:
             if item in cache.index["item"]:
                 episode = cache.index["item"].index(item)
-                starts.append(
-                    Start(data.Window(cache, dataset, episode, first, first, cache.lengths[episode]), embodiment)
-                )
-    return file, model, starts
+                window = data.Window(cache, dataset, episode, start=first, first=first, end=cache.lengths[episode])
+                starts.append(Start(window, embodiment))
+    return starts
+
+
+def open_run(run: str | None, device: str, script: list[str] | None = None) -> tuple[Path, WorldModel, list[Start]]:
+    file = find_checkpoint(run)
+    return file, WorldModel.load(file, device, script=script), held_out_starts(file)

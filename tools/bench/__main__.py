@@ -6,22 +6,23 @@ It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. do
 """
 
 import json
-import os
 import site
 import statistics
 import subprocess
 import sys
 import tempfile
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from support import flags, hardware, ranks
+from support.cluster import variable
 from support.errors import InputError, require, run_main
-from support.files import make_folder, read_json, to_json, write_text
+from support.files import ROOT, make_folder, read_json, to_json, write_text
 from support.logs import read_metrics
-from support.nodes import ROOT, Node
+from tools.bench import environment
 
-KEYS = "tokenizer_step tokenizer_quality moe_step muon_step fused_ce_memory windows plan rollout"
+KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory", "windows", "plan", "rollout"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -31,7 +32,7 @@ PEERS = {
 
 
 def call(*words: Any) -> None:
-    done = subprocess.run(list(map(str, words)), env=Node.environment(), capture_output=True, text=True)
+    done = subprocess.run(list(map(str, words)), env=environment(), capture_output=True, text=True)
     require(not done.returncode, f"{' '.join(map(str, words[:4]))} failed:\n{(done.stdout + done.stderr)[-2000:]}")
 
 
@@ -56,16 +57,17 @@ class Side:
 
     def __init__(self, python: str, module: str, key: str, settings: dict[str, Any]) -> None:
         command = [python, "-P", "-m", f"tools.bench.{module}", key, json.dumps(settings)]
-        self.errors, self.name = tempfile.TemporaryFile("w+"), f"{key} ({module})"  # noqa: SIM115
+        self.name = f"{key} ({module})"
+        self.errors = tempfile.TemporaryFile("w+")  # noqa: SIM115
         options: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self.errors}
-        self.process = subprocess.Popen(command, env=Node.environment(), text=True, **options)
+        self.process = subprocess.Popen(command, env=environment(), text=True, **options)
         self.facts = self.read()
 
     def read(self) -> Any:
         assert self.process.stdout
         for line in self.process.stdout:
             if line.startswith("result "):
-                return json.loads(line[7:])
+                return json.loads(line.removeprefix("result "))
         self.errors.seek(0)
         raise InputError(f"{self.name} failed:\n{self.errors.read()[-2000:]}")
 
@@ -78,134 +80,150 @@ def spread(ratios: list[float]) -> dict[str, Any]:
     return {"ratio": statistics.median(ratios), "low": min(ratios), "high": max(ratios)}
 
 
-def alternate(key: str, args: flags.Args, **more: Any) -> dict[str, Any]:
+def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     ours = Side(sys.executable, "ours", key, vars(args) | more)
     peer = Side(peer_python(key, args.peers), "peers", key, vars(args) | more | ours.facts)
-    rates = [(ours.measure(), peer.measure()) for _ in range(args.rounds)]
-    for side in (ours, peer):
-        side.process.communicate()
-    result = spread([a / b for a, b in rates])
-    result |= {name: statistics.median(column) for name, column in zip(("ours", "peer"), zip(*rates))}
+    our_rates = []
+    peer_rates = []
+    for _ in range(args.rounds):
+        our_rates.append(ours.measure())
+        peer_rates.append(peer.measure())
+    ours.process.communicate()
+    peer.process.communicate()
+    result = spread([our / their for our, their in zip(our_rates, peer_rates)])
+    result["ours"] = statistics.median(our_rates)
+    result["peer"] = statistics.median(peer_rates)
     result["peer_version"] = peer.facts["version"]
     if "megabytes" in peer.facts:  # here the ratio is of memory, and the speed stands beside it
-        ratios = [b / a for a, b in zip(ours.facts["megabytes"], peer.facts["megabytes"])]
-        result |= spread(ratios) | {
-            "speed_ratio": result["ratio"],
-            "megabytes": [s.facts["megabytes"][0] for s in (ours, peer)],
-        }
+        result["speed_ratio"] = result["ratio"]
+        result["megabytes"] = [ours.facts["megabytes"][0], peer.facts["megabytes"][0]]
+        result |= spread([their / our for our, their in zip(ours.facts["megabytes"], peer.facts["megabytes"])])
     return result
 
 
-def train(stage: str, out: Path, args: flags.Args, *words: Any, data: bool = True) -> dict[str, Any]:
-    """A run that is done already returns at once."""
-    common = ["--out", out, "--cache", args.cache, "--device", args.device, *["--data", args.data] * data]
-    call(sys.executable, ROOT / f"train_{stage}.py", *common, "--preset", args.preset, *words)
-    return read_json(out / ("eval" if "--eval_only" in words else "") / "summary.json")
+def run_trainer(stage: str, out: Path, args: Namespace, *words: Any) -> None:
+    common = ["--out", out, "--cache", args.cache, "--device", args.device, "--preset", args.preset]
+    call(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
 
 
-def trained(stage: str, args: flags.Args) -> str:
+def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]:
+    """Returns the run's summary, at once if it is done already."""
+    run_trainer(stage, out, args, "--data", args.data, *words)
+    return read_json(out / "summary.json")
+
+
+def trained(stage: str, args: Namespace) -> str:
     """The checkpoint of a default run: the one in $OUTPUT_DIR, else one that is trained now."""
-    for folder in (Path(os.environ.get("OUTPUT_DIR", "out"), stage), Path(args.out, stage)):
+    own_folder = Path(args.out, stage)
+    for folder in (flags.output_dir() / stage, own_folder):
         if (folder / "summary.json").exists():
             return str(folder / "best.pt")
-    print(f"training {stage} in {folder}", flush=True)
-    train(stage, folder, args, *(["--vae", trained("tokenizer", args)] if stage == "ctrlworld" else []))
-    return str(folder / "best.pt")
+    words = ["--vae", trained("tokenizer", args)] if stage == "ctrlworld" else []
+    print(f"training {stage} in {own_folder}", flush=True)
+    train(stage, own_folder, args, *words)
+    return str(own_folder / "best.pt")
 
 
-def tokenizer_quality(args: flags.Args) -> dict[str, Any]:
+def seconds_to_reach(psnr: float, seed: int, root: Path, args: Namespace) -> float:
+    """Of our shortest whole run that gets there. Each length has a schedule of its own."""
+    for steps in (25, 50, 100, 200, 400, 800, 1600, 3200, 6400):
+        words = ["--seed", seed, "--max_steps", steps, "--lpips_weight", 0]
+        summary = train("tokenizer", root / f"ours-{seed}-{steps}", args, *words)
+        if summary["eval"]["psnr"] >= psnr:
+            return max(summary["train_seconds"], 0.1)
+    raise InputError(f"our tokenizer did not reach the peer's {psnr:.1f} dB")
+
+
+def tokenizer_quality(args: Namespace) -> dict[str, Any]:
     """The published recipe gets the best of four rates, by a short trial, and then --peer_minutes of training."""
     recipe = "--arch mmbench2 --optimizer adamw --min_lr_ratio 1 --warmup_steps 0 --mae_p_max 0.9 --unmasked_weight 0"
     recipe += " --latent_noise 0 --dropout 0.05 --lpips_weight 0 --save_every 0"
-    root, trials = Path(args.out, "tokenizer_quality"), {}
-    for rate in (1e-4, 3e-4, 1e-3, 3e-3):
-        trials[rate] = train(
-            "tokenizer", root / f"peer-{rate}", args, *recipe.split(), "--lr", rate, "--max_steps", args.trial_steps
-        )
+    root = Path(args.out, "tokenizer_quality")
+
+    def train_peer(rate: float, *words: Any) -> dict[str, Any]:
+        return train("tokenizer", root / f"peer-{rate}", args, *recipe.split(), "--lr", rate, *words)
+
+    trials = {rate: train_peer(rate, "--max_steps", args.trial_steps) for rate in (1e-4, 3e-4, 1e-3, 3e-3)}
     rate = max(trials, key=lambda rate: trials[rate]["eval"]["psnr"])
     steps = round(60 * args.peer_minutes * trials[rate]["step"] / trials[rate]["train_seconds"])
-    folder = root / f"peer-{rate}"  # its rate is constant, so the trial is the start of the long run
-    peer = train(
-        "tokenizer", folder, args, *recipe.split(), "--lr", rate, "--max_steps", steps, "--eval_every", steps // 5 + 1
-    )
-    target, seconds = max(row.get("eval/psnr", 0) for row in read_metrics(folder / "metrics.jsonl")), []
-    for seed in range(3):
-        for length in (25, 50, 100, 200, 400, 800, 1600, 3200, 6400):  # whole runs, each with its own schedule
-            ours = train(
-                "tokenizer",
-                root / f"ours-{seed}-{length}",
-                args,
-                "--seed",
-                seed,
-                "--max_steps",
-                length,
-                "--lpips_weight",
-                0,
-            )
-            if ours["eval"]["psnr"] >= target:
-                break
-        require(ours["eval"]["psnr"] >= target, f"our tokenizer did not reach the peer's {target:.1f} dB")
-        seconds.append(max(ours["train_seconds"], 0.1))
-    result = spread([peer["train_seconds"] / own for own in seconds])
-    return result | {"ours": statistics.median(seconds), "peer": peer["train_seconds"], "psnr": target, "peer_lr": rate}
+    # Its rate is constant, so the trial is the start of the long run.
+    peer_seconds = train_peer(rate, "--max_steps", steps, "--eval_every", steps // 5 + 1)["train_seconds"]
+    target = max(row.get("eval/psnr", 0) for row in read_metrics(root / f"peer-{rate}/metrics.jsonl"))
+    seconds = [seconds_to_reach(target, seed, root, args) for seed in range(3)]
+    result = spread([peer_seconds / own for own in seconds])
+    return result | {"ours": statistics.median(seconds), "peer": peer_seconds, "psnr": target, "peer_lr": rate}
 
 
-def rollout(args: flags.Args) -> dict[str, Any]:
-    checkpoint, slow = trained("ctrlworld", args), {"sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002}
+def rollout(args: Namespace) -> dict[str, Any]:
+    checkpoint = trained("ctrlworld", args)
+    slow = {"sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002}
     result = alternate("rollout", args, checkpoint=checkpoint, slow=slow)
-    for side, settings in (("ours", {}), ("peer", slow)):
-        words = [f"--{name}={value}" for name, value in settings.items()] + ["--eval_only", "--resume", checkpoint]
-        words += [
-            "--no_sample_video",
-            "--eval_batches=4",
-            *[f"--lpips_weights={args.lpips_weights}"] * bool(args.lpips_weights),
-        ]
-        scores = train("ctrlworld", Path(args.out, f"rollout-{side}"), args, *words, data=False)["eval"]
+    for side, sampler in (("ours", {}), ("peer", slow)):
+        words = ["--eval_only", "--resume", checkpoint, "--no_sample_video", "--eval_batches=4"]
+        words += [f"--{name}={value}" for name, value in sampler.items()]
+        if args.lpips_weights:
+            words.append(f"--lpips_weights={args.lpips_weights}")
+        out = Path(args.out, f"rollout-{side}")
+        run_trainer("ctrlworld", out, args, *words)
+        scores = read_json(out / "eval/summary.json")["eval"]
         result[f"{side}_quality"] = {name: scores.get(name) for name in ("psnr", "lpips")}
     return result
 
 
-def main() -> None:
-    parser, cache = flags.Parser(__doc__, "run.sh bench"), os.environ.get("CACHE_DIR") or "cache"
-    parser.add_argument("keys", nargs="*", help=f"by default all: {KEYS}")
-    parser.flag("json", None, "save the results here", type=flags.path)
-    parser.flag("data", flags.source(os.environ.get("DATA_ROOT") or "world:push"), "the dataset", type=flags.source)
-    parser.flag("device", "auto", "for both sides")
-    parser.flag(
-        "preset",
-        os.environ.get("PRESET"),
-        "shapes; by default tiny on CPU and MPS, else small",
-        choices=flags.Preset._fields,
-    )
-    parser.flag("rounds", 7, "alternations", low=1)
-    parser.flag("seconds", 1.5, "of work in each measurement")
-    parser.flag("peer_minutes", 10.0, "of training for tokenizer_quality's peer", low=0.01)
-    parser.flag("trial_steps", 300, "of training at each of its four rates", low=1)
-    parser.flag("lpips_weights", os.environ.get("LPIPS_WEIGHTS"), "AlexNet's weights, for rollout", type=flags.path)
-    parser.flag("cache", flags.path(cache), "decoded data", type=flags.path)
-    parser.flag("peers", flags.path(f"{cache}/peers"), "the peers' environments", type=flags.path)
-    parser.flag(
-        "out", flags.path(os.environ.get("OUTPUT_DIR", "out") + "/bench"), "runs that it trains", type=flags.path
-    )
-    args = parser.parse()
+def measure(key: str, args: Namespace) -> dict[str, Any]:
+    if key == "tokenizer_quality":
+        return tokenizer_quality(args)
+    if key == "rollout":
+        return rollout(args)
+    if key == "plan":
+        return alternate(key, args, checkpoint=trained("jepa", args))
+    return alternate(key, args)
+
+
+def parse_args() -> Namespace:
+    parser = flags.ArgumentParser(__doc__, "run.sh bench")
+    parser.add_argument("keys", nargs="*", help=f"by default all: {' '.join(KEYS)}")
+    parser.add_argument("--json", type=flags.path, help="save the results here")
+    parser.add_argument("--data", type=flags.source, default=variable("DATA_ROOT") or "world:push", help="the dataset")
+    parser.add_argument("--device", default="auto", help="for both sides")
+    parser.add_argument("--preset", choices=flags.Preset._fields, help="by default tiny on CPU and MPS, else small")
+    parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
+    parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
+    parser.add_argument("--peer_minutes", type=flags.real(0.01), default=10.0, help="for tokenizer_quality's peer")
+    parser.add_argument("--trial_steps", type=flags.integer(1), default=300, help="at each of its four rates")
+    parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's weights, for rollout")
+    parser.add_argument("--cache", type=flags.path, help="decoded data")
+    parser.add_argument("--peers", type=flags.path, help="the peers' environments")
+    parser.add_argument("--out", type=flags.path, default=str(flags.output_dir() / "bench"), help="runs that it trains")
+    cache = variable("CACHE_DIR") or "cache"
+    parser.set_defaults(cache=cache, peers=f"{cache}/peers")
+    parser.set_defaults(preset=variable("PRESET") or None, lpips_weights=variable("LPIPS_WEIGHTS") or None)
+    args = parser.parse_args()
     for key in args.keys:
-        require(key in KEYS.split(), f"{key} is not a benchmark: they are {KEYS}")
+        require(key in KEYS, f"{key} is not a benchmark: they are {' '.join(KEYS)}")
     require(not args.json or Path(args.json).parent.is_dir(), f"--json {args.json}: its folder does not exist")
+    return args
+
+
+def main() -> None:
+    args = parse_args()
     device = ranks.pick_device(args.device)
-    laptop = device.type in ("cpu", "mps")
-    args.device, args.preset = str(device), args.preset or ("tiny" if laptop else "small")
-    args.precision = "bf16" if not laptop and ranks.has_bf16(device) else "fp32"
+    args.device = str(device)
+    args.preset = args.preset or ("tiny" if ranks.is_laptop(args.device) else "small")
+    args.precision = "bf16" if ranks.default_precision(device) == "bf16" else "fp32"
     make_folder(Path(args.out), "--out")
-    environment, results = hardware.environment(device), {}
-    print(f"{args.preset}, {args.precision}, {environment['hardware']}, {environment['versions']}", flush=True)
-    for key in args.keys or KEYS.split():
-        if key in ("tokenizer_quality", "rollout"):
-            result = tokenizer_quality(args) if key == "tokenizer_quality" else rollout(args)
-        else:
-            result = alternate(key, args, **({"checkpoint": trained("jepa", args)} if key == "plan" else {}))
+    machine = hardware.environment(device)
+    print(f"{args.preset}, {args.precision}, {machine['hardware']}, {machine['versions']}", flush=True)
+    results = {}
+    for key in args.keys or KEYS:
+        result = measure(key, args)
         results[key] = result
-        rest = {name: float(f"{v:.4g}") if isinstance(v, float) else v for name, v in list(result.items())[3:]}
-        print(f"{key:<18}{result['ratio']:7.2f}× ({result['low']:.2f} to {result['high']:.2f})  {rest}", flush=True)
+        details = {
+            name: float(f"{value:.4g}") if isinstance(value, float) else value
+            for name, value in result.items()
+            if name not in ("ratio", "low", "high")
+        }
+        print(f"{key:<18}{result['ratio']:7.2f}× ({result['low']:.2f} to {result['high']:.2f})  {details}", flush=True)
         if args.json:
             write_text(Path(args.json), to_json(results, indent=2))
 

@@ -19,7 +19,8 @@ import data
 from sources import open_source
 from support import flags, ranks, video
 from support.errors import run_main
-from support.nodes import ROOT, Node
+from support.files import ROOT
+from tools.bench import environment
 
 
 def lerobot_folder(root: Path, episodes: int, frames: int) -> Path:
@@ -46,63 +47,58 @@ def hdf5_file(path: Path, episodes: int) -> Path:
     import h5py
 
     with h5py.File(path, "w") as file:
-        file["ep_len"], file["ep_offset"] = np.full(episodes, 4), 4 * np.arange(episodes)
-        file["pixels"], file["action"] = np.zeros((4 * episodes, 8, 8, 3), np.uint8), np.zeros((4 * episodes, 2))
+        file["ep_len"] = np.full(episodes, 4)
+        file["ep_offset"] = 4 * np.arange(episodes)
+        file["pixels"] = np.zeros((4 * episodes, 8, 8, 3), np.uint8)
+        file["action"] = np.zeros((4 * episodes, 2))
     return path
 
 
 def build(name: str, source: Path, cache: Path, side: int) -> None:
     """In a process of its own, for its peak memory. Starting Python is included."""
-    words = [
-        sys.executable,
-        ROOT / "data.py",
-        "frames",
-        source,
-        "--cache",
-        cache,
-        f"--H={side}",
-        f"--W={side}",
-        "--frame_stride=1",
-    ]
+    command = [sys.executable, str(ROOT / "data.py"), "frames", str(source), f"--cache={cache}"]
+    command += [f"--height={side}", f"--width={side}", "--frame_stride=1"]
     began = time.perf_counter()
-    process = subprocess.Popen(
-        list(map(str, words)), env=Node.environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-    )
+    process = subprocess.Popen(command, env=environment(), stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     megabytes = 0.0
-    while not (ended := os.wait4(process.pid, os.WNOHANG))[0]:  # its ru_maxrss would start from this process's own
+    while True:
+        ended, status, usage = os.wait4(process.pid, os.WNOHANG)
+        if ended:
+            break
+        # Not its ru_maxrss, which would start from this process's own.
         peak = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
-        megabytes = int(peak[1]) / 1e3 if peak else megabytes
+        if peak:
+            megabytes = int(peak[1]) / 1e3
         time.sleep(0.05)
-    (_, status, usage), seconds = ended, time.perf_counter() - began
+    seconds = time.perf_counter() - began
     assert status == 0, f"caching {source} failed"
     busy = (usage.ru_utime + usage.ru_stime) / seconds
     print(f"{name:<34}{seconds:7.1f} s {megabytes:6.0f} MB   {busy:.1f} of {ranks.cores()} cores", flush=True)
 
 
 def main() -> None:
-    parser = flags.Parser(__doc__)
-    parser.flag("episodes", 1000, "the smaller count; the larger is ten times this", low=1)
-    parser.flag("large", 100_000, "episodes in the cache that is opened", low=1)
-    args = parser.parse()
+    parser = flags.ArgumentParser(__doc__)
+    parser.add_argument("--episodes", type=flags.integer(1), default=1000, help="to cache, and then ten times as many")
+    parser.add_argument("--large", type=flags.integer(1), default=100_000, help="episodes in the cache that is opened")
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         for episodes, frames in ((1, 4), (args.episodes, 4), (10 * args.episodes, 4), (8, 200), (8, 2000)):
             source = lerobot_folder(folder / f"{episodes}x{frames}", episodes, frames)
             build(f"{episodes:,} episodes of {frames:,} frames", source, folder / "cache", 64)
-        build(
-            f"{args.large:,} episodes in HDF5",
-            source := hdf5_file(folder / "large.h5", args.large),
-            folder / "cache",
-            8,
-        )
+        source = hdf5_file(folder / "large.h5", args.large)
+        build(f"{args.large:,} episodes in HDF5", source, folder / "cache", 8)
         settings = Namespace(cache=folder / "cache", frame_stride=1, fit="crop", max_episodes=0, min_usable=0.5)
         began = time.perf_counter()
-        train = data.split([data.EpisodeCache(open_source(str(source)), settings, (8, 8)).prepare()], 2)[0]
+        cache = data.EpisodeCache(open_source(str(source)), settings, (8, 8)).prepare()
+        train, _ = data.split([cache], 2)
         print(f"opening it and splitting it: {time.perf_counter() - began:.2f} s")
-        source, began = lerobot_folder(folder / "large", args.large, 4), time.perf_counter()
+        source = lerobot_folder(folder / "large", args.large, 4)
+        began = time.perf_counter()
         fingerprint = open_source(str(source)).fingerprint
         print(f"fingerprint of as many LeRobot episodes ({fingerprint}): {time.perf_counter() - began:.2f} s")
-        rng, most = np.random.default_rng(0), 0
+        rng = np.random.default_rng(0)
+        most = 0
         for _ in range(5000):
             window = train.draw(rng)
             window.cache.frames(window.episode)[window.start].sum()

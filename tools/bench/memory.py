@@ -14,47 +14,52 @@ from unittest import mock
 
 import torch
 
-from optim import Guard
+from optim import NanGuard
+from support import hardware
 from support.errors import require, run_main
-from support.launch import STAGES
-from support.run import Run
+from tools.stages import STAGES
 
 
 class Measured(Exception):
-    """Carries the parameter count out of a trainer, at its first backward pass."""
+    """Ends a trainer at its first backward pass."""
 
 
 def kept_bytes(trainer: Any, words: list[str]) -> tuple[int, int]:
+    """What autograd keeps for a trainer's first backward pass, and the model's parameters."""
     storages: dict[int, Any] = {}
 
     def keep(tensor: torch.Tensor) -> None:
         storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage()
 
-    def stop(guard: Guard, *_: Any) -> None:
-        raise Measured(sum(parameter.numel() for parameter in guard.model.parameters()))
-
     with (
         tempfile.TemporaryDirectory() as out,
         mock.patch.object(sys, "argv", ["", *words, "--out", out]),
-        mock.patch.object(Guard, "backward", stop),
-        mock.patch.object(Run, "count_flops"),
+        mock.patch.object(torch.Tensor, "backward", side_effect=Measured),
+        mock.patch.object(NanGuard, "remember_buffers") as sees_model,
+        mock.patch.object(hardware, "seconds_at_peak", return_value=0.0),
         torch.autograd.graph.saved_tensors_hooks(keep, lambda _: torch.empty(0)),
     ):
         try:
             trainer.main()
-        except Measured as measured:
-            return sum(storage.nbytes() for storage in storages.values()), measured.args[0]
+        except Measured:
+            [model] = sees_model.call_args.args
+            parameters = sum(parameter.numel() for parameter in model.parameters())
+            return sum(storage.nbytes() for storage in storages.values()), parameters
     raise AssertionError("the trainer took no step")
 
 
 def main() -> None:
     require(sys.argv[1:] and sys.argv[1] in STAGES, str(__doc__))
-    trainer, words = importlib.import_module(f"train_{sys.argv[1]}"), ["--preset=full", *sys.argv[2:]]
+    trainer = importlib.import_module(f"train_{sys.argv[1]}")
+    words = ["--preset=full", *sys.argv[2:]]
     full = trainer.parse_args(words)
     words += ["--smoke", "--device=cpu", "--precision=bf16"]
-    clip = trainer.parse_args(words).seq_len / full.seq_len if "seq_len" in full else 1  # --smoke shortens clips
-    (two, _), (three, parameters) = (kept_bytes(trainer, [*words, f"--batch_size={size}"]) for size in (2, 3))
-    activations = two + (three - two) * (full.batch_size / clip - 2)
+    batch_size = full.batch_size
+    if "seq_len" in full:  # --smoke shortens clips, so it takes more of them to make the same frames
+        batch_size *= full.seq_len / trainer.parse_args(words).seq_len
+    at_two, parameters = kept_bytes(trainer, [*words, "--batch_size=2"])
+    at_three, _ = kept_bytes(trainer, [*words, "--batch_size=3"])
+    activations = at_two + (at_three - at_two) * (batch_size - 2)
     print(f"{parameters:,} parameters, {20 * parameters / 1e9:.1f} GB; activations {activations / 1e9:.1f} GB")
 
 

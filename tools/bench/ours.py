@@ -6,16 +6,21 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 import data
 import train_ctrlworld
 import train_jepa
 import train_moe
 import train_tokenizer
-from model import Tokenizer, fused_cross_entropy
-from optim import Guard, MuonAdamW
+from model import fused_cross_entropy
+from optim import MuonAdamW, NanGuard, as_matrices
 from sources import open_source
+from sources.caches.episodes import stride_of
+from sources.lerobot import LeRobot
 from support import cpu
+from support.errors import require
+from support.metrics import StepStats
 from tools.bench import worker
 from tools.bench.worker import Case
 
@@ -33,17 +38,31 @@ def clips(bench: Namespace) -> tuple[Any, data.Batches]:
     return args, data.Batches(lambda rng: read(train.draw(rng), rng), args, torch.device(bench.device), 0)
 
 
+def update(model: nn.Module, optimizer: MuonAdamW, guard: NanGuard, values: dict[str, Tensor], clip: float) -> None:
+    """The backward pass of values["loss"] and the rest of a step, as the trainers' loops do them."""
+    values["loss"].backward()
+    stats = StepStats()
+    stats.add(values | {"grad_norm": guard.grad_norm(model)})
+    row = stats.mean_over_ranks({})
+    require(guard.all_finite(row["loss"], row["grad_norm"]), "a benchmark's step was not finite")
+    guard.unscale_and_clip(model, row["grad_norm"], clip)
+    optimizer.step()
+    optimizer.zero_grad()
+
+
 def tokenizer_step(bench: Namespace) -> Case:
     args, batches = clips(bench)
-    model, batch = Tokenizer(args).to(bench.device), batches.example()
-    guard = Guard(model, MuonAdamW(model, args, train_tokenizer.NOT_HIDDEN), args)
+    batch = batches.example()
+    model = train_tokenizer.Tokenizer(args).to(bench.device)
+    optimizer = MuonAdamW(model, args, train_tokenizer.NOT_HIDDEN)
+    guard = NanGuard(args.precision)
 
     def work() -> int:
+        guard.remember_buffers(model)
         weights = train_tokenizer.patch_weights([batch], args)[0]
         with worker.autocast(bench):
             terms, stats = train_tokenizer.reconstruction_loss(model, model, batch, weights, None, 1)
-        guard.backward(terms["mse"], stats)
-        guard.step({})
+        update(model, optimizer, guard, {"loss": terms["mse"]} | stats, args.clip)
         return args.batch_size * args.seq_len
 
     return work, {"flags": vars(args)}
@@ -52,15 +71,16 @@ def tokenizer_step(bench: Namespace) -> Case:
 def moe_step(bench: Namespace) -> Case:
     args = flags_of(train_moe, bench)
     model = train_moe.PhysicsLM(args, numeric=False).to(bench.device)
-    guard = Guard(model, MuonAdamW(model, args, train_moe.NOT_HIDDEN), args)
+    optimizer = MuonAdamW(model, args, train_moe.NOT_HIDDEN)
+    guard = NanGuard(args.precision)
     ids = torch.randint(args.vocab, (2, args.batch_size, args.seq_len), device=bench.device)
     batch = {"ids": ids[0], "values": ids[0], "targets": ids[1], "real": ids[0] >= 0}
 
     def work() -> int:
+        guard.remember_buffers(model)
         with worker.autocast(bench):
             loss, terms, load = train_moe.language_loss(model, batch, train_moe.token_counts([batch]), args)
-        guard.backward(loss, terms)
-        guard.step({})
+        update(model, optimizer, guard, {"loss": loss} | terms, args.clip)
         model.rebalance(load, args.bias_rate)
         return ids[0].numel()
 
@@ -71,8 +91,8 @@ def muon_step(bench: Namespace) -> Case:
     """On the hidden matrices of the mixture of experts, each expert's apart."""
     args = flags_of(train_moe, bench)
     groups = MuonAdamW(train_moe.PhysicsLM(args, False), args, train_moe.NOT_HIDDEN).param_groups
-    hidden = [p for group in groups if group["muon"] for p in group["params"]]
-    bench.shapes = [list(p.shape[-2:]) for p in hidden for _ in range(len(p) if p.ndim == 3 else 1)]
+    hidden = [parameter for group in groups if group["muon"] for parameter in group["params"]]
+    bench.shapes = [list(matrix.shape) for parameter in hidden for matrix in as_matrices(parameter)]
     matrices = worker.muon_matrices(bench)
     return worker.muon_case(matrices, MuonAdamW(matrices, args)), {"shapes": bench.shapes}
 
@@ -85,12 +105,13 @@ def windows(bench: Namespace) -> Case:
     """Also copies some episodes out, for the peer to write in its own format if it cannot open the dataset."""
     args, batches = clips(bench)
     source = open_source(bench.data)
-    episodes = data.EpisodeCache(source, Namespace(**vars(args) | {"frame_stride": 1, "max_episodes": 20}), (224, 224))
     files = []
-    if not source.format.startswith("lerobot"):
-        files = [episodes.prepare().file(item) for item in episodes.prepare().index["item"]]
+    if not isinstance(source, LeRobot):
+        every_frame = Namespace(**vars(args) | {"frame_stride": 1, "max_episodes": 20})
+        episodes = data.EpisodeCache(source, every_frame, (224, 224)).prepare()
+        files = [episodes.file(item) for item in episodes.index["item"]]
     facts = {"root": str(source.path), "format": source.format, "fps": source.fps, "files": files, "flags": vars(args)}
-    facts |= {"stride": data.stride_of(source, args), "camera": source.cameras[0]}
+    facts |= {"stride": stride_of(source, args), "camera": source.cameras[0]}
     return lambda: sum(len(batch["clip"]) for batch in next(batches)), facts
 
 
@@ -99,7 +120,8 @@ def plan(bench: Namespace) -> Case:
     model = train_jepa.JEPA.load(bench.checkpoint, bench.device)
     vars(model.args).update(cem_samples=300, cem_iterations=30, cem_elites=30, horizon=5)
     pixels = torch.randint(256, (1, 2, 3, model.args.height, model.args.width), dtype=torch.uint8, device=bench.device)
-    generator, past = torch.Generator(bench.device), model.action_stats[None, :0]
+    generator = torch.Generator(bench.device)
+    past = torch.zeros(1, 0, model.action_stats.shape[1], device=bench.device)
 
     @torch.inference_mode()
     def work() -> int:

@@ -83,7 +83,10 @@ def moe_step(bench: Namespace) -> Case:
         p for name, p in model.named_parameters() if p.ndim > 1 and "embed" not in name and "mlp.gate." not in name
     ]
     # torch's Muon takes only 2-D weights, so it gets views of the stacked experts.
-    views = [(p, index, p.detach()[index]) for p in hidden for index in (range(len(p)) if p.ndim == 3 else [...])]
+    views = []
+    for parameter in hidden:
+        indices: Any = range(len(parameter)) if parameter.ndim == 3 else [...]
+        views += [(parameter, index, parameter.detach()[index]) for index in indices]
     muon = torch.optim.Muon([view for _, _, view in views], adjust_lr_fn="match_rms_adamw")
     adamw = torch.optim.AdamW([p for p in model.parameters() if not any(p is q for q in hidden)], fused=True)
     ids = torch.randint(args.vocab, (args.batch_size, args.seq_len), device=bench.device)
@@ -147,13 +150,17 @@ def windows(bench: Namespace) -> Case:
     from lerobot.datasets.lerobot_dataset import LeRobotDataset
     from torchvision.transforms.v2 import Resize
 
-    args, root = Namespace(**bench.flags), as_lerobot_v3(bench)
+    args = Namespace(**bench.flags)
+    root = as_lerobot_v3(bench)
     times = {bench.camera: [t * bench.stride / round(bench.fps) for t in range(args.seq_len)]}
     options = {"delta_timestamps": times, "image_transforms": Resize((args.height, args.width))}
     try:
-        (dataset := LeRobotDataset("local/bench", root, video_backend=(backend := "torchcodec"), **options))[0]
+        backend = "torchcodec"
+        dataset = LeRobotDataset("local/bench", root, video_backend=backend, **options)
+        dataset[0]  # only decoding shows whether it works
     except (ImportError, RuntimeError, OSError):  # torchcodec needs the system's FFmpeg
-        dataset = LeRobotDataset("local/bench", root, video_backend=(backend := "pyav"), **options)
+        backend = "pyav"
+        dataset = LeRobotDataset("local/bench", root, video_backend=backend, **options)
     from lerobot.datasets import video_utils
 
     video_utils._default_decoder_cache.clear()  # forked workers must not share that trial's open file
@@ -168,7 +175,8 @@ def swm_solver(model: Any, device: str, **settings: int) -> Any:
     from stable_worldmodel import PlanConfig
     from stable_worldmodel.solver import CEMSolver
 
-    skip, solver = model.args.frame_stride, CEMSolver(model, device=device, **settings)
+    skip = model.args.frame_stride
+    solver = CEMSolver(model, device=device, **settings)
     space = Box(-1, 1, (1, model.action_stats.shape[1] // skip))
     solver.configure(action_space=space, n_envs=1, config=PlanConfig(horizon=5, receding_horizon=5, action_block=skip))
     return solver

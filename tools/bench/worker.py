@@ -1,5 +1,6 @@
 """The measuring loop that both sides run. It needs only torch, since a peer's environment may have no more."""
 
+import itertools
 import json
 import sys
 import time
@@ -36,10 +37,8 @@ def peak_megabytes(work: Callable[[], int], args: Namespace) -> float:
     profile.export_chrome_trace(str(trace))
     events = [event for event in json.loads(trace.read_text())["traceEvents"] if event.get("name") == "[memory]"]
     trace.unlink()
-    return (
-        torch.tensor([event["args"]["Bytes"] for event in sorted(events, key=lambda e: e["ts"])]).cumsum(0).max().item()
-        / 1e6
-    )
+    changes = [event["args"]["Bytes"] for event in sorted(events, key=lambda event: event["ts"])]
+    return max(itertools.accumulate(changes)) / 1e6
 
 
 def cross_entropy_case(loss: Callable[[Tensor, Tensor, Tensor], Tensor], args: Namespace) -> Case:
@@ -81,7 +80,8 @@ def serve(cases: dict[str, Any]) -> None:
     print("result", json.dumps(facts), flush=True)
     for _ in sys.stdin:
         synchronize(args)
-        began, units = time.perf_counter(), 0
+        began = time.perf_counter()
+        units = 0
         while not units or time.perf_counter() - began < args.seconds:
             units += work()
         synchronize(args)

@@ -1,0 +1,122 @@
+"""A run's folder: locking it, choosing the checkpoint to continue from, and saving into it."""
+
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+
+from support import checkpoints, logs, ranks
+from support.checkpoints import Checkpoint, Script
+from support.errors import InputError, require
+from support.files import make_folder, to_json, write_text
+from support.flags import Args
+from support.logs import say
+
+
+class RunFolder:
+    def __init__(self, args: Args) -> None:
+        """Claim --out, before any long work."""
+        self.args = args
+        self.path = Path(args.out, "eval") if args.eval_only else Path(args.out)
+        self.script = Script(args.trainer.name, args.trainer.read_text(encoding="utf-8"))
+        self.on_disk: tuple[int, int] | None = None  # latest.pt's step, and the step of its last evaluation
+        ranks.on_first(self.lock)
+        self.resume_from = ranks.on_first(self.choose_checkpoint)
+
+    def lock(self) -> None:
+        args = self.args
+        require(args.resume == "auto" or Path(args.resume).is_file(), f"--resume {args.resume} does not exist")
+        if args.init and not (self.path / "latest.pt").exists():
+            require(Path(args.init).is_file(), f"--init {args.init} does not exist")
+        make_folder(self.path / "samples", "--out")
+        self.file_lock = filelock.FileLock(self.path / ".lock")
+        try:
+            self.file_lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to go
+        except filelock.Timeout as error:
+            raise InputError(f"another run is using {self.path}: wait for it, or give another --out") from error
+        except OSError as error:
+            raise InputError(f"cannot write in {self.path}: {error.strerror}. Give another --out.") from error
+        for leftover in [*self.path.glob(".*.tmp"), *self.path.glob("samples/.*.tmp")]:
+            leftover.unlink()
+        logs.log_file = self.path / "train.log"
+
+    def choose_checkpoint(self) -> Path | None:
+        args = self.args
+        if args.eval_only and args.init:
+            return None
+        if args.eval_only and args.resume != "auto":
+            return Path(args.resume)
+        newest = checkpoints.newest_whole(Path(args.out), say)
+        if args.resume == "auto":
+            return newest.path if newest else None
+        if newest:
+            is_ours = Path(args.resume).parent == self.path
+            is_newest = is_ours and checkpoints.load(args.resume, mmap=True).step == newest.step
+            require(is_newest, f"--resume would overwrite the run in {args.out}: give another --out, or --resume auto")
+        return Path(args.resume)
+
+    def load(self, device: torch.device) -> Checkpoint | None:
+        """The checkpoint to continue from or to evaluate, if there is one."""
+        if self.resume_from is None:
+            return None
+        saved = checkpoints.load(self.resume_from, mmap=device.type != "cpu")  # a node's ranks then share its pages
+        if self.resume_from == self.path / "latest.pt":
+            self.on_disk = saved.step, saved.progress.evaluated
+        if not ranks.on_first((self.path / "best.pt").exists):  # as after --resume from another folder
+            saved.progress.best = None
+        if self.args.eval_only:
+            saved.progress.evaluated = -1
+        return saved
+
+    def begin(self, step: int, evaluated: int) -> None:
+        """Record what is running, and drop from the logs what a run that starts at `step` will write again."""
+
+        def write() -> None:
+            try:
+                write_text(self.path / "config.json", to_json(vars(self.args), indent=2))
+                if self.path / self.script.name != self.args.trainer:
+                    write_text(self.path / self.script.name, self.script.text)
+                logs.rewind_metrics(self.path / "metrics.jsonl", step, evaluated)
+                if step < self.args.max_steps and not self.args.eval_only:
+                    (self.path / "summary.json").unlink(missing_ok=True)  # it would claim that the run is done
+            except OSError as error:
+                raise InputError(f"cannot write in {self.path}: {error.strerror}. Free some space.") from error
+
+        ranks.on_first(write)
+
+    def save(self, checkpoint: Checkpoint, is_best: bool, is_last: bool) -> Path | None:
+        """Returns the new file, if one was written. A full disk is a warning, unless this is the last save."""
+
+        def write() -> Path | None:
+            try:
+                return checkpoints.save(self.path, checkpoint, is_best, self.args.keep)
+            except OSError as error:
+                problem = f"step {checkpoint.step} was not saved in {self.path}: {error.strerror}."
+            problem += " Earlier checkpoints are whole."
+            require(not is_last, f"{problem} Free some space, and run the same command again.")
+            say(f"WARNING: {problem} Training goes on; free some space before the next save.")
+            return None
+
+        state = checkpoint.step, checkpoint.progress.evaluated
+        if state == self.on_disk:
+            return None
+        file = ranks.on_first(write)
+        if file:
+            self.on_disk = state
+        elif is_best:
+            checkpoint.progress.best = None  # so that the next evaluation writes best.pt
+        return file
+
+
+def export(path: str, value: Any) -> None:
+    """Write weights in another project's format."""
+
+    def write() -> None:
+        try:
+            checkpoints.write(Path(path), value)
+        except OSError as error:
+            raise InputError(f"cannot write --export {path}: {error.strerror}. The run itself is saved.") from error
+
+    ranks.on_first(write)
+    say(f"exported {path}")

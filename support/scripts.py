@@ -1,0 +1,186 @@
+"""Which trainer made a checkpoint: reading what a script declares, finding it among the user's files, importing it.
+
+A checkpoint or a run's folder may come from anyone, so code that is in one runs only if the user names it.
+"""
+
+import ast
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from support import logs
+from support.checkpoints import Checkpoint, Script
+from support.errors import InputError, require
+from support.files import ROOT, digest
+from support.released import formats
+
+Choice = str | Path | Sequence[str | Path] | None
+preferred: dict[str, Path] = {}  # by kind, the scripts that the user has named
+
+
+@dataclass
+class Declaration:
+    """A trainer's KIND and NEEDS: what its checkpoints hold, and what its data must have."""
+
+    kind: str
+    needs: tuple[str, ...]
+    has_cache_step: bool = True  # whether it takes --cache_only
+
+
+def text_of(path: Path) -> str:
+    return path.read_text(encoding="utf-8", errors="replace")
+
+
+def declaration_in(path: Path) -> Declaration | None:
+    """What a script declares, read without running it."""
+    try:
+        tree = ast.parse(path.read_bytes(), path)
+    except (SyntaxError, ValueError) as error:
+        raise InputError(f"{path} is not valid Python: {error}") from error
+    values = {}
+    for statement in tree.body:
+        match statement:
+            case ast.Assign([ast.Name(name)], value) | ast.AnnAssign(ast.Name(name), _, ast.expr() as value):
+                values[name] = value
+    match values.get("KIND"), values.get("NEEDS"):
+        case ast.Constant(str(kind)), ast.Tuple(items) | ast.List(items):
+            return Declaration(kind, tuple(str(item.value) for item in items if isinstance(item, ast.Constant)))
+    older = formats.declaration_of_trainer(tree)
+    return Declaration(*older, has_cache_step=False) if older else None
+
+
+def is_trainer(path: Path, kind: str) -> bool:
+    declaration = declaration_in(path)
+    return declaration is not None and declaration.kind == kind
+
+
+@contextmanager
+def preferring(choice: Choice) -> Iterator[None]:
+    """Within this block, each of these scripts serves every checkpoint of its kind. This is what --script does."""
+    before = dict(preferred)
+    try:
+        for name in [choice] if isinstance(choice, (str, Path)) else choice or []:
+            path = Path(name).resolve()
+            require(path.is_file(), f"--script {name} does not exist")
+            declaration = declaration_in(path)
+            if declaration is None:
+                raise InputError(f"--script {name} is not a trainer: it declares no KIND and NEEDS")
+            preferred[declaration.kind] = path
+        yield
+    finally:
+        preferred.clear()
+        preferred.update(before)
+
+
+def is_run_folder(folder: Path) -> bool:
+    """A run keeps a copy of its script beside these files."""
+    logs_or_weights = [folder / name for name in ("metrics.jsonl", "summary.json", "latest.pt", "best.pt")]
+    return (folder / "config.json").exists() and any(file.exists() for file in logs_or_weights)
+
+
+def own_folders(checkpoint: Checkpoint) -> list[Path]:
+    """Where the user keeps scripts: where they stand, beside the program that is running, and in flatworld itself."""
+    folders = [Path.cwd()]
+    if os.path.isfile(sys.argv[0]):
+        folders.append(Path(sys.argv[0]).resolve().parent)
+    came_with = checkpoint.path.absolute().parent.resolve() if checkpoint.path else None
+    own = [folder for folder in folders if folder != came_with and not is_run_folder(folder)]
+    return list(dict.fromkeys([*own, ROOT]))
+
+
+def stock(kind: str) -> Path:
+    return ROOT / f"train_{kind}.py"
+
+
+def find_by_name(checkpoint: Checkpoint, script: Script) -> Path:
+    is_bare = Path(script.name).name == script.name and script.name.endswith(".py")
+    files = [folder / script.name for folder in own_folders(checkpoint)] if is_bare else []
+    trainers = [file for file in files if file.is_file() and is_trainer(file, checkpoint.kind)]
+    require(
+        trainers,
+        f"the {checkpoint.kind} model in {checkpoint.path} was trained by {script.name}, and no such trainer is among "
+        f"your files in {Path.cwd()}. Name it with --script FILE. Its run's folder keeps a copy: read that, and "
+        "name it if you trust it.",
+    )
+    unchanged = [file for file in trainers if text_of(file) == script.text]
+    return (unchanged or trainers)[0]
+
+
+def find_by_text(checkpoint: Checkpoint, script: Script) -> Path:
+    """For the first release's checkpoints, which do not name their script."""
+    if digest(script.text) in formats.STOCK_TRAINERS:
+        return stock(checkpoint.kind)
+    for folder in own_folders(checkpoint):
+        for file in sorted(folder.glob("*.py")):
+            if os.access(file, os.R_OK) and text_of(file) == script.text and is_trainer(file, checkpoint.kind):
+                return file
+    logs.note(
+        f"WARNING: {checkpoint.path} was trained by an edited script, and none of your files has its text. The stock "
+        "code is used, and may predict something else. Name the right script with --script FILE."
+    )
+    return stock(checkpoint.kind)
+
+
+def find(checkpoint: Checkpoint) -> Path:
+    """The script that has a checkpoint's network. It says which that is, and whether it has changed."""
+    script = checkpoint.script
+    if checkpoint.kind in preferred:
+        path = preferred[checkpoint.kind]
+    elif script is None:
+        return stock(checkpoint.kind)
+    elif script.name:
+        path = find_by_name(checkpoint, script)
+    else:
+        path = find_by_text(checkpoint, script)
+    unchanged = script is not None and text_of(path) == script.text
+    state = "is as it was in training" if unchanged else "has changed since training"
+    logs.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
+    return path
+
+
+def import_script(path: Path) -> ModuleType:
+    """Import a script by its path, which does not run its `main`."""
+    name = path.stem if path.parent == ROOT else f"{path.stem}_{digest([str(path), text_of(path)])}"
+    for module in (sys.modules.get(name), sys.modules["__main__"]):
+        if module and Path(getattr(module, "__file__", None) or "").resolve() == path:
+            return module
+    module = ModuleType(name)
+    module.__file__ = str(path)
+    sys.modules.setdefault(name, module)  # dataclasses look their module up
+    if str(path.parent) not in sys.path:
+        sys.path.append(str(path.parent))  # for the user's helpers beside it
+    try:
+        exec(compile(path.read_bytes(), path, "exec"), vars(module))  # from the text: a .pyc could be stale
+    except BaseException:
+        if sys.modules[name] is module:
+            del sys.modules[name]
+        raise
+    return module
+
+
+def find_class(checkpoint: Checkpoint, name: str) -> Any:
+    """The class that loads a checkpoint, in the script that made it: the one called `name`, or its one with `load`."""
+    path = find(checkpoint)
+    module = import_script(path)
+    classes = [item for item in vars(module).values() if isinstance(item, type) and hasattr(item, "load")]
+    own = [item for item in classes if item.__module__ == module.__name__]
+    recorded = checkpoint.script.class_name if checkpoint.script else ""
+    for wanted in (recorded, name):
+        for item in classes:
+            if item.__name__ == wanted:
+                return item
+    require(len(own) == 1, f"{path} has no class {name}, which {checkpoint.path} needs")
+    return own[0]
+
+
+def class_for(cls: type, checkpoint: Checkpoint) -> Any:
+    """The class that `cls.load` should build. A stock class makes way for a copy's; a user's own class is a choice."""
+    file = getattr(sys.modules.get(cls.__module__), "__file__", None)
+    if file and Path(file).resolve() == stock(checkpoint.kind):
+        return find_class(checkpoint, cls.__name__)
+    return cls

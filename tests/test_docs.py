@@ -1,0 +1,109 @@
+"""The manual, followed as a newcomer would: its links, its flags, its quoted code and its recipes."""
+
+import re
+import shutil
+import textwrap
+
+import numpy as np
+import pytest
+from helpers import ROOT, edited_copy, rows, run, run_sh, summary
+
+TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
+# The commands whose flags each page may name.
+PAGES = {
+    "README.md": TRAINERS,
+    "docs/architecture.md": TRAINERS,
+    "docs/clusters.md": TRAINERS,
+    "docs/ctrlworld.md": ["train_ctrlworld.py"],
+    "docs/data.md": ["data.py"],
+    "docs/hacking.md": TRAINERS,
+    "docs/jepa.md": ["train_jepa.py"],
+    "docs/moe.md": ["train_moe.py"],
+    "docs/speed.md": ["tools/bench/__main__.py", *TRAINERS],
+    "docs/tokenizer.md": ["train_tokenizer.py"],
+}
+HACKING = (ROOT / "docs/hacking.md").read_text()
+
+
+def flags_in(text):
+    return set(re.findall(r"(?<![\w-])--[a-zA-Z]\w*", text))
+
+
+def test_the_pages_name_only_flags_that_their_commands_take():
+    assert {str(page.relative_to(ROOT)) for page in ROOT.glob("docs/*.md")} | {"README.md"} == set(PAGES)
+    commands = {command for commands in PAGES.values() for command in commands}
+    declared = {}
+    for command in commands:
+        entries = re.findall(r"^  (--.*?)(?:  |$)", run(command, "--help").text, re.MULTILINE)  # not their help texts
+        declared[command] = flags_in(" ".join(entries))
+    for page, commands in PAGES.items():
+        text = re.sub(r".*# theirs|torchrun --\S+|`--a_b` and `--a-b`|\n\+.*", "", (ROOT / page).read_text())
+        assert not flags_in(text).difference(*(declared[command] for command in commands)), page
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_links_lead_to_files_and_headings_that_exist(page):
+    for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
+        target = (ROOT / page).parent / file if file else ROOT / page
+        assert target.exists(), file
+        if heading:
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert heading in [title.lower().replace(" ", "-") for title in titles]
+
+
+def test_the_walk_through_a_step_quotes_the_real_loop():
+    blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
+    assert len(blocks) == 4
+    for block in blocks:
+        assert textwrap.indent(block, " " * 8) in (ROOT / "train_ctrlworld.py").read_text()
+
+
+def section(title):
+    return HACKING.split(f"\n## {title}\n")[1].split("\n## ")[0]
+
+
+def diffs_in(text):
+    """Each diff as the lines before it and after it."""
+    pairs = []
+    for block in re.findall(r"```diff\n(.*?)```", text, re.DOTALL):
+        lines = block.splitlines(keepends=True)
+        before = "".join(line[1:] for line in lines if line[0] != "+")
+        after = "".join(line[1:] for line in lines if line[0] != "-")
+        pairs.append((before, after))
+    return pairs
+
+
+def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small, tmp_path):
+    changes = diffs_in(section("Change the tokenizer, and use it as a codec"))
+    run(edited_copy(ROOT / "train_tokenizer.py", tmp_path / "my_idea.py", *changes), *small("tokenizer"), cwd=tmp_path)
+    row = rows(tmp_path / "out/my_idea")[1]
+    assert row["loss"] == pytest.approx(row["mse_normalised"] + 0.05 * row["slow_normalised"])
+
+    changes = diffs_in(section("Change a network, and play the result"))
+    script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "my_world.py", *changes)
+    words = [*small("ctrlworld"), "--vae=out/my_idea/best.pt"]
+    run(script, *words, cwd=tmp_path)
+    run(script, *words, "--mlp_ratio=3", cwd=tmp_path, status=2).refused("--mlp_ratio was 2")
+    (tmp_path / "p.py").write_text("def act(frames, instruction): return [1, 0]")
+    assert "my_world.py, which is as it was" in run("tools/policy.py", "p.py:act", "out/my_world", cwd=tmp_path).text
+
+
+def test_the_fifth_model_trains_on_two_ranks_and_beats_its_baseline(tmp_path):
+    shutil.copy(ROOT / "docs/inverse_dynamics.py", tmp_path / "my_model.py")
+    run_sh("my_model.py", "--data=world:push:40", "--max_steps=150", "--out=run", cwd=tmp_path, NUM_GPUS=2)
+    scores = summary(tmp_path / "run")["eval"]
+    assert scores["mse"] < 0.9 * scores["mse_mean_action"]
+    run(tmp_path / "my_model.py", "--data=world:physics", cwd=tmp_path, status=2).refused("video is needed")
+
+
+def test_a_new_data_source_feeds_a_trainer_in_a_copy_of_the_tree(tmp_path):
+    run("tools/lay_out.py", "mine", cwd=tmp_path)
+    recipe = section("Add a data source")
+    sources = tmp_path / "mine/sources"
+    (sources / "npz.py").write_text(re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1])
+    edited_copy(sources / "__init__.py", sources / "__init__.py", *diffs_in(recipe))
+    (tmp_path / "d").mkdir()
+    for index in range(3):
+        np.savez(tmp_path / f"d/{index}", frames=np.full((9, 16, 16, 3), index, np.uint8), actions=np.ones((9, 2)))
+    done = run(tmp_path / "mine/train_tokenizer.py", "--smoke", "--data=d", cwd=tmp_path)
+    assert "2 episodes to train on and 1 held out" in done.text

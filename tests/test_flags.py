@@ -1,0 +1,74 @@
+"""Where a flag's value comes from, with flags that a user has added in plain argparse."""
+
+import json
+
+import pytest
+import torch
+
+import train_ctrlworld
+import train_jepa
+import train_moe
+import train_tokenizer
+from support import flags
+from support.errors import InputError
+
+
+def parse(*words):
+    parser = flags.ArgumentParser("A user's trainer.")
+    flags.add_common_flags(parser)
+    parser.aliases = {"blocks": "keep"}
+    parser.add_argument("--width", type=int)
+    parser.add_argument("--blocks", type=int, default=1)
+    parser.add_argument("--use-ema", action="store_true")
+    parser.add_argument("--tags", nargs="*", default=["a"])
+    return flags.parse(parser, words, "mine.py", "mine", {"width": (1, 2, 3)})
+
+
+@pytest.fixture(autouse=True)
+def elsewhere(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_a_preset_gives_way_to_a_config_and_that_to_the_command_line(tmp_path):
+    (tmp_path / "c.json").write_text('{"width": 7, "lr": 0.5}')
+    assert parse("--preset=small").width == 2
+    assert parse("--preset=small", "--config=c.json").width == 7
+    args = parse("--width=9", "--config=c.json", "--max-steps", "2e3")
+    assert (args.width, args.lr, args.max_steps) == (9, 0.5, 2000)
+    assert args.given == {"width", "lr", "max_steps", "config"}
+
+
+def test_a_users_own_flags_win_over_aliases_and_survive_a_config(tmp_path):
+    args = parse("--blocks=5", "--use-ema", "--tags")
+    assert (args.blocks, args.keep, args.use_ema, args.tags) == (5, 3, True, [])
+    (tmp_path / "c.json").write_text(json.dumps(vars(args)))
+    assert vars(parse("--config=c.json")) == vars(args) | {"config": str(tmp_path / "c.json")}
+
+
+@pytest.mark.parametrize(
+    "trainer, words",
+    [
+        (train_tokenizer, ["--targeted_tasks", "a b", "c"]),
+        (train_ctrlworld, ["--text_cond=false", "--cameras", "one"]),
+        (train_jepa, ["--trm=hybrid", "--geometry=lewm"]),
+        (train_moe, ["--holdout_types"]),  # an empty list
+    ],
+)
+def test_every_flag_survives_config_json(tmp_path, trainer, words):
+    args = trainer.parse_args(words)
+    (tmp_path / "c.json").write_text(json.dumps(vars(args)))
+    assert vars(trainer.parse_args(["--config=c.json"])) == vars(args) | {"config": str(tmp_path / "c.json")}
+    assert set(trainer.NETWORK_FLAGS) <= set(vars(args))
+
+
+def test_a_preset_for_a_flag_that_does_not_exist_is_refused():
+    with pytest.raises(InputError, match="PRESETS has depht"):
+        flags.parse(flags.ArgumentParser(None), [], "mine.py", "mine", {"depht": (1, 2, 3)})
+
+
+def test_parsing_binds_no_device(monkeypatch):
+    monkeypatch.setattr(torch.accelerator, "current_accelerator", lambda check_available: torch.device("cuda"))
+    monkeypatch.delattr(torch.accelerator, "set_device_index")
+    monkeypatch.delattr(torch.cuda, "is_bf16_supported")
+    for trainer in (train_tokenizer, train_ctrlworld, train_jepa, train_moe):
+        assert trainer.parse_args([]).preset == "small"

@@ -1,0 +1,28 @@
+"""The layout that docs/architecture.md describes."""
+
+import ast
+
+from helpers import ROOT
+
+LEVELS = {"support": 0, "data": 1, "model": 1, "optim": 1, "sources": 1, "tools": 3}
+LEVELS |= {f"train_{stage}": 2 for stage in ("tokenizer", "ctrlworld", "jepa", "moe")}
+
+
+def imports_of(file):
+    for node in ast.walk(ast.parse(file.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield node.module
+
+
+def test_imports_point_down_and_no_trainer_imports_another():
+    wrong = []
+    for name, level in LEVELS.items():
+        for file in (ROOT / name).rglob("*.py") if (ROOT / name).is_dir() else [ROOT / f"{name}.py"]:
+            for module in imports_of(file):
+                theirs = LEVELS.get(module.partition(".")[0], -1)
+                is_wrong = theirs > level or (theirs == level == 2)
+                if is_wrong and file.parent.name != "released":
+                    wrong.append((file.name, module))
+    assert wrong == [("data.py", "tools.datasets")]  # only as its released command line

@@ -1,0 +1,101 @@
+"""Check a dataset, or build its caches ahead of time.
+
+python data.py check SRC [--json]            what a dataset holds, and every episode that is skipped
+python data.py frames SRC                    decode it once, to memory-mapped arrays
+python data.py latents SRC --vae V           encode it with a frozen codec
+python data.py text SRC --text_encoder T     encode its instructions
+
+The trainers build what they miss, so the last three are optional. They run alone, under torchrun, or in shards.
+"""
+
+import json
+from argparse import Namespace
+from pathlib import Path
+
+from data import EpisodeCache, SceneCache, TextCache
+from sources import Scenes, Source, open_source
+from sources.check import check, print_findings, require_force, require_usable
+from support import flags, ranks, scripts
+from support.codecs import load_codec
+from support.errors import InputError, require
+from support.flags import Switch, integer
+from support.logs import say
+from support.text import TextEncoder
+
+
+def parse_args() -> Namespace:
+    parser = flags.ArgumentParser(__doc__)
+    parser.add_argument("command", choices=["check", "frames", "latents", "text"])
+    parser.add_argument("sources", nargs="+", type=flags.source, help="dataset paths, or world:NAME")
+    parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
+    parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
+    parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
+    parser.add_argument("--width", "--W", type=integer(1, 8192), default=64, help="likewise")
+    parser.add_argument("--vae", type=flags.folder_or_name, default="out/tokenizer/best.pt", help="latents: the codec")
+    parser.add_argument("--script", type=flags.path, help="latents: the tokenizer's script, if it is not found")
+    parser.add_argument("--text_encoder", type=flags.folder_or_name, help="text: CLIP, T5 or umT5, by name or folder")
+    parser.add_argument("--device", default="auto", help="where frozen models run")
+    parser.add_argument("--shard", type=integer(), help="build only this shard of the episodes")
+    parser.add_argument("--num_shards", type=integer(1), default=ranks.size(), help="the last to end completes it")
+    flags.add_video_flags(parser)
+    flags.add_cache_flags(parser)
+    args = parser.parse_args()
+    require(args.command != "text" or args.text_encoder, "`text` needs --text_encoder; hashed words need no cache")
+    return args
+
+
+def check_source(source: Source, args: Namespace) -> None:
+    findings = check(source, args.max_episodes)
+    if args.json:
+        print(json.dumps(findings))
+    else:
+        print_findings(source, findings)
+    require_usable(source, findings, args.min_usable)
+    if args.require_force:
+        require_force(source)
+
+
+def instructions(source: Source, limit: int) -> list[str]:
+    texts = []
+    for index in range(len(source.names))[: limit or None]:
+        try:
+            texts.append(source.episode(index).instruction)
+        except InputError:
+            continue  # the frames or latents step names it
+    return texts
+
+
+def choose_cache(source: Source, args: Namespace) -> EpisodeCache | SceneCache | TextCache:
+    if isinstance(source, Scenes):
+        require(args.command == "frames", f"{source.path} holds physics scenes, which have no {args.command}")
+        return SceneCache(source, args)
+    if args.command == "text":
+        encoder = TextEncoder(args.text_encoder, ranks.pick_device(args.device))
+        return TextCache(instructions(source, args.max_episodes), encoder.identity, args, encoder)
+    if args.command == "latents":
+        with scripts.preferring(args.script):
+            codec = load_codec(args.vae, (args.height, args.width), ranks.pick_device(args.device))
+        return EpisodeCache(source, args, codec.size, codec)
+    return EpisodeCache(source, args, (args.height, args.width))
+
+
+def build_cache(source: Source, args: Namespace) -> None:
+    shard = ranks.rank() if args.shard is None else args.shard
+    require(shard < args.num_shards, f"--shard {shard} needs --num_shards above it")
+    source.refuse_to_hold(Path(args.cache), "--cache")
+    cache = choose_cache(source, args)
+    cache.build(shard, args.num_shards, alone=args.shard is not None)
+    if cache.index and not isinstance(cache, TextCache):
+        cache.prepare()  # which names what was skipped
+    say(f"{cache.folder} is {'complete' if cache.index else 'waiting for its other shards'}")
+
+
+def main() -> None:
+    args = parse_args()
+    ranks.follow_launcher()
+    sources = [open_source(path, args.cameras, args.action_keys) for path in args.sources]
+    for source in sources:
+        if args.command == "check":
+            check_source(source, args)
+        else:
+            build_cache(source, args)

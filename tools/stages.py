@@ -1,0 +1,234 @@
+"""run.sh's first stage: check the flags and the data, and write down which trainers to run, with which flags.
+
+python -m tools.stages PLAN_FOLDER TARGET SCRIPT [flags]
+
+TARGET is what the user named, or empty for every stage. The flags, and the variables for one stage, go to SCRIPT.
+"""
+
+import io
+import json
+import shlex
+import sys
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from sources import Source, open_source
+from sources.check import check, print_findings, require_force, require_usable
+from support import aliases, cluster, flags, scripts
+from support.cluster import variable
+from support.errors import InputError, require, run_main
+from support.files import make_folder
+from support.logs import say
+from support.nodelog import NodeLog
+from support.scripts import Declaration
+
+STAGES = ("tokenizer", "ctrlworld", "jepa", "moe")
+FOR_EVERY_STAGE = {"PRESET": "preset", "WANDB_PROJECT": "wandb_project", "CACHE_DIR": "cache"}
+FOR_THE_NAMED_STAGE = {
+    "PER_DEVICE_BATCH": "batch_size",
+    "LR": "lr",
+    "MAX_STEPS": "max_steps",
+    "SAVE_STEPS": "save_every",
+}
+PICTURE_FLAGS = {"tokenizer": "viz_every", "ctrlworld": "video_every"}
+# These decide what the data are, or where and how large a run is, so the other stages get them too.
+SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device")
+SHARED_VIDEO_FLAGS = ("cameras", "action_keys", "fit")
+SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys")
+
+
+@dataclass
+class Stage:
+    script: Path
+    declaration: Declaration
+    words: list[str]
+    folder: Path
+
+
+def as_words(values: dict[str, Any]) -> list[str]:
+    """Flags for a command line. What is empty is left out."""
+    words = []
+    for name, value in values.items():
+        items = value if isinstance(value, list) else [value]
+        if len(items) > 1:
+            words += [f"--{name}", *items]
+        elif items and items[0] != "":
+            words.append(f"--{name}={items[0]}")
+    return words
+
+
+def frozen_models() -> dict[str, str]:
+    wan = variable("WAN22_CKPT_DIR")
+    if wan:
+        has_parts = all(Path(wan, part, "config.json").is_file() for part in ("vae", "text_encoder"))
+        download = "hf download Wan-AI/Wan2.2-TI2V-5B-Diffusers --include 'vae/*' 'text_encoder/*' 'tokenizer/*'"
+        problem = f"WAN22_CKPT_DIR={wan} is not in diffusers' layout (vae/, text_encoder/)"
+        require(has_parts, f"{problem}. Get that: {download}")
+    return {"vae": variable("VAE") or wan, "text_encoder": variable("TEXT_ENCODER") or wan}
+
+
+def words_from_variables(kind: str, is_named: bool) -> list[str]:
+    values = {flag: variable(name) for name, flag in FOR_EVERY_STAGE.items()}
+    values["data"] = variable("DATA_ROOT")
+    if run_name := variable("WANDB_RUN_NAME"):
+        values["wandb_run_name"] = run_name if is_named else f"{run_name}-{kind}"
+    if kind in ("tokenizer", "ctrlworld"):
+        values["lpips_weights"] = variable("LPIPS_WEIGHTS")
+    if kind == "ctrlworld":
+        values["video_save_local"] = variable("VIDEO_SAVE_LOCAL")
+        values |= frozen_models()
+    if is_named:
+        values |= {flag: variable(name) for name, flag in FOR_THE_NAMED_STAGE.items()}
+        values["config"] = variable("CONFIG", "FACT_CONFIG")
+        if kind in PICTURE_FLAGS:
+            values[PICTURE_FLAGS[kind]] = variable("VIDEO_STEPS")
+    return as_words(values)
+
+
+def common_flags_in(words: list[str]) -> dict[str, Any]:
+    """Those of the trainers' common flags that the user has given."""
+    parser = flags.ArgumentParser(None)
+    parser.aliases = aliases.LOCATIONS
+    flags.add_run_flags(parser)
+    flags.add_cache_flags(parser)
+    flags.add_video_flags(parser)
+    given = flags.given_in(parser, words, strict=False)
+    if "config" in given:
+        config = flags.read_config(parser, given["config"], strict=False)
+        given = {name: config[name] for name in SHARED_BY_A_CONFIG if config.get(name)} | given
+    return given
+
+
+def stock_stage(kind: str, given: dict[str, Any], parent: Path) -> Stage:
+    script = scripts.stock(kind)
+    declaration = scripts.declaration_in(script)
+    if declaration is None:
+        raise InputError(f"{script} declares no KIND and NEEDS")
+    names = [*SHARED_FLAGS, *SHARED_VIDEO_FLAGS] if "video" in declaration.needs else SHARED_FLAGS
+    folder = parent / flags.run_name(script, given.get("smoke", False))
+    shared = {name: given[name] for name in names if name in given}
+    return Stage(script, declaration, words_from_variables(kind, False) + as_words(shared | {"out": folder}), folder)
+
+
+def lacks_codec(stage: Stage) -> bool:
+    """Run the trainer's own parser, so that a bad flag does not wait for the stages before its own."""
+    with redirect_stdout(io.StringIO()):  # the trainer says it all again
+        args = scripts.import_script(stage.script).parse_args(stage.words)
+    return not any(getattr(args, name, None) for name in ("vae", "svd_model_path", "stored_latents", "eval_only"))
+
+
+def choose_stages(target: str, script: Path, words: list[str]) -> tuple[list[Stage], Stage, dict[str, Any]]:
+    """The stages in order, the named one among them, and the common flags that were given."""
+    declaration = scripts.declaration_in(script) or Declaration("", (), has_cache_step=False)
+    words = words_from_variables(declaration.kind, True) + words
+    given = common_flags_in(words)
+    parent = flags.output_dir(given.get("data", []))
+    folder = Path(given.get("out") or parent / flags.run_name(script, given.get("smoke", False)))
+    named = Stage(script, declaration, [*words, f"--out={folder}"], folder)
+    stages = [named]
+    if "codec" in declaration.needs and lacks_codec(named):
+        tokenizer = stock_stage("tokenizer", given, parent)
+        named.words.append(f"--vae={tokenizer.folder / 'best.pt'}")
+        stages.insert(0, tokenizer)
+    if not target:
+        stages += [stock_stage("jepa", given, parent), stock_stage("moe", given, parent)]
+    return stages, named, given
+
+
+def runnable_stages(stages: list[Stage], sources: list[Source], wanted: Stage | None) -> list[Stage]:
+    """Leave out the stages that the data cannot feed, and refuse if one of them is the `wanted` one."""
+    runnable: list[Stage] = []
+    for stage in reversed(stages):  # so that a refusal comes before any word about the stages that lead up to it
+        name = flags.run_name(stage.script, smoke=False)
+        reasons = [reason for source in sources if (reason := source.lacks(stage.declaration.needs))]
+        if not reasons:
+            runnable.insert(0, stage)
+        elif stage is wanted:
+            raise InputError(f"{name} cannot train on this: {reasons[0]}")
+        else:
+            say(f"skipping {name}: {reasons[0]}")
+    return runnable
+
+
+def is_done(stage: Stage, data: list[str]) -> bool:
+    """Whether a stage has finished on this data. If it finished on other data, it is not run over."""
+    try:
+        summary = json.loads((stage.folder / "summary.json").read_text())
+        theirs = json.loads((stage.folder / "config.json").read_text())["data"]
+    except (OSError, ValueError):
+        return False
+    if summary["status"] != "done" or not (stage.folder / "best.pt").exists():
+        return False
+    if data:
+        return theirs == data  # if not, its trainer finds out whether the dataset has only moved
+    remedy = "set DATA_ROOT to that, or give another OUTPUT_DIR"
+    require(theirs[0].startswith("world:"), f"{stage.folder} was trained on {theirs[0]}: {remedy}")
+    return True
+
+
+def count_ranks(device: str) -> int:
+    every_device = torch.accelerator.is_available() and device != "cpu" and ":" not in device
+    visible = torch.accelerator.device_count() if every_device else 1
+    return cluster.whole_variable("NUM_GPUS", default=visible, low=1)
+
+
+def write_variables(file: Path, values: dict[str, Any]) -> None:
+    """As a file for bash to source. Every value is quoted, so it stays text."""
+    lines = []
+    for name, value in values.items():
+        if isinstance(value, list):
+            lines.append(f"{name}=({shlex.join(map(str, value))})\n")
+        else:
+            lines.append(f"{name}={shlex.quote(str(value))}\n")
+    file.write_text("".join(lines), encoding=sys.getfilesystemencoding(), errors="surrogateescape")
+
+
+def check_sources(sources: list[Source]) -> None:
+    say("== check: the first episodes here, and the rest as they are cached")
+    for source in sources:
+        findings = check(source, limit=8)
+        print_findings(source, findings)
+        require_usable(source, findings, min_usable=0)
+        if variable("REQUIRE_FORCE") == "1":
+            require_force(source)
+
+
+def main() -> None:
+    plan, target, script, *words = sys.argv[1:]
+    stages, named, given = choose_stages(target, Path(script).resolve(), words)
+    place = cluster.find_place(str(named.folder))
+    ranks = count_ranks(given.get("device", "auto"))
+    data = given.get("data", [])
+    sources = [open_source(path, given.get("cameras", ()), given.get("action_keys", ())) for path in data]
+    stages = runnable_stages(stages, sources, named if target else None)
+
+    parent = flags.output_dir(data)
+    make_folder(parent, "OUTPUT_DIR")
+    log = NodeLog(parent / f"train_node{place.node_rank}.log")
+    try:
+        if sources and (not target or variable("REQUIRE_FORCE") == "1"):
+            check_sources(sources)
+        for number, stage in enumerate(stages):
+            if stage is not named and is_done(stage, data):
+                say(f"{stage.declaration.kind} is done: {stage.folder}")
+                continue
+            has_cache_step = stage.declaration.has_cache_step and not (stage is named and given.get("eval_only"))
+            values = {
+                "name": stage.folder.name,
+                "script": stage.script,
+                "flags": stage.words,
+                "has_cache_step": "yes" if has_cache_step else "",
+            }
+            write_variables(Path(plan, f"stage_{number}.sh"), values)
+    finally:
+        log.close()
+    job = {"output_dir": parent, "ranks": ranks, "folders": [stage.folder for stage in stages]}
+    write_variables(Path(plan, "job.sh"), job | vars(place))
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -27,6 +27,7 @@ if [ -n "$env_file" ]; then
     set +a
 fi
 
+arguments=("$@")
 target=
 case ${1:-} in
 "" | -*) ;;
@@ -48,6 +49,12 @@ for candidate in "${PYTHON:-python}" python3 python3.13 python3.12 python3.11; d
     fi
 done
 [ -n "$python" ] || fail "flatworld needs Python 3.11 or later: put one on PATH, or set PYTHON"
+
+# Started in the background of another script, a shell ignores SIGINT and may not trap it. Python may undo that.
+if "$python" -I -c 'import signal, sys; sys.exit(signal.getsignal(signal.SIGINT) != signal.SIG_IGN)'; then
+    restart='import os, signal, sys; signal.signal(signal.SIGINT, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])'
+    exec "$python" -I -c "$restart" "$BASH" "$root/run.sh" "${arguments[@]}"
+fi
 
 if [ "$target" = test ]; then
     [ -d "$root/tests" ] || fail "the tests come with a git checkout, not with a wheel or a copy"
@@ -79,12 +86,13 @@ esac
 # ---------------------------------------------------------------------------------------------------------- torchrun
 
 # A signal goes on to torchrun, and from there to the ranks, which save. A second Ctrl-C does not wait for that.
-child='' signal=''
+child='' signal='' interrupted=''
 forward() {
     if [ "$1" = INT ] && [ "$signal" = INT ]; then
         exit 130 # torchrun sees that we have gone, and kills the ranks
     fi
     signal=$1
+    interrupted=yes
     [ -z "$child" ] || kill -s "$1" "$child" 2>/dev/null || true
 }
 
@@ -98,11 +106,13 @@ torchrun() {
         --master_addr="$address" --master_port="$port" --rdzv_id="$job/$launches" \
         -- "$@" <&0 &
     child=$!
-    while kill -0 "$child" 2>/dev/null; do
-        wait "$child" || true # a signal interrupts the wait
+    interrupted=yes
+    while [ -n "$interrupted" ]; do # a signal ends the wait, and not the child
+        interrupted=''
+        wait "$child" && status=0 || status=$?
     done
-    wait "$child" # its status; any but 0 ends this script
-    child=
+    child=''
+    [ "$status" = 0 ] || exit "$status"
 }
 
 say() {
@@ -121,7 +131,7 @@ declare -a folders flags
 . "$plan/job.sh"
 
 export FLATWORLD_LOG=$output_dir/train_node$node_rank.log FLATWORLD_STOPPED=$plan/stopped FLATWORLD_BEGAN
-ulimit -Sn 65536 2>/dev/null || ulimit -Sn hard 2>/dev/null || ulimit -Sn 10240 2>/dev/null || true
+ulimit -Sn hard 2>/dev/null || ulimit -Sn 10240 2>/dev/null || true # more open files, where that is allowed
 trap 'forward TERM' TERM
 trap 'forward INT' INT
 trap 'forward USR1' USR1

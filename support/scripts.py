@@ -101,9 +101,10 @@ def find_by_name(checkpoint: Checkpoint, script: Script) -> Path:
     is_bare = Path(script.name).name == script.name and script.name.endswith(".py")
     files = [folder / script.name for folder in own_folders(checkpoint)] if is_bare else []
     trainers = [file for file in files if file.is_file() and is_trainer(file, checkpoint.kind)]
+    where = checkpoint.path or "the checkpoint"
     require(
         trainers,
-        f"the {checkpoint.kind} model in {checkpoint.path} was trained by {script.name}, and no such trainer is among "
+        f"the {checkpoint.kind} model in {where} was trained by {script.name}, and no such trainer is among "
         f"your files in {Path.cwd()}. Name it with --script FILE. Its run's folder keeps a copy: read that, and "
         "name it if you trust it.",
     )

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import cpu, released
+from support import cpu, ranks, released
 
 __getattr__ = released.forward("model")
 
@@ -168,7 +168,7 @@ class _FusedCrossEntropy(torch.autograd.Function):
         return hidden_grad, weight_grad, None, None, None
 
 
-@torch.compiler.disable
+@ranks.never_compiled
 def fused_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, chunk: int = 0) -> Tensor:
     """The *sum* over targets that are not IGNORE, for logits `hidden @ weight.T`, of which it holds `chunk` rows."""
     device = hidden.device.type

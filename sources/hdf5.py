@@ -12,6 +12,7 @@ from sources.frames import MAX_PIXELS, check_size
 from support.errors import InputError, first_line, require
 from support.files import open_input
 
+STATE_COLUMNS = ["state", "proprio"]  # the first that a file has is its state
 MAX_ROWS = 10_000_000  # episodes in a file, and rows in an episode
 
 
@@ -51,7 +52,7 @@ class Hdf5(Source):
         self.choose_cameras(usual if usual and not self.cameras else pictures)
         vectors = [k for k, v in self.data.items() if v.ndim < 3 and v.dtype.kind in "iufb" and not k.startswith("ep_")]
         self.choose_actions(vectors)
-        self.state_keys: list[str] = [key for key in ("state", "proprio") if key in vectors][:1]
+        self.state_keys = [key for key in STATE_COLUMNS if key in vectors][:1]
         for key in self.cameras:
             _, shorter, longer = sorted(self.data[key].shape[1:])  # channels come first or last
             check_size(shorter, longer, self.path)

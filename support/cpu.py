@@ -127,7 +127,7 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     return _one_by_one(x, weights, counts)
 
 
-@torch.compiler.disable
+@ranks.never_compiled
 def _one_by_one(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     """Where there is no grouped kernel. Reading the counts waits for the device, as grouped_mm's own fallback does."""
     return torch.cat([F.linear(rows, weight) for rows, weight in zip(x.split(counts.tolist()), weights)])

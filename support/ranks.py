@@ -20,6 +20,8 @@ from support.errors import InputError, require
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+# torch.compiler.disable imports the compiler at once, which would add seconds to --help and to each stage of run.sh.
+never_compiled = torch._disable_dynamo
 
 
 def rank() -> int:
@@ -167,7 +169,7 @@ class _Sum(torch.autograd.Function):
         return _Sum.apply(grad)
 
 
-@torch.compiler.disable
+@never_compiled
 def mean_with_grad(tensor: Tensor) -> Tensor:
     """The mean over ranks. Under DDP's averaging, its gradient is the one that a single rank would get."""
     return _Sum.apply(tensor) / size() if dist.is_initialized() else tensor

@@ -124,6 +124,7 @@ def main() -> None:
     from support.nodes import Nodes
 
     args = parse_args(["--log_dir", os.devnull, *sys.argv[1:]])
+    os.environ["MASTER_PORT"] = str(args.master_port)  # torch reads it too, and fails on an empty one
     parent = int(os.environ.get("FLATWORLD_LAUNCHER", os.getppid()))
     os.environ["FLATWORLD_LAUNCHER"] = str(os.getpid())  # the ranks watch us in turn
     if int(args.nproc_per_node) > 1:  # torchrun would give each rank one thread

@@ -192,9 +192,7 @@ def test_the_whole_pipeline_runs_on_a_dataset_and_skips_what_is_done(tmp_path):
     done = run_sh("--smoke", "--max_wall_hours=1e-9", cwd=tmp_path, **variables)
     assert summary(out / "ctrlworld-smoke")["status"] == "stopped"
     assert not (out / "jepa-smoke").exists()
-    stage_names = [line.split(":")[-1].strip() for line in done.text.splitlines() if line.startswith("== ")]
-    assert stage_names[1:] == ["caches", "training", "caches", "training", "== report"]
-    assert "caching" not in done.text.split("== tokenizer-smoke: training")[1].split("== ")[0]
+    assert done.text.index("== check") < done.text.index(": training") < done.text.index("== report")
 
     tokenizer = {file: file.stat().st_mtime_ns for file in out.glob("tokenizer-smoke/*.pt")}
     done = run_sh("--smoke", cwd=tmp_path, **variables)
@@ -276,18 +274,29 @@ data.SceneCache.write = lambda *words: (time.sleep(8), write(*words))[1]
     assert summary(tmp_path)["status"] == "done"
 
 
-@pytest.mark.parametrize("number, status", [(signal.SIGTERM, 143), (signal.SIGKILL, -9)])
-def test_signals_to_run_sh_reach_the_trainers_and_no_rank_outlives_it(small, tmp_path, number, status):
-    launcher = start_run_sh("moe", *small("moe"), "--max_steps=100000", "--out=run", cwd=tmp_path, NUM_GPUS=2)
-    wait_for(launcher, "minutes of training to go")
+def test_a_signal_to_run_sh_makes_every_rank_save(small, tmp_path):
+    words = [*small("moe"), "--max_steps=100000", "--out=run", "--cache=fresh"]
+    launcher = start_run_sh("moe", *words, cwd=tmp_path, NUM_GPUS=2)
+    for text in ("== run: caches", "caching", "== run: training", "minutes of training to go"):  # in this order
+        wait_for(launcher, text)
     ranks = ranks_of(launcher)
-    launcher.send_signal(number)
+    launcher.send_signal(signal.SIGTERM)
     done = finish(launcher)
-    assert done.statuses == [status]
+    assert done.statuses == [143]
     assert len(ranks) == 2
-    if number == signal.SIGTERM:
-        assert summary(tmp_path / "run")["step"] >= 10
-        assert "saved" in done.text
+    assert summary(tmp_path / "run")["step"] >= 20
+    assert "saved" in done.text
+    wait_until_gone(ranks)
+
+
+@pytest.mark.parametrize("victim", ["run.sh", "torchrun"])
+def test_no_rank_outlives_a_killed_launcher(tmp_path, victim):
+    (tmp_path / "fake.py").write_text("from support import ranks\nranks.follow_launcher()\n" + SCRIPT)
+    launcher = start_run_sh("fake.py", cwd=tmp_path, SLEEP=300)
+    wait_for(launcher, "ready")
+    ranks = ranks_of(launcher)
+    os.kill(launcher.pid if victim == "run.sh" else children(launcher.pid)[0], signal.SIGKILL)
+    assert finish(launcher).statuses == [-9 if victim == "run.sh" else 137]
     wait_until_gone(ranks)
 
 

@@ -85,23 +85,29 @@ def test_three_ranks_resume_exactly_after_a_signal_to_one(train, tmp_path):
 
 
 @each_trainer
-def test_one_rank_two_ranks_and_two_nodes_follow_one_curve(train, small, tmp_path, stage, record_property):
+def test_one_rank_and_two_follow_one_curve(train, tmp_path, stage, record_property):
     words = ["--max_steps=12", "--grad_accum=2", "--save_every=6", "--eval_batches=3"]
-    cluster = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OUTPUT_DIR": "nodes"}
-    nodes = [start_run_sh(stage, *small(stage), *words, cwd=tmp_path, NODE_RANK=node, **cluster) for node in range(2)]
-    for done in map(finish, nodes):
-        assert done.statuses == [0], done.text
     train(stage, tmp_path / "one", *words, "--batch_size=8")
     train(stage, tmp_path / "two", *words, ranks=2)
     train(stage, tmp_path / "moved", *words, "--batch_size=8", "--resume", tmp_path / "two/step_0000006.pt")
-    one = losses(tmp_path / "one")
     two = losses(tmp_path / "two")
-    curves = [two, losses(tmp_path / "nodes" / stage), two[:6] + losses(tmp_path / "moved")]
-    gap = (torch.tensor(curves) - torch.tensor(one)).abs().max().item()
+    curves = torch.tensor([two, two[:6] + losses(tmp_path / "moved")])
+    gap = (curves - torch.tensor(losses(tmp_path / "one"))).abs().max().item()
     record_property("loss_gap", gap)
     assert gap < 2e-3
     assert (tmp_path / "moved/best.pt").exists()
-    assert summary(tmp_path / "two")["eval"] == summary(tmp_path / "nodes" / stage)["eval"]
+
+
+def test_two_nodes_give_the_losses_and_scores_of_two_ranks(train, small, tmp_path):
+    """With the trainer whose samples are the most coupled. How ranks are started is the same for all four."""
+    words = [*small("jepa"), "--grad_accum=2", "--eval_batches=3"]
+    job = {"NNODES": 2, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "OUTPUT_DIR": "nodes"}
+    nodes = [start_run_sh("jepa", *words, cwd=tmp_path, NODE_RANK=node, **job) for node in range(2)]
+    for done in map(finish, nodes):
+        assert done.statuses == [0], done.text
+    train("jepa", tmp_path / "two", *words, ranks=2)
+    assert losses(tmp_path / "nodes/jepa") == losses(tmp_path / "two")
+    assert summary(tmp_path / "nodes/jepa")["eval"] == summary(tmp_path / "two")["eval"]
     assert {file.name for file in tmp_path.glob("nodes/*.log")} == {"train_node0.log", "train_node1.log"}
 
 

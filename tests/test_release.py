@@ -174,7 +174,7 @@ def test_a_copy_of_a_released_trainer_trains_resumes_and_evaluates_on_todays_tre
 
 def test_run_sh_gives_a_copy_of_the_released_world_model_its_tokenizer_and_plays_it(release, tmp_path):
     shutil.copy(release.code / "train_ctrlworld.py", tmp_path / "mine.py")
-    run_sh("mine.py", "--smoke", cwd=tmp_path, NUM_GPUS=2)
+    run_sh("mine.py", "--smoke", cwd=tmp_path)
     assert summary(tmp_path / "out/tokenizer-smoke")["status"] == "done"
     assert summary(tmp_path / "out/mine-smoke")["status"] == "done"
     (tmp_path / "p.py").write_text("def act(frames, instruction): return [1, 0]")

@@ -216,7 +216,9 @@ def main() -> None:
             if stage is not named and is_done(stage, data):
                 say(f"{stage.declaration.kind} is done: {stage.folder}")
                 continue
-            has_cache_step = stage.declaration.has_cache_step and not (stage is named and given.get("eval_only"))
+            # A smoke run's caches take less time to build on the way than another launch takes to start.
+            is_brief = given.get("smoke") or (stage is named and given.get("eval_only"))
+            has_cache_step = stage.declaration.has_cache_step and not is_brief
             values = {
                 "name": stage.folder.name,
                 "script": stage.script,

@@ -34,7 +34,7 @@ def test_the_pages_name_only_flags_that_their_commands_take():
     commands = {command for commands in PAGES.values() for command in commands}
     declared = {}
     for command in commands:
-        entries = re.findall(r"^  (--.*?)(?:  |$)", run(command, "--help").text, re.MULTILINE)  # not their help texts
+        entries = re.findall(r"^  (-.*?)(?:  |$)", run(command, "--help").text, re.MULTILINE)  # not their help texts
         declared[command] = flags_in(" ".join(entries))
     for page, commands in PAGES.items():
         text = re.sub(r".*# theirs|torchrun --\S+|`--a_b` and `--a-b`|\n\+.*", "", (ROOT / page).read_text())

@@ -75,7 +75,7 @@ def test_real_datasets_give_their_counts_and_feed_their_trainers(name, tmp_path,
     assert found["skipped"] == []
     stages = ["moe"] if name == "physics" else ["tokenizer", "ctrlworld", "jepa"][: 3 if found["action_dim"] else 1]
     for stage in stages:
-        few = ["--max_episodes=2"] * ("lerobot" in name)
+        few = ["--max_episodes=2"] if "lerobot" in name else []
         assert "WARNING" not in run(f"train_{stage}.py", "--data", SHARED / name, "--smoke", *few, cwd=tmp_path).text
 
 

@@ -15,7 +15,7 @@ PAGES = {
     "docs/architecture.md": TRAINERS,
     "docs/clusters.md": TRAINERS,
     "docs/ctrlworld.md": ["train_ctrlworld.py"],
-    "docs/data.md": ["data.py"],
+    "docs/data.md": ["data.py", "train_ctrlworld.py"],
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],
     "docs/moe.md": ["train_moe.py"],

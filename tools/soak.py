@@ -51,14 +51,22 @@ def launch(stage: str, steps: int, output_dir: Path) -> subprocess.Popen[str]:
     return subprocess.Popen(command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
 
 
-def kill_at_random(run: subprocess.Popen[str], rng: random.Random) -> str:
+def last_saved(folder: Path) -> int:
+    return max(map(checkpoints.step_of, checkpoints.numbered(folder)), default=0)
+
+
+def kill_at_random(run: subprocess.Popen[str], folder: Path, rng: random.Random) -> str:
     """Mostly while it trains and saves; else while it starts, builds its cache or reads its checkpoint."""
     assert run.stdout
     while_training = rng.random() < 0.8
     for line in run.stdout:
         if line.startswith("total batch" if while_training else "=="):
             break
-    time.sleep(rng.uniform(0.1, 0.7) if while_training else rng.uniform(0.2, 8))
+    if while_training:  # however slow the machine is, it first gets a few steps further
+        target = last_saved(folder) + rng.randint(1, 12)
+        while last_saved(folder) < target and run.poll() is None:
+            time.sleep(0.02)
+    time.sleep(rng.uniform(0, 0.1) if while_training else rng.uniform(0.2, 8))
     victims = {"run.sh": run.pid}
     for torchrun in children(run.pid):
         victims["torchrun"] = torchrun
@@ -97,10 +105,9 @@ def main() -> int:
         unbroken = Path(folder, "unbroken")
         for kill in range(1, args.kills + 1):
             run = launch(args.stage, steps, killed)
-            hit = kill_at_random(run, rng)
+            hit = kill_at_random(run, killed / args.stage, rng)
             hits[hit] += 1
-            saved = checkpoints.numbered(killed / args.stage)
-            print(f"{kill}: {hit}, status {run.returncode}, at {saved[-1].name if saved else 'the start'}", flush=True)
+            print(f"{kill}: {hit}, status {run.returncode}, saved at {last_saved(killed / args.stage)}", flush=True)
         for output_dir in (killed, unbroken):
             run = launch(args.stage, steps, output_dir)
             output, _ = run.communicate()

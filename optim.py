@@ -142,6 +142,15 @@ class MuonAdamW(torch.optim.Optimizer):
         torch._foreach_add_(params, updates, alpha=-lr * 0.2 * math.sqrt(max(rows, columns)))
 
 
+@torch.no_grad()
+def update_average(average: nn.Module, model: nn.Module, decay: float, step: int) -> None:
+    """Move an exponential moving average toward the model. Early on it follows faster, to forget the random start."""
+    decay = min(decay, (step + 1) / (step + 10))
+    torch._foreach_lerp_(list(average.parameters()), list(model.parameters()), 1 - decay)
+    for averaged, buffer in zip(average.buffers(), model.buffers()):
+        averaged.copy_(buffer)
+
+
 # ------------------------------------------------------------------------------------------------------------- guard
 
 

@@ -6,6 +6,7 @@ torchrun --nproc_per_node=8 train_ctrlworld.py --data /my/episodes --svd_model_p
 `WorldModel` runs a trained one, in pixels and raw action units. See docs/ctrlworld.md.
 """
 
+import copy
 import itertools
 import math
 import os
@@ -24,9 +25,9 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from model import Linear, SelfAttention, evaluating, learned, mlp, modulate, run_layer, zeroed
-from optim import MuonAdamW, NanGuard, cosine, every
-from sources import Source
+from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
+from optim import MuonAdamW, NanGuard, cosine, every, update_average
+from sources import Source, World
 from sources.base import as_matrix
 from sources.frames import fit_all
 from support import (
@@ -89,6 +90,31 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "save_every":      (500,   2000,    10_000),
     "keep":            (3,     3,       10),
 }
+# With --backbone mlp, these take their place.
+MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                   tiny   small    full
+    "max_steps":       (5000,  30_000,  100_000),
+    "batch_size":      (32,    128,     128),
+    "lr":              (6e-3,  1e-3,    5e-4),
+    "min_lr_ratio":    (0.02,  0.02,    0.02),
+    "grad_checkpoint": (False, False,   False),
+    "d_model":         (160,   512,     1024),
+    "depth":           (4,     8,       16),
+    "num_frames":      (2,     2,       2),
+    "eval_frames":     (4,     4,       4),
+    "history_gap":     (1,     1,       1),
+    "max_skip":        (1,     1,       1),
+    "train_chunks":    (12,    8,       8),
+    "unroll":          (4,     4,       4),
+    "error":           ("rms", "rms",   "rms"),
+    "ema":             (0.995, 0.999,   0.999),
+    "history_repeat":  (0.15,  0.15,    0.15),
+    "current_noise":   (0.3,   0.3,     0.3),
+    "history_noise":   (0.2,   0.2,     0.2),
+    "sigma_mean":      (0.7,   0.0,     0.0),
+    "sigma_min":       (0.05,  0.05,    0.05),
+    "eval_batches":    (6,     8,       16),
+}
 # With --svd_model_path, the published settings take the preset's place.
 PUBLISHED: dict[str, Any] = {
     "backbone": "svd", "height": 192, "width": 320, "num_history": 6, "history_gap": 4, "max_skip": 2,
@@ -122,7 +148,12 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--action_stats", type=flags.path, help="the published stat.json, not the data's percentiles")
 
     group = parser.add_argument_group("network")
-    group.add_argument("--backbone", choices=["dit", "svd"], default="dit", help="a transformer, or SVD's UNet")
+    group.add_argument(
+        "--backbone",
+        choices=["dit", "svd", "mlp"],
+        default="dit",
+        help="a transformer, SVD's UNet, or for latents that are points an MLP, which has defaults of its own",
+    )
     group.add_argument("--d_model", type=integer(1), help="width of a token; for svd from scratch, of its first level")
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
@@ -144,10 +175,18 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--sigma_min", type=real(1e-6), help="the last step's σ")
     group.add_argument("--guidance", type=real(), default=1.0, help="classifier-free; it rises to this over a chunk")
 
+    group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
+    group.add_argument("--train_chunks", type=integer(1), default=1, help="chunks in a window, one after another")
+    group.add_argument("--unroll", type=integer(1), default=1, help="so many in a row follow the model's own frames")
+    group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of the steps before that begins")
+    group.add_argument("--error", choices=["mse", "rms"], default="mse", help="rms is swayed less by rare large errors")
+    group.add_argument("--ema", type=real(0, 1), default=0.0, help="decay of an average of the weights; 0 keeps none")
+
     group = parser.add_argument_group("outputs")
+    group.add_argument("--eval_frames", type=integer(), default=0, help="that the main scores cover; 0 for one chunk")
     group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
     group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
-    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="chunks in a rollout")
+    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="a rollout is this many times as long")
     group.add_argument("--no_sample_video", action=Switch, help="write no videos")
     group.add_argument("--video_save_local", action=Switch, default=True, help="if false, W&B alone keeps old videos")
     group.add_argument("--decode_chunk_size", type=integer(), default=0, help="frames decoded at once; 0 chooses")
@@ -160,6 +199,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
         prefer_published_settings(args)
     aliases.apply_reference_flags(args, KIND)
 
+    if args.backbone == "mlp":
+        args.prefer_preset(MLP_PRESETS)
+    if args.train_chunks % args.unroll:
+        args.prefer(train_chunks=args.unroll * math.ceil(args.train_chunks / args.unroll))
     if args.smoke:
         args.prefer(sample_steps=2, video_num_chunks=2)
     if args.stored_latents:
@@ -179,7 +222,11 @@ def prefer_published_settings(args: Args) -> None:
 
 
 def check_args(args: Args) -> None:
-    require(args.d_model % args.n_heads == 0, "--d_model must be a multiple of --n_heads")
+    require(args.train_chunks % args.unroll == 0, "--train_chunks must be a multiple of --unroll")
+    if args.backbone == "mlp":
+        require(args.num_frames == 2, "mlp predicts one frame at a time, so it needs --num_frames 2")
+    else:
+        require(args.d_model % args.n_heads == 0, "--d_model must be a multiple of --n_heads")
     require(args.sigma_min <= args.sigma_max, "--sigma_min is above --sigma_max")
     if args.backbone == "svd":
         require(args.svd_model_path or args.d_model % 32 == 0, "svd needs a --d_model of 32 × n")
@@ -230,20 +277,25 @@ class Denoiser(nn.Module):
         self.text_cond = args.text_cond
         text_width = shape["text_width"]
         if self.text_cond and not text_width:
-            self.text_embed: nn.Module = nn.Embedding(text.BUCKETS, cond_width, padding_idx=0)
+            self.text_embed: nn.Module = nn.EmbeddingBag(text.BUCKETS, cond_width, mode="mean", padding_idx=0)
             nn.init.zeros_(self.text_embed.weight)  # so that an unseen word means nothing
         elif self.text_cond and (args.backbone != "svd" or cond_width % text_width):
             self.text_embed = zeroed(Linear(text_width, cond_width))
+
+    @property
+    def sigma_data(self) -> Tensor | float:
+        """The deviation of what is denoised."""
+        return 1.0
 
     def standardise(self, latents: Tensor, views: Tensor) -> Tensor:
         """Views that only pad a batch become zeros."""
         return (latents.float() - self.mean) / self.std * per_view(views)
 
+    def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
+        """From neighbouring frames of the training split, (B, 2, V, C, h, w), with which of their views are real."""
+
     def embed_text(self, instruction: Tensor) -> Tensor:
         """Ids of hashed words (B, L), or a frozen encoder's vectors (B, text_width) → (B, D)."""
-        if not instruction.is_floating_point():
-            word_count = (instruction > 0).sum(1, keepdim=True).clamp_min(1)
-            return self.text_embed(instruction).sum(1) / word_count
         if hasattr(self, "text_embed"):
             return self.text_embed(instruction)
         return instruction.tile(self.embodiment_embed.embedding_dim // instruction.shape[1])  # as published
@@ -330,6 +382,11 @@ class DiT(Denoiser):
         self.final_adaln = zeroed(Linear(width, 2 * width))
         self.head = zeroed(Linear(width, channels * self.patch**2))
 
+    def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
+        latents = pairs[:, 0][views].numpy()
+        self.mean.copy_(torch.tensor(latents.mean((0, 2, 3)))[:, None, None])
+        self.std.copy_(torch.tensor(latents.std((0, 2, 3)) + 1e-4)[:, None, None])
+
     def condition(self, c_noise: Tensor, past: int, future: int, batch: data.Batch) -> Tensor:
         """(B, past + future, D): each frame's actions and place in time, with the noise level and the instruction."""
         actions = batch["actions"][:, past + 1 :]  # (B, future, actions a frame, A)
@@ -358,6 +415,53 @@ class DiT(Denoiser):
         shift, scale = self.final_adaln(cond[:, past:, None]).chunk(2, -1)
         x = self.head(modulate(x[:, past:], shift, scale))
         return rearrange(x, "b t (v h w) (c i j) -> b t v c (h i) (w j)", **sizes)
+
+
+class MLP(Denoiser):
+    """For latents that are a few points: all views of a frame are one vector, and it predicts the next frame.
+
+    It gives each number's change a mean and a variance, and denoises as is best for such a Gaussian. So at a high σ
+    it returns the mean, and at a low one it keeps the noisy value where the future is uncertain.
+    """
+
+    change_std: Tensor
+
+    def __init__(self, args: Namespace, shape: Shape) -> None:
+        super().__init__(args, shape, args.d_model)
+        frame_shape = (shape["views"], *shape["latent"])
+        numbers = math.prod(frame_shape)
+        width = args.d_model
+        self.register_buffer("mean", torch.zeros(frame_shape))
+        self.register_buffer("std", torch.ones(()))  # one for all, so that a point that hardly moves stays unimportant
+        self.register_buffer("change_std", torch.ones(()))
+        self.latent_embed = Linear(numbers * (2 + args.num_history) + 1, width)
+        self.action_embed = Linear(args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
+        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
+        self.head = zeroed(Linear(width, 2 * numbers))
+
+    @property
+    def sigma_data(self) -> Tensor:
+        return self.change_std
+
+    def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
+        self.mean.copy_(pairs[:, 0].sum(0) / views.sum(0).clamp_min(1)[:, None, None, None])
+        self.std.copy_((pairs[:, 0] - self.mean.cpu())[views].std() + 1e-4)
+        self.change_std.copy_(((pairs[:, 1] - pairs[:, 0])[views].std() + 1e-4) / self.std.cpu())
+
+    def forward(self, noisy: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
+        change = (noisy - current).flatten(1) / self.change_std
+        sigma = sigma[:, None] / self.change_std
+        c_in = (sigma**2 + 1).rsqrt()
+        # The noisy change fades with σ, so that one sampling step from a high σ hardly depends on its noise.
+        latents = torch.cat([c_in**2 * change, current.flatten(1), (history - current).flatten(1), c_in], 1)
+        actions = torch.cat([batch["actions"][:, -1].flatten(1), batch["skip"][:, None] - 1.0], 1)
+        cond = self.action_embed(actions) + self.context(batch)[:, 0]
+        x = self.latent_embed(latents) + cond * batch["keep"][:, None]
+        for block in self.blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        mean, log_variance = self.head(x).float().chunk(2, 1)
+        kept = (log_variance - 2 - 2 * sigma.log()).sigmoid()  # variance / (variance + σ²)
+        return current + self.change_std * torch.lerp(mean, change, kept).view_as(current)
 
 
 def own_frame_only(module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
@@ -430,7 +534,9 @@ class SVD(Denoiser):
 
 
 def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> Denoiser:
-    return DiT(args, shape) if args.backbone == "dit" else SVD(args, shape, pretrained)
+    if args.backbone == "svd":
+        return SVD(args, shape, pretrained)
+    return MLP(args, shape) if args.backbone == "mlp" else DiT(args, shape)
 
 
 # -------------------------------------------------------------------------------------------------------------- data
@@ -512,13 +618,17 @@ def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, 
     return data.pad_to(scaled, args.max_skip * shape["action_count"], shape["action_dim"])
 
 
-def latent_stats(train: data.Windows) -> tuple[Tensor, Tensor]:
-    """Each channel's mean and deviation, (C, 1, 1)."""
-    frames = [window.cache.frames(window.episode)[window.start] for window in train.spread(2000)]
-    latents = np.concatenate(frames).astype(np.float32)
-    mean = torch.tensor(latents.mean((0, 2, 3)))
-    std = torch.tensor(latents.std((0, 2, 3)) + 1e-4)
-    return mean[:, None, None], std[:, None, None]
+def example_pairs(train: data.Windows, views: int) -> tuple[Tensor, Tensor]:
+    """Up to 2,000 pairs of neighbouring latents, (B, 2, V, C, h, w), and which of their views are real, (B, V)."""
+    samples = []
+    for window in train.spread(2000):
+        pair = window.cache.frames(window.episode)[window.start : window.start + 2]
+        samples.append({"pair": data.pad_to(pair, views, *pair.shape[2:]), "views": np.arange(views) < pair.shape[1]})
+    batch = data.collate(samples)
+    return batch["pair"].float(), batch["views"]
+
+
+PER_CHUNK = ("latents", "actions", "inside", "noise", "sigma", "context_sigmas")
 
 
 class Reader:
@@ -550,22 +660,37 @@ class Reader:
         }
 
     def training(self, window: data.Window, rng: np.random.Generator) -> data.Sample:
-        """The past frames, the current one and the future ones, with everything that is random about their loss."""
+        """Chunks that follow one another, each with its past and current frames and all that is random about its loss.
+
+        The entries in PER_CHUNK have the chunk as their first axis.
+        """
         args = self.args
-        widest_skip = (window.end - 1 - window.start) // (args.num_frames - 1)
+        chunks = args.train_chunks
+        last = window.end - 1
+        widest_skip = (last - window.start) // (args.num_frames - 1)
         skip = min(int(rng.integers(1, args.max_skip + 1)), widest_skip)
         if window.cache.time_factor > 1:  # such a latent cannot skip the frames inside it
             skip = 1
+        chunk_length = skip * (args.num_frames - 1)
+        start = window.start
+        if chunks > 1:  # the window has room for one, so a start is drawn that has room for all, if there is any
+            latest = max(window.first, last - chunks * chunk_length)
+            start = int(rng.integers(window.first, latest, endpoint=True))
         gap = 0 if rng.random() < args.history_repeat else args.history_gap * skip
         offsets = np.concatenate([gap * np.arange(-args.num_history, 0), skip * np.arange(args.num_frames)])
-        sample = self.rows(window, window.start + offsets, skip)
-        history_sigmas = rng.normal(0, args.history_noise, args.num_history)
-        current_sigma = rng.uniform(0, args.current_noise)
+        frames = start + chunk_length * np.arange(chunks)[:, None] + offsets
+        sample = self.rows(window, np.minimum(frames, last).ravel(), skip)
+        latent_shape = sample["latents"].shape[1:]
+        history_sigmas = rng.normal(0, args.history_noise, (chunks, args.num_history))
+        current_sigmas = rng.uniform(0, args.current_noise, (chunks, 1))
         return sample | {
+            "latents": sample["latents"].reshape(*frames.shape, *latent_shape),
+            "actions": sample["actions"].reshape(*frames.shape, *sample["actions"].shape[1:]),
+            "inside": frames[:, -1] <= last,  # false for a chunk that runs past the episode's end
             # One more than the frames: svd has the current frame twice, as context and among the noisy ones.
-            "noise": rng.standard_normal((len(offsets) + 1, *sample["latents"].shape[1:]), np.float32),
-            "sigma": np.float32(np.exp(rng.normal(args.sigma_mean, 1.6))),
-            "context_sigmas": np.array([*history_sigmas, current_sigma], np.float32),
+            "noise": rng.standard_normal((chunks, len(offsets) + 1, *latent_shape), np.float32),
+            "sigma": np.exp(rng.normal(args.sigma_mean, 1.6, chunks)).astype(np.float32),
+            "context_sigmas": np.concatenate([history_sigmas, current_sigmas], 1).astype(np.float32),
             "keep": rng.random() >= args.cond_dropout,  # whether the model sees the actions and the instruction
         }
 
@@ -630,24 +755,52 @@ def open_text_encoder(args: Args, device: torch.device) -> tuple[text.TextEncode
 # -------------------------------------------------------------------------------------------------------------- loss
 
 
-def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Args) -> Tensor:
-    """One loss for each window. `net` is `model`, wrapped for several ranks."""
+def chunk_loss(
+    net: nn.Module, model: Denoiser, chunk: data.Batch, args: Args, own_frames: list[Tensor]
+) -> tuple[Tensor, Tensor]:
+    """Each window's loss, and its denoised future. `own_frames` are the model's predictions up to the current frame."""
     past = args.num_history
-    latents = model.standardise(batch["latents"], batch["views"])
-    noise = batch["noise"]
+    latents = model.standardise(chunk["latents"], chunk["views"])
+    noise = chunk["noise"]
 
-    # The past and the current frame are seen through noise, so that a rollout copes with its own errors.
-    context_sigmas = batch["context_sigmas"][..., None, None, None, None]
+    # The past and the current frame are seen through noise, so that a rollout copes with its own errors. Where the
+    # model has predicted them, it sees those errors themselves, and its gradient flows back through them.
+    context_sigmas = chunk["context_sigmas"][..., None, None, None, None]
     context = latents[:, : past + 1] + context_sigmas * noise[:, : past + 1]
     context = context * (context_sigmas**2 + 1).rsqrt()
+    if own_frames:
+        frames = list(context.unbind(1))
+        for back, frame in enumerate(own_frames[:: -args.history_gap][: past + 1]):
+            frames[past - back] = frame
+        context = torch.stack(frames, 1)
 
-    sigma = batch["sigma"]
+    sigma = chunk["sigma"]
     target = latents[:, past:] if model.redraws_current else latents[:, past + 1 :]
     noisy = target + per_window(sigma) * noise[:, -target.shape[1] :]
-    denoised = net(noisy, sigma, context[:, :past], context[:, past:], batch)
+    denoised = net(noisy, sigma, context[:, :past], context[:, past:], chunk)
     errors = (denoised - target).square().mean((1, 3, 4, 5))  # (B, V)
-    edm_weight = 1 + sigma**-2
-    return edm_weight * (errors * batch["views"]).sum(1) / batch["views"].sum(1)
+    edm_weight = model.sigma_data**-2 + sigma**-2
+    loss = edm_weight * (errors * chunk["views"]).sum(1) / chunk["views"].sum(1)
+    if args.error == "rms":
+        loss = (loss + 1e-6).sqrt()
+    return loss * chunk["inside"], denoised[:, 1 - args.num_frames :] * per_view(chunk["views"])
+
+
+def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Args, unroll: int = 1) -> Tensor:
+    """One loss for each window. `net` is `model`, wrapped for several ranks.
+
+    A window's chunks are cut into runs of `unroll`. A run starts from true frames, and goes on from the model's own.
+    """
+    runs = args.train_chunks // unroll
+    shared = {name: value.repeat_interleave(runs, 0) for name, value in batch.items() if name not in PER_CHUNK}
+    own_frames: list[Tensor] = []
+    losses = []
+    for place in range(unroll):
+        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK}
+        loss, predicted = chunk_loss(net, model, chunk, args, own_frames)
+        own_frames += predicted.unbind(1)
+        losses.append(loss)
+    return torch.stack(losses, 1).view(-1, args.train_chunks).mean(1)
 
 
 # ---------------------------------------------------------------------------------------------------------- sampling
@@ -729,7 +882,7 @@ class WorldModel:
         self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
         require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
         self._model = make_denoiser(self.args, self._shape).to(device).eval()
-        checkpoints.load_weights(self._model, saved.model, "the checkpoint")
+        checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
         self._text = None
         if self._shape["text_width"]:
             self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
@@ -845,6 +998,7 @@ class Evaluator:
         self.device = device
         self.now = args.num_history * args.history_gap  # the current frame's place in a sample
 
+        self.held_out = val
         # Up to 64 episodes of each dataset are scored, and only those need their pixels.
         scored = []
         self.pixels: dict[int, data.EpisodeCache] = {}
@@ -857,14 +1011,20 @@ class Evaluator:
                 self.pixels[dataset] = data.EpisodeCache(cache.source, args, codec.size, only=items).prepare()
                 is_whole = self.pixels[dataset].index["item"] == items
                 require(is_whole, f"held-out episodes of {cache.source.name} lack video")
-        self.val = data.Windows(val.caches, np.concatenate(scored), args.num_frames)
+        self.episodes = data.Windows(val.caches, np.concatenate(scored), args.num_frames)
+        longest = int(self.episodes.counts.max()) + args.num_frames - 2  # future frames in one episode
+        chunk = min(args.eval_frames or args.num_frames - 1, longest)
+        self.val = data.Windows(val.caches, self.episodes.stretches, chunk + 1)
 
-        chunk = args.num_frames - 1
         chunks = min(args.video_num_chunks, math.ceil(self.val.counts.max() / chunk))
         if chunks < args.video_num_chunks:
             say(f"rollouts have {chunks} chunks: no held-out episode is long enough for {args.video_num_chunks}")
         self.rollouts = data.Windows(val.caches, self.val.stretches, 1 + chunks * chunk)
         count = len(self.rollouts.stretches)
+        if count < len(val.stretches):
+            say(
+                f"rollouts are scored on {count} of {len(val.stretches)} held-out episodes; `run.sh evaluate` takes all"
+            )
         require(args.video_episode < count, f"--video_episode {args.video_episode}: there are {count}, from 0")
         filmed = self.rollouts.window(args.video_episode).cache
         self.fps = filmed.source.fps / filmed.stride
@@ -872,10 +1032,10 @@ class Evaluator:
         self.lpips = None if isinstance(lpips, str) else lpips.to(device)
 
     def starts(self) -> list[list[Any]]:
-        """Where play and policy may begin: a dataset, its episode, a frame, and the embodiment."""
+        """Where play, policy and evaluate may begin: a dataset, its episode, a frame, and the embodiment."""
         return [
             [window.dataset, window.fact("item"), window.first * self.codec.time_factor, embodiment_of(window)]
-            for window in self.val.episodes()
+            for window in self.held_out.episodes()
         ]
 
     def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> data.Sample:
@@ -936,7 +1096,11 @@ class Evaluator:
             guesses["_copy_codec"] = self.show(batch, latents[:, :1])[:, :1]
             guesses["_codec"] = self.show(batch, latents[:, 1:])
         for suffix, guess in guesses.items():
-            self.add_errors(scores, metrics.squared_error(guess, future)[real], suffix=suffix)
+            errors = metrics.squared_error(guess, future)
+            self.add_errors(scores, errors[real], suffix=suffix)
+            if len(self.val.caches) > 1:
+                for window, own, own_real in zip(windows, errors, real):
+                    self.add_errors(scores, own[own_real], f"dataset/{window.cache.source.name}/", suffix)
         if self.codec.decodes:
             scores.add("ssim", metrics.ssim(predicted[real], future[real]))
             if self.lpips is not None:
@@ -953,6 +1117,40 @@ class Evaluator:
         for suffix, guess in guesses.items():
             self.add_errors(scores, metrics.squared_error(guess, future)[real], "rollout/", suffix)
 
+    def score_in_world(self, scores: metrics.Averages, model: Denoiser, windows: list[data.Window]) -> None:
+        """A built-in world's own measures, from each episode's first frame alone.
+
+        They are taken after the recorded actions ("replay"), and after 20 s under the arrow keys ("keys").
+        """
+        cache = windows[0].cache
+        world = cache.source
+        seconds = 2 if self.args.smoke else 20
+        steps = math.ceil(seconds * world.fps / cache.action_count) * cache.action_count
+        trials: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {"replay": [], "keys": []}  # actions, last state
+        for window in windows:
+            states = cache.state(window.episode)[window.first : window.end]
+            trials["replay"].append((cache.actions(window.episode)[window.first + 1 : window.end], states[-1]))
+            keys, steered = world.steer(np.array(states[0]), steps, np.random.default_rng(window.fact("item")))
+            trials["keys"].append((keys.reshape(-1, cache.action_count, world.action_dim), steered[-1]))
+
+        embodiment = self.reader.embodiments[embodiment_of(windows[0])]
+        samples = [self.reader.rollout(0, window, np.random.default_rng(window.fact("item"))) for window in windows]
+        batch = data.to_device(data.collate(samples), self.device)
+        for name, trial in trials.items():
+            raw = np.stack([actions for actions, _ in trial])
+            scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))
+            actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
+            with ranks.autocast(self.device, self.args.precision):
+                future = imagine(model, batch["latents"], batch | {"actions": actions}, self.args)
+            timeline = torch.cat([batch["latents"], future], 1)
+            pictures = decode_views(self.codec, timeline[:, -2:-1], timeline[:, -1:])[:, -1]
+            for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
+                for measure, value in world.measure(views, state).items():
+                    if measure in world.medians:
+                        scores.add_to_median(f"{name}/{measure}", value)
+                    else:
+                        scores.add(f"{name}/{measure}", torch.tensor(value))
+
     @torch.no_grad()
     def scores(self, model: Denoiser) -> dict[str, float]:
         args = self.args
@@ -963,9 +1161,14 @@ class Evaluator:
             self.score_chunk(scores, model, windows, batch)
         for _, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
             self.score_rollout(scores, model, batch)
-        for _, batch in batches(self.val.spread(count), self.reader.training):
+        for _, batch in batches(self.episodes.spread(count), self.reader.training):
             with ranks.autocast(self.device, args.precision):
                 scores.add("loss", diffusion_loss(model, model, batch, args))
+        for cache in self.val.caches:
+            if self.codec.decodes and isinstance(cache.source, World) and cache.source.has_measures:
+                episodes = [window for window in self.val.episodes() if window.cache is cache]
+                for first in ranks.share(range(0, len(episodes), args.batch_size)):
+                    self.score_in_world(scores, model, episodes[first : first + args.batch_size])
         return scores.result()
 
     @torch.no_grad()
@@ -1045,10 +1248,8 @@ def main() -> int:
     # Model and optimizer
     ranks.seed(device, args.seed)
     model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not saved).to(device)
-    if args.backbone != "svd":
-        mean, std = latent_stats(train)
-        model.mean.copy_(mean)
-        model.std.copy_(std)
+    if args.backbone != "svd" and not saved:
+        model.fit_statistics(*example_pairs(train, shape["views"]))
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
     if saved:
@@ -1057,6 +1258,9 @@ def main() -> int:
         guard.load_state_dict(saved.guard)
     elif args.init:
         resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED, published)
+    averaged = copy.deepcopy(model).requires_grad_(False) if args.ema else model  # this is what is evaluated and used
+    if args.ema and saved and "ema" in saved.extra:
+        checkpoints.load_weights(averaged, saved.extra["ema"], "the checkpoint")
     del saved, published  # each is at least as large as the model
     extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
 
@@ -1084,13 +1288,13 @@ def main() -> int:
         save_due = is_last or (is_sound and every(args.save_every, step))
         is_best = False
         if eval_due and not stop.signal:
-            with evaluating(model):
-                scores = evaluator.scores(model)
+            with evaluating(averaged):
+                scores = evaluator.scores(averaged)
             log.scores(step, scores, is_last)
             is_best = progress.record(step, scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
         if (eval_due or video_due) and codec.decodes and not args.no_sample_video and not stop.signal:
-            with evaluating(model):
-                log.sample(step, "rollout", partial(evaluator.video, model), evaluator.fps, args.video_save_local)
+            with evaluating(averaged):
+                log.sample(step, "rollout", partial(evaluator.video, averaged), evaluator.fps, args.video_save_local)
         if (save_due or is_best) and not args.eval_only:
             checkpoint = Checkpoint(
                 kind=KIND,
@@ -1102,7 +1306,7 @@ def main() -> int:
                 script=folder.script,
                 identity=identity.facts,
                 progress=progress,
-                extra=extra,
+                extra=extra | {"ema": averaged.state_dict()} if args.ema else extra,
             )
             log.checkpoint(folder.save(checkpoint, is_best, is_last))
         if is_last:
@@ -1113,12 +1317,13 @@ def main() -> int:
         guard.remember_buffers(model)
         lr = cosine(step, args)
         optimizer.set_lr(lr)
+        unroll = args.unroll if step >= args.unroll_after * args.max_steps else 1
         stats = metrics.StepStats()
         for micro, batch in enumerate(next(batches)):
             ranks.seed(device, args.seed, step, micro, ranks.rank())
             with ranks.sync_if(net, micro == args.grad_accum - 1):
                 with ranks.autocast(device, args.precision):
-                    loss = diffusion_loss(net, model, batch, args).mean()
+                    loss = diffusion_loss(net, model, batch, args, unroll).mean()
                 (loss * (guard.loss_scale / args.grad_accum)).backward()
             stats.add({"loss": loss})
 
@@ -1130,6 +1335,8 @@ def main() -> int:
             guard.unscale_and_clip(model, row["grad_norm"], args.clip)
             optimizer.step()
             guard.count_good_step()
+            if args.ema:
+                update_average(averaged, model, args.ema, step)
         else:
             guard.undo_bad_step(model, row)
             say(f"step {step + 1} skipped: {guard.culprits}")
@@ -1145,7 +1352,7 @@ def main() -> int:
     meter.close()
     divergence = guard.divergence(args.nan_cap)
     if args.export and not stop.signal and not divergence:
-        export(args.export, {name: tensor.cpu() for name, tensor in model.state_dict().items()})
+        export(args.export, {name: tensor.cpu() for name, tensor in averaged.state_dict().items()})
     return summary.finish(log, step, progress, stop, divergence, facts)
 
 

@@ -73,6 +73,29 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "viz_every":       (0,       2000,    5000),
     "viz_max_T":       (2,       4,       4),
 }
+# With --arch points, these take their place.
+POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                   tiny     small    full
+    "max_steps":       (5000,    30_000,  300_000),
+    "batch_size":      (8,       64,      32),
+    "optimizer":       ("muon",  "muon",  "muon"),
+    "lr":              (4e-3,    2e-3,    1e-3),
+    "min_lr_ratio":    (0.02,    0.02,    0.02),
+    "warmup_steps":    (30,      500,     2000),
+    "seq_len":         (2,       2,       2),
+    "patch":           (4,       4,       4),
+    "d_model":         (32,      128,     256),
+    "depth":           (2,       4,       8),
+    "n_latents":       (8,       32,      64),
+    "d_bottleneck":    (3,       4,       8),
+    "dropout":         (0.0,     0.0,     0.0),
+    "mae_p_max":       (0.0,     0.0,     0.0),
+    "unmasked_weight": (1.0,     1.0,     1.0),
+    "latent_noise":    (0.02,    0.02,    0.02),
+    "error":           ("rms",   "rms",   "rms"),
+    "motion_weight":   (0.25,    0.25,    0.25),
+    "smoothness":      (0.02,    0.02,    0.02),
+}
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "arch", "height", "width", "patch", "d_model", "n_heads", "depth", "n_latents", "d_bottleneck", "mlp_ratio",
@@ -101,19 +124,27 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--targeted_alpha", type=real(0, 1), default=0.5, help="their share of the windows")
 
     group = parser.add_argument_group("network")
-    group.add_argument("--arch", choices=["anchored", "mmbench2"], default="anchored", help="ours, or mmbench2's")
+    group.add_argument(
+        "--arch",
+        choices=["anchored", "mmbench2", "points"],
+        default="anchored",
+        help="latents are a grid, ours or mmbench2's, or points in the picture; points has defaults of its own",
+    )
     group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
     group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
     group.add_argument("--patch", type=integer(1), help="side of a patch, in px")
-    group.add_argument("--d_model", type=integer(2), help="width of a token")
+    group.add_argument("--d_model", type=integer(2), help="width of a token; for points, of the finest feature map")
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="layers in the encoder, and in the decoder")
     group.add_argument("--n_latents", type=integer(1), help="latents in a frame")
-    group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent")
+    group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent; a point's first two are x and y")
     group.add_argument("--mlp_ratio", type=real(1), help="the SwiGLU is two thirds of this times as wide as a token")
     group.add_argument("--time_every", type=integer(), help="layers between attentions over time; 0 for none")
 
     group = parser.add_argument_group("loss")
+    group.add_argument("--error", choices=["mse", "rms"], default="mse", help="rms takes each frame's root")
+    group.add_argument("--motion_weight", type=real(), default=0.0, help="added weight of the patches that move")
+    group.add_argument("--smoothness", type=real(), default=0.0, help="weight of a latent's change between frames")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
     group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
@@ -139,6 +170,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     published = convert.read_mmbench2(args.init) if args.init else None
     if published:
         args.prefer(**published["args"])
+    if args.arch == "points":
+        args.prefer_preset(POINTS_PRESETS)
     if args.smoke:
         args.prefer(seq_len=min(args.seq_len, 4))
     check_args(args)
@@ -148,7 +181,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
 def check_args(args: Args) -> None:
     whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
     require(whole_patches, "--height and --width must be multiples of --patch")
-    require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
+    if args.arch == "points":
+        require(args.d_bottleneck >= 2, "a point has an x and a y, so --d_bottleneck must be at least 2")
+        require(min(patch_grid(args)) >= 2, "points need at least two patches each way: lower --patch")
+    else:
+        require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
+    needs_motion = args.motion_weight > 0 or args.smoothness > 0
+    require(args.seq_len > 1 or not needs_motion, "--motion_weight and --smoothness need a --seq_len of at least 2")
     require(args.mae_p_min <= args.mae_p_max, "--mae_p_min is above --mae_p_max")
     if args.arch == "anchored":
         rows, columns = patch_grid(args)
@@ -292,7 +331,7 @@ class Transformer(nn.Module):
         super().__init__()
         rows, columns = patch_grid(config)
         h, w = latent_grid(config)
-        self.anchored = config.arch == "anchored"  # each latent is tied to its own block of patches
+        self.anchored = config.arch != "mmbench2"  # each latent is tied to its own block of patches
         self.n_patches = rows * columns
         self.patches_a_block = self.n_patches // config.n_latents
         self.blocks = {"h": h, "w": w, "i": rows // h, "j": columns // w}  # h × w blocks of i × j patches
@@ -354,15 +393,125 @@ class Decoder(Transformer):
         return self.patch_head(patches).sigmoid()
 
 
+# Latents as points (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a grid,
+# moving a thing rewrites several cells, and a world model's errors decode to mush. A point just moves, and an error
+# decodes to a whole thing that is slightly misplaced. Each frame is taken alone, as a map (D, rows, columns) with a
+# cell for each patch.
+
+
+def channel_norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2)
+
+
+def cell_centres(config: Namespace) -> Tensor:
+    """(2, P): the x and y of each patch, where the frame spans ±1."""
+    rows, columns = patch_grid(config)
+    xs = (2 * torch.arange(columns) + 1) / columns - 1
+    ys = (2 * torch.arange(rows) + 1) / rows - 1
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy")).flatten(1)
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.spread = nn.Conv2d(width, width, 3, padding=1)
+        self.mix = nn.Conv2d(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.mix(F.silu(self.spread(channel_norm(x))))
+
+
+class UNet(nn.Module):
+    """A block at full size, `depth` at half the size and twice the width, and one more at full size."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.first = Residual(width)
+        self.down = nn.Conv2d(width, 2 * width, 2, stride=2)
+        self.middle = nn.Sequential(*(Residual(2 * width) for _ in range(depth)))
+        self.up = nn.Conv2d(2 * width, width, 1)
+        self.last = Residual(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        coarse = self.up(self.middle(self.down(x)))
+        return self.last(x + F.interpolate(coarse, x.shape[2:]))
+
+
+class PointEncoder(nn.Module):
+    """A point is the expected place under a softmax over the cells, with the expected features there."""
+
+    centres: Tensor
+
+    def __init__(self, config: Namespace) -> None:
+        super().__init__()
+        width = config.d_model
+        self.patch = config.patch
+        self.rows, _ = patch_grid(config)
+        self.n_points = config.n_latents
+        self.recompute = False
+        overlap = config.patch // 2
+        self.patch_proj = nn.Conv2d(3, width, config.patch + 2 * overlap, stride=config.patch, padding=overlap)
+        self.unet = UNet(width, config.depth)
+        self.point_head = nn.Conv2d(width, self.n_points * (config.d_bottleneck - 1), 3, padding=1)
+        self.register_buffer("centres", cell_centres(config), persistent=False)
+
+    def forward(self, patches: Tensor, masked: Tensor | None = None) -> Tensor:
+        x = 4 * patches - 2
+        if masked is not None:
+            x = x * ~masked[..., None]
+        x = rearrange(x, "b t (h w) (c i j) -> (b t) (h i) (w j) c", c=3, i=self.patch, h=self.rows)
+        x = run_layer(self.unet, self.recompute, self.patch_proj(x.permute(0, 3, 1, 2)))
+        # Without both of these normalisations the softmax saturates, and on real video every point freezes.
+        maps = rearrange(self.point_head(channel_norm(x)).float(), "f (n c) h w -> f n c (h w)", n=self.n_points)
+        logits = F.layer_norm(maps[:, :, :1], maps.shape[-1:])
+        attention = (1.5 * logits).softmax(-1)  # (frames, N, 1, P)
+        places = (attention * self.centres).sum(-1)  # not a matrix product, which autocast would round
+        features = ((attention * maps[:, :, 1:]).sum(-1) / 4).tanh()
+        return torch.cat([places, features], -1).unflatten(0, patches.shape[:2])
+
+
+class PointDecoder(nn.Module):
+    """Each point is drawn as a Gaussian, with its slopes and its features, on a learned background."""
+
+    centres: Tensor
+
+    def __init__(self, config: Namespace) -> None:
+        super().__init__()
+        width = config.d_model
+        self.rows, columns = patch_grid(config)
+        self.recompute = False
+        self.log_sizes = nn.Parameter(torch.linspace(0.15, 0.4, config.n_latents).log())
+        self.up_proj = Linear(config.n_latents * (config.d_bottleneck + 1), width)
+        self.positions = nn.Parameter(torch.zeros(self.rows * columns, width))  # holds whatever never moves
+        self.unet = UNet(width, config.depth)
+        self.patch_head = nn.Conv2d(width, 3 * config.patch**2, 3, padding=1)
+        self.register_buffer("centres", cell_centres(config), persistent=False)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        points = latents.flatten(0, 1)[..., None].float()  # (frames, N, C, 1)
+        offsets = (self.centres - points[:, :, :2]) / self.log_sizes.exp()[:, None, None]
+        # The clamp keeps denormal numbers away, which are very slow on a CPU.
+        blobs = (offsets.square().sum(2, keepdim=True) / -2).clamp_min(-20).exp()
+        x = torch.cat([blobs, blobs * offsets, blobs * points[:, :, 2:]], 2)
+        x = self.up_proj(rearrange(x, "f n c p -> f p (n c)")) + self.positions
+        x = run_layer(self.unet, self.recompute, rearrange(x, "f (h w) d -> f d h w", h=self.rows))
+        x = self.patch_head(F.silu(x))
+        patches = rearrange(x, "(b t) c h w -> b t (h w) c", b=len(latents)) / 2 + 0.5
+        return patches if self.training else patches.clamp(0, 1)
+
+
 class Tokenizer(nn.Module):
     """Clips (B, T, 3, H, W) ↔ latents (B, T, N, C) in ±1. As a codec it needs `encode`, `decode` and `latent_shape`."""
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
         self.config = Namespace(**vars(args))
-        self.latent_shape = (args.d_bottleneck, *latent_grid(args))  # (C, h, w), where h × w = N
-        self.encoder = Encoder(args)
-        self.decoder = Decoder(args)
+        has_points = args.arch == "points"
+        h, w = (1, args.n_latents) if has_points else latent_grid(args)
+        self.latent_shape = (args.d_bottleneck, h, w)
+        self.encoder = PointEncoder(args) if has_points else Encoder(args)
+        self.decoder = PointDecoder(args) if has_points else Decoder(args)
 
     def patchify(self, clips: Tensor) -> Tensor:
         """Clips in uint8 or [0, 1] → (B, T, P, 3 × patch²) in [0, 1]."""
@@ -536,6 +685,13 @@ def patch_weights(micro_batches: list[data.Batch], args: Args) -> list[Tensor]:
     return [torch.where(mean > 0, weight / mean, 1.0) for weight in weights]  # with nothing masked, all patches count
 
 
+def motion_weights(target: Tensor, extra: float) -> Tensor:
+    """(B, T, P), averaging 1 in each clip. What moves gets `extra` times the rest's weight, however small it is."""
+    moves = (target.diff(dim=1).abs().amax((1, 3)) > 0.1).float()[:, None]
+    weights = 1 + extra * moves / (moves.mean(-1, keepdim=True) + 0.01)
+    return weights / weights.mean(-1, keepdim=True)
+
+
 def reconstruction_loss(
     net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None, domains: int
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
@@ -544,7 +700,14 @@ def reconstruction_loss(
     predicted, latents = net(target, batch["masked"], batch["noise"])
     predicted = predicted.float()
     errors = F.mse_loss(predicted, target, reduction="none").mean(-1)  # (B, T, P)
-    terms = {"mse": (errors * weights).mean()}
+    args = model.config
+    weighted = errors * weights
+    if args.motion_weight:  # plain error would drop a small thing, such as a pusher, for a little more background
+        weighted = weighted * motion_weights(target, args.motion_weight)
+    error = weighted.mean() if args.error == "mse" else (weighted.mean(-1) + 1e-8).sqrt().mean()
+    if args.smoothness:
+        error = error + args.smoothness * latents.float().diff(dim=1).square().sum(-1).mean()
+    terms = {args.error: error}
     if lpips is not None:
         filled = torch.where(weights[..., None] > 0, predicted, target)  # patches with no weight come from the truth
         clips = torch.arange(len(target), device=target.device)[:, None]
@@ -725,7 +888,7 @@ def main() -> int:
     elif args.init:
         resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, published=convert.mmbench2_weights(args.init))
     del saved  # it is as large as the model and the optimizer together
-    term_weights = {"mse": 1.0, "lpips": args.lpips_weight}
+    term_weights = {args.error: 1.0, "lpips": args.lpips_weight}
     perceptual = lpips if args.lpips_weight else None
 
     # The encoder's gradients are clipped apart from the decoder's, as in mmbench2. Layers outside both get --clip.

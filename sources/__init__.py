@@ -8,7 +8,8 @@ from sources.ctrlworld import CtrlWorld
 from sources.hdf5 import Hdf5
 from sources.lerobot import LeRobot
 from sources.physics import Physics
-from sources.push import Push
+from sources.push import Push, PushKeys
+from sources.replay_buffer import ReplayBuffer
 from sources.scenes import Scenes
 from sources.shards import Shards
 from sources.tworoom import TwoRoom
@@ -18,8 +19,13 @@ from support.errors import InputError, require
 
 __all__ = ["Episode", "Scenes", "Source", "World", "open_source"]
 
-FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Hdf5, Shards, Scenes, Videos]
-WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {"push": Push, "tworoom": TwoRoom, "physics": Physics}
+FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, ReplayBuffer, Hdf5, Shards, Scenes, Videos]
+WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
+    "push": Push,
+    "push_keys": PushKeys,
+    "tworoom": TwoRoom,
+    "physics": Physics,
+}
 
 
 def open_source(
@@ -65,7 +71,7 @@ def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
     require(
         found,
         f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5 file, "
-        "frame shards, scene files, videos or numbered images",
+        "zarr replay buffer, frame shards, scene files, videos or numbered images",
     )
     folder = path if path.is_dir() else path.parent
     candidates = ", ".join(str(folder / root) for _, root in found[:20])

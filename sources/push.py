@@ -8,6 +8,8 @@ import math
 import numpy as np
 from PIL import Image
 
+from sources import push_measures
+from sources.frames import fit
 from sources.world import Canvas, Simulator, World, place
 
 ARENA = 512  # px
@@ -18,12 +20,20 @@ FOLLOW_SPAN = 384
 BAR = [(-90, -60), (90, -60), (90, 0), (-90, 0)]
 STEM = [(-30, 0), (30, 0), (30, 110), (-30, 110)]
 TABLE = [(0, 0), (ARENA, 0), (ARENA, ARENA), (0, ARENA)]
+TABLE_COLOUR = (228, 226, 218)
+BLOCK_COLOUR = (222, 110, 60)
+DISC_COLOUR = (50, 100, 210)
+KEYS = np.array([(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y], np.float32)  # one arrow, or two at once
 TARGETS = {"left": (130, 256), "right": (382, 256), "top": (256, 130), "bottom": (256, 382)}
 
 
 class Push(World):
     count = 600
     views = ("top", "follow")
+    medians = ("disc_error_px",)
+    arena = ARENA
+    radius = RADIUS
+    palette = (TABLE_COLOUR, BLOCK_COLOUR, DISC_COLOUR)
 
     def simulator(self, state: np.ndarray) -> Simulator:
         import pymunk
@@ -79,16 +89,44 @@ class Push(World):
         way = to_block if behind else to_block - 130 * to_target / (math.hypot(*to_target) + 1e-6)
         return way / (math.hypot(*way) + 1e-6)
 
-    def draw(self, state: np.ndarray, camera: str, side: int) -> Image.Image:
+    def steer(
+        self, state: np.ndarray, steps: int, rng: np.random.Generator, hold: tuple[int, int] = (8, 8)
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Full speed in one of eight directions, at the block 60% of the time, each for a number of steps in `hold`."""
+        step = self.simulator(state)
+        actions: list[np.ndarray] = []
+        states = [state]
+        while len(actions) < steps:
+            to_block = states[-1][2:4] - states[-1][:2]
+            at_block = KEYS[(KEYS @ to_block / np.linalg.norm(KEYS, axis=1)).argmax()]
+            keys = at_block if rng.random() < 0.6 else KEYS[rng.integers(len(KEYS))]
+            duration = int(rng.integers(*hold, endpoint=True))
+            for _ in range(min(duration, steps - len(actions))):
+                actions.append(keys)
+                states.append(step(keys))
+        return np.array(actions), np.array(states[1:])
+
+    @property
+    def has_measures(self) -> bool:
+        return "top" in self.cameras
+
+    def measure(self, views: np.ndarray, state: np.ndarray) -> dict[str, float]:
+        if views.shape[2] != views.shape[3]:
+            return {}  # the measures need the whole table, undistorted
+        top = np.moveaxis(views[self.cameras.index("top")], 0, -1)
+        return push_measures.measure(self, fit(top, push_measures.SIDE, push_measures.SIDE), state)
+
+    @staticmethod
+    def draw(state: np.ndarray, camera: str, side: int) -> Image.Image:
         x, y, *block = state.tolist()
         if camera == "top":
-            canvas = Canvas(side, side, (0, 0), ARENA, (228, 226, 218))
+            canvas = Canvas(side, side, (0, 0), ARENA, TABLE_COLOUR)
         else:
             canvas = Canvas(side, side, (x - FOLLOW_SPAN / 2, y - FOLLOW_SPAN / 2), FOLLOW_SPAN, (150, 146, 138))
-            canvas.polygon(TABLE, (228, 226, 218))
+            canvas.polygon(TABLE, TABLE_COLOUR)
         for part in (BAR, STEM):
-            canvas.polygon(place(part, *block), (222, 110, 60))
-        canvas.disc(x, y, RADIUS, (50, 100, 210))
+            canvas.polygon(place(part, *block), BLOCK_COLOUR)
+        canvas.disc(x, y, RADIUS, DISC_COLOUR)
         return canvas.finish()
 
     def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
@@ -98,3 +136,19 @@ class Push(World):
 
     def is_task(self, start: np.ndarray, goal: np.ndarray) -> bool:
         return not self.reached(start, goal)
+
+
+class PushKeys(Push):
+    """world:push_keys. The same world with more episodes, three in ten of them steered as a person would in `play`.
+
+    The others, and so all that are held out, are world:push's own.
+    """
+
+    count = 1500
+
+    def trajectory(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray], str]:
+        states, actions, instruction = super().trajectory(index)
+        if index % 10 not in (2, 6, 9):
+            return states, actions, instruction
+        keys, steered = self.steer(states[0], len(actions), np.random.default_rng([index, 1]), hold=(2, 12))
+        return [states[0], *steered], list(keys), ""

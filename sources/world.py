@@ -36,6 +36,11 @@ class World(Generated):
     format = "world"
     views: tuple[str, ...] = ()
     action_dim = 2
+    medians: tuple[str, ...] = ()  # those of its measures that are summed up by their median, not their mean
+
+    @property
+    def has_measures(self) -> bool:
+        return False
 
     def open(self) -> None:
         self.choose_cameras(list(self.views))
@@ -46,9 +51,12 @@ class World(Generated):
         return [f"episode_{index:06d}" for index in range(self.count)]
 
     def episode(self, index: int) -> Episode:
-        states, actions, instruction = self.play(np.random.default_rng(index))
+        states, actions, instruction = self.trajectory(index)
         views: dict[str, Iterable] = {c: [partial(self.draw, state, c) for state in states] for c in self.cameras}
         return Episode(views, len(states), np.array(actions), np.array(states), instruction, instruction)
+
+    def trajectory(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray], str]:
+        return self.play(np.random.default_rng(index))
 
     def render(self, state: np.ndarray, height: int, width: int, how: str = "crop") -> np.ndarray:
         """(V, 3, height, width) uint8, just as a cache holds it."""
@@ -62,6 +70,14 @@ class World(Generated):
         raise NotImplementedError
 
     def draw(self, state: np.ndarray, camera: str, side: int) -> Image.Image:
+        raise NotImplementedError
+
+    def steer(self, state: np.ndarray, steps: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The actions of a person at the arrow keys, from this state on, and the state after each."""
+        raise NotImplementedError
+
+    def measure(self, views: np.ndarray, state: np.ndarray) -> dict[str, float]:
+        """A world's own scores for predicted views (V, 3, H, W) uint8 of a true state, if it `has_measures`."""
         raise NotImplementedError
 
     def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:

@@ -112,6 +112,15 @@ class Args(argparse.Namespace):
             elif name not in self.given:
                 setattr(self, name, value)
 
+    def prefer_preset(self, presets: Mapping[str, Sequence[Any]]) -> None:
+        """Take defaults from a second table, such as one for another architecture."""
+        self.prefer(**{name: getattr(Preset(*row), self.preset) for name, row in presets.items()})
+        if self.smoke:
+            self.prefer_smoke()
+
+    def prefer_smoke(self) -> None:
+        self.prefer(max_steps=2, batch_size=min(self.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
+
 
 # ------------------------------------------------------------------------------------------------------------ parser
 
@@ -348,6 +357,6 @@ def parse(
             args.stored[name] = default
         setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
     if args.smoke:
-        args.prefer(max_steps=2, batch_size=min(args.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
+        args.prefer_smoke()
     require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     return args

@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+import statistics
 from collections import Counter, defaultdict
 from pathlib import Path
 
@@ -49,6 +50,7 @@ class Averages:
         self.sums: dict[str, float] = defaultdict(float)
         self.counts: Counter[str] = Counter()
         self.in_decibels: set[str] = set()
+        self.for_medians: dict[str, list[float]] = defaultdict(list)
 
     def add(self, name: str, values: Tensor) -> None:
         self.sums[name] += values.float().sum().item()
@@ -59,6 +61,10 @@ class Averages:
         self.add(name, squared_errors)
         self.in_decibels.add(name)
 
+    def add_to_median(self, name: str, value: float) -> None:
+        """The result is the median of these."""
+        self.for_medians[name].append(value)
+
     def result(self) -> dict[str, float]:
         parts = ranks.gather(self)
         means = {}
@@ -67,6 +73,8 @@ class Averages:
             if count:
                 mean = sum(part.sums.get(name, 0.0) for part in parts) / count
                 means[name] = psnr(mean) if any(name in part.in_decibels for part in parts) else mean
+        for name in dict.fromkeys(name for part in parts for name in part.for_medians):
+            means[name] = statistics.median(value for part in parts for value in part.for_medians.get(name, []))
         return means
 
 

@@ -133,6 +133,17 @@ def peer_python(name):
     return PEERS / name / "bin/python"
 
 
+def download(model):
+    """The folder of a model from the Hugging Face hub. Everything else in the tests is offline."""
+    options = "allow_patterns=['*.json', 'spiece.model', 'model.safetensors'], ignore_patterns='onnx/*'"
+    fetch = f"import huggingface_hub; print(huggingface_hub.snapshot_download({model!r}, {options}))"
+    env = dict(os.environ, HF_HUB_OFFLINE="0")
+    fetched = subprocess.run([sys.executable, "-c", fetch], env=env, capture_output=True, text=True)
+    if fetched.returncode:
+        pytest.skip(f"{model} cannot be downloaded here")
+    return fetched.stdout.strip()
+
+
 def numbered(number, height=32, width=32):
     """A frame that still shows its number after lossy coding."""
     frame = np.empty((height, width, 3), np.uint8)

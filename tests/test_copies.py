@@ -15,8 +15,8 @@ from train_tokenizer import Tokenizer
 # A layer more and a changed function, so that the stock code could neither load these weights nor match them.
 TOKENIZER_EDITS = [
     (
-        "        self.decoder = Decoder(args)\n",
-        "        self.decoder = Decoder(args)\n        self.spare = learned(3)\n",
+        "else Decoder(args)\n",
+        "else Decoder(args)\n        self.spare = learned(3)\n",
     ),
     ("        return self.bottleneck_proj(latents).tanh()", "        return self.bottleneck_proj(latents).sin()"),
 ]

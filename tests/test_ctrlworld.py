@@ -21,12 +21,12 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
     for _ in range(60):
         window = train.draw(rng)
         sample = reader.training(window, rng)
-        shown = numbers_of(sample["latents"][:, 0])
+        shown = numbers_of(sample["latents"][0, :, 0])
         skip = sample["skip"]
         assert {number // 60 for number in shown} == {window.fact("item")}
         for frame in (3, 4):  # row n is the action that leads from frame n
             expected = [*range(shown[frame - 1], shown[frame]), *[0] * ((2 - skip) * stride)]
-            assert (sample["actions"][frame, :, 0] * 256).round().tolist() == expected
+            assert (sample["actions"][0, frame, :, 0] * 256).round().tolist() == expected
         skips.add(skip)
     assert skips == {1, 2}
 
@@ -89,6 +89,7 @@ def test_the_sampler_follows_diffusers_euler_on_karras_sigmas():
 
 def test_a_run_writes_every_score_and_a_video_that_browsers_play(world_model):
     names = "psnr ssim loss psnr_copy psnr_copy_codec psnr_codec psnr_shuffled_actions rollout/psnr rollout/psnr_copy"
+    names += " replay/whole replay/block_iou replay/disc_error_px keys/whole keys/block_iou keys/disc_error_px"
     assert {*names.split(), "view/top/psnr", "view/follow/psnr"} == summary(world_model)["eval"].keys()
     with av.open(str(world_model / "samples/rollout_0000006.mp4")) as file:
         stream = file.streams.video[0]

@@ -19,6 +19,7 @@ PAGES = {
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],
     "docs/moe.md": ["train_moe.py"],
+    "docs/rollouts.md": ["train_tokenizer.py", "train_ctrlworld.py", "tools/evaluate.py"],
     "docs/speed.md": ["tools/bench/__main__.py", *TRAINERS],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }

@@ -1,16 +1,13 @@
 """The real diffusers and transformers classes, at tiny random sizes, loaded from folders as a user's would be."""
 
 import json
-import os
-import subprocess
-import sys
 from argparse import Namespace
 
 import av
 import numpy as np
 import pytest
 import torch
-from helpers import lerobot_v2, run, summary
+from helpers import download, lerobot_v2, run, summary
 
 import train_ctrlworld
 from support.codecs import load_codec
@@ -94,12 +91,7 @@ def test_decoding_never_mixes_two_views(tmp_path):
 
 
 def test_t5_small_with_its_real_weights(train, tmp_path):
-    env = dict(os.environ, HF_HUB_OFFLINE="0")
-    fetch = "import huggingface_hub as h; print(h.snapshot_download('google-t5/t5-small', allow_patterns=['*.json', 'spiece.model', 'model.safetensors'], ignore_patterns='onnx/*'))"  # noqa: E501
-    fetched = subprocess.run([sys.executable, "-c", fetch], env=env, capture_output=True, text=True)
-    if fetched.returncode:
-        pytest.skip("google-t5/t5-small cannot be downloaded here")
-    train("ctrlworld", tmp_path, "--text_encoder", fetched.stdout.strip())
+    train("ctrlworld", tmp_path, "--text_encoder", download("google-t5/t5-small"))
     assert (tmp_path / "samples/rollout_0000006.mp4").exists()
     texts = ["push the block to the left", "shove the block leftward", "the weather in Paris is mild"]
     a, b, c = torch.tensor(WorldModel.load(tmp_path / "best.pt")._text(texts))

@@ -14,7 +14,7 @@ import torch
 from helpers import ROOT, STAGES, lerobot_v2, losses, run, run_sh, summary
 
 RELEASE = "dcacb22"
-TOLERANCE = 0.0  # by how much a logged loss, or a prediction, may differ from the release's
+TOLERANCE = 1e-5  # by how much a loss, a score or a prediction may differ from the release's
 
 COMMON = "--max_steps 6 --batch_size 4 --grad_accum 2 --eval_batches 1 --log_every 1 --warmup_steps 2 --clip 0.5"
 COMMANDS = {

@@ -141,7 +141,7 @@ def chart(key: str, logs: list[list[dict[str, Any]]]) -> str:
     values = [value for curve in curves for _, value in curve]
     low, high = min(values), max(values)
     last_step = max(step for curve in curves for step, _ in curve)
-    is_logarithmic = low > 0 and key in ("loss", "mse")
+    is_logarithmic = low > 0 and key in ("loss", "mse", "rms")
     scale = math.log if is_logarithmic else float
     span = (scale(high) - scale(low)) or 1
 
@@ -162,7 +162,7 @@ def chart(key: str, logs: list[list[dict[str, Any]]]) -> str:
 def charts(results: list[Result]) -> str:
     logs = [read_metrics(result.folder / "metrics.jsonl") for result in results]
     # The tokenizer's loss is divided by its own running size, so only its raw error shows progress.
-    keys = ["mse" if any("mse" in row for row in logs[0]) else "loss"]
+    keys = [next((key for key in ("mse", "rms") if any(key in row for row in logs[0])), "loss")]
     keys += [f"eval/{item.score}" for result in results for item in result.comparisons()]
     keys += ["psnr", "frames_per_second", "windows_per_second", "tokens_per_second"]
     return "".join(chart(key, logs) for key in dict.fromkeys(keys))

@@ -55,13 +55,18 @@ def find_checkpoint(run: str | None) -> Path:
     return found[0]
 
 
-def held_out_starts(file: Path) -> list[Start]:
+def held_out_starts(file: Path, limit: int = 64) -> list[Start]:
+    """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
     args = Namespace(**saved.args)
     height, width = saved.extra["codec"]["size"]
     starts = []
     for dataset, path in enumerate(args.data):
         held_out = [row[1:] for row in saved.extra["held_out"] if row[0] == dataset]
+        if not held_out:
+            continue
+        if limit:
+            held_out = held_out[:: len(held_out) // limit + 1]
         source = open_source(path, args.cameras, args.action_keys)
         cache = data.EpisodeCache(source, args, (height, width), only=[item for item, _, _ in held_out]).prepare()
         for item, first, embodiment in held_out:

@@ -169,6 +169,9 @@ class EpisodeCache(Store):
         self.lengths = np.array(index["length"])
         widths = {"actions": np.array(index["action_dim"]) * self.action_count, "state": np.array(index["state_dim"])}
         self.offsets = {name: np.cumsum([0, *(self.lengths * width).tolist()]) for name, width in widths.items()}
+        # A few points a frame take less time to train on than their file takes to open.
+        self.fits_in_memory = self.codec is not None and sum(index["bytes"]) < 64 << 20
+        self.in_memory: dict[int, np.ndarray] = {}
         self.flat = {name: self.table(name) for name in self.tables}
         return self
 
@@ -190,7 +193,11 @@ class EpisodeCache(Store):
         return np.asarray(self.load(item)) if frames is None else frames[:: self.stride, None]
 
     def frames(self, episode: int) -> np.ndarray:
-        return mapped(self.load_episode, episode)
+        if not self.fits_in_memory:
+            return mapped(self.load_episode, episode)
+        if episode not in self.in_memory:
+            self.in_memory[episode] = self.load_episode(episode).copy()
+        return self.in_memory[episode]
 
     def actions(self, episode: int) -> np.ndarray:
         """(T, actions a frame, A): row t has the actions that led to frame t."""

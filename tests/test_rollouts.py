@@ -1,0 +1,220 @@
+"""Latents that are points, training through a model's own frames, and the measures of a long rollout."""
+
+import csv
+
+import av
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import download, lerobot_v2, losses, run, summary
+from PIL import Image, ImageFilter
+
+import train_ctrlworld
+import train_tokenizer
+from optim import update_average
+from sources import open_source
+from support import checkpoints
+from tools.evaluate import Dino
+from train_ctrlworld import WorldModel
+from train_tokenizer import PointEncoder, Tokenizer, motion_weights
+
+STATE = np.array([100, 400, 300, 200, 0.7], np.float32)
+MLP = ["--backbone=mlp", "--train_chunks=4", "--unroll=2"]
+
+
+def test_a_point_is_where_its_map_peaks():
+    args = train_tokenizer.parse_args(["--arch=points", "--height=32", "--width=64", "--n_latents=1"])
+    encoder = PointEncoder(args)
+    maps = torch.zeros(1, 2, 8, 16)
+    maps[0, 0, 2, 12] = 1
+    maps[0, 1, 2, 12] = 2
+    encoder.point_head.register_forward_hook(lambda *_: maps)
+    point = encoder(torch.rand(1, 1, 8 * 16, 48)).flatten()
+    torch.testing.assert_close(
+        point, torch.tensor([12.5 / 8 - 1, 2.5 / 4 - 1, np.tanh(0.5)]).float(), atol=1e-4, rtol=0
+    )
+
+
+def test_points_take_each_frame_alone_at_any_size_and_in_bf16():
+    model = Tokenizer(train_tokenizer.parse_args(["--arch=points", "--height=20", "--width=28"])).eval()
+    clips = torch.rand(2, 3, 3, 20, 28)
+    latents = model.encode(clips)
+    torch.testing.assert_close(model.encode(clips[1:, 2:]), latents[1:, 2:], atol=1e-5, rtol=0)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert model.encode(clips).dtype == torch.float32  # bf16 could not hold a place to a fraction of a pixel
+        assert model.decode(latents).shape == clips.shape
+
+
+@pytest.mark.parametrize("moving", [8, 64])
+def test_what_moves_gets_about_the_same_share_of_the_loss_however_small_it_is(moving):
+    target = torch.zeros(1, 2, 256, 48)
+    target[0, 1, :moving] = 1
+    weights = motion_weights(target, 1.0).flatten()
+    assert weights.mean() == pytest.approx(1)
+    assert 0.4 < weights[:moving].sum() / weights.sum() < 0.65
+
+
+def test_the_measures_tell_a_whole_misplaced_picture_from_a_blurred_one():
+    world = open_source("world:push:1")
+    truth = world.measure(world.render(STATE, 64, 64), STATE)
+    assert (truth["whole"], truth["block_iou"]) == (1, 1)
+    assert truth["disc_error_px"] < 3
+
+    misplaced = world.measure(world.render(STATE + [30, -40, 60, 90, 2], 128, 128), STATE)
+    assert misplaced["whole"] == 1
+    assert misplaced["disc_error_px"] == pytest.approx(50, abs=4)
+    assert misplaced["block_iou"] < 0.5
+
+    top = Image.fromarray(np.moveaxis(world.render(STATE, 64, 64)[0], 0, -1))
+    blurred = np.moveaxis(np.asarray(top.filter(ImageFilter.GaussianBlur(4))), -1, 0)
+    assert world.measure(blurred[None], STATE)["whole"] == 0
+    no_disc = world.measure(world.render(STATE - [900, 0, 0, 0, 0], 64, 64), STATE)
+    assert (no_disc["whole"], no_disc["disc_error_px"]) == (0, 512)
+
+
+def test_push_keys_adds_steered_episodes_and_holds_out_pushs_own():
+    push = open_source("world:push:15")
+    keys = open_source("world:push_keys:15")
+    for index in (4, 14):
+        np.testing.assert_array_equal(keys.episode(index).state, push.episode(index).state)
+    steered = keys.episode(2)
+    assert set(np.abs(steered.actions).max(1)) == {1}
+    step = push.simulator(steered.state[0])
+    np.testing.assert_allclose([step(action) for action in steered.actions], steered.state[1:], atol=1e-3)
+
+
+class Doubling(train_ctrlworld.Denoiser):
+    """Predicts twice the current frame, and keeps the contexts that it was shown."""
+
+    def __init__(self):
+        torch.nn.Module.__init__(self)
+        self.mean = 0
+        self.std = 1
+        self.factor = torch.nn.Parameter(torch.tensor(2.0))
+        self.seen = []
+
+    def forward(self, noisy, sigma, history, current, batch):
+        self.seen.append(torch.cat([history, current], 1).flatten(1).tolist())
+        return self.factor * current
+
+
+def test_an_unrolled_chunk_sees_the_models_own_frames_and_sends_its_gradient_through_them():
+    args = train_ctrlworld.parse_args(["--backbone=mlp", "--train_chunks=6", "--unroll=3", "--error=mse"])
+    truth = 10.0 + torch.arange(6)[:, None] + torch.arange(-1, 2)  # each chunk's past, current and next frame
+    batch = {
+        "latents": truth.view(1, 6, 3, 1, 1, 1, 1),
+        "actions": torch.zeros(1, 6, 3, 1, 1),
+        "inside": torch.tensor([[False, False, True, False, False, False]]),
+        "noise": torch.zeros(1, 6, 4, 1, 1, 1, 1),
+        "sigma": torch.full((1, 6), 1e6),
+        "context_sigmas": torch.zeros(1, 6, 2),
+        "views": torch.ones(1, 1, dtype=torch.bool),
+    }
+    model = Doubling()
+    loss = train_ctrlworld.diffusion_loss(model, model, batch, args, unroll=3)
+    assert model.seen == [[[9, 10], [12, 13]], [[10, 20], [13, 26]], [[20, 40], [26, 52]]]
+    loss.sum().backward()  # of (10 k³ − 13)² / 6, at k = 2
+    assert loss.item() == pytest.approx(67**2 / 6)
+    assert model.factor.grad.item() == pytest.approx(2 * 67 * 120 / 6)
+
+
+def test_the_average_agrees_with_torchs_once_it_is_warm():
+    model = torch.nn.Linear(3, 3)
+    ours = torch.nn.Linear(3, 3)
+    ours.load_state_dict(model.state_dict())
+    theirs = torch.optim.swa_utils.AveragedModel(model, multi_avg_fn=torch.optim.swa_utils.get_ema_multi_avg_fn(0.9))
+    theirs.update_parameters(model)
+    for step in range(1000, 1005):
+        torch.nn.init.normal_(model.weight)
+        update_average(ours, model, 0.9, step)
+        theirs.update_parameters(model)
+    torch.testing.assert_close(ours.weight, theirs.module.weight)
+
+
+@pytest.mark.parametrize("words", [MLP, ["--unroll=2", "--ema=0.9", "--history_gap=3"]], ids=["mlp", "dit"])
+def test_unrolling_and_the_average_resume_exactly_and_agree_across_ranks(train, tmp_path, words):
+    words = [*words, "--data", "world:push:6", lerobot_v2(tmp_path / "arm", length=12, width=3), "--save_every=3"]
+    train("ctrlworld", tmp_path / "whole", *words, "--eval_batches=10")
+    train("ctrlworld", tmp_path / "resumed", *words, "--resume", tmp_path / "whole/step_0000003.pt")
+    train("ctrlworld", tmp_path / "two", *words, "--batch_size=2", ranks=2)
+    whole = checkpoints.load(tmp_path / "whole/latest.pt")
+    resumed = checkpoints.load(tmp_path / "resumed/latest.pt")
+    torch.testing.assert_close(whole.extra["ema"], resumed.extra["ema"], atol=0, rtol=0)
+    assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "whole"), rel=2e-3)
+    loaded = WorldModel.load(tmp_path / "whole/latest.pt")._model.head.weight
+    assert torch.equal(loaded, whole.extra["ema"]["head.weight"])
+    assert not torch.equal(loaded, whole.model["head.weight"])
+    assert {"dataset/arm/psnr_copy", "dataset/world-push/psnr"} <= summary(tmp_path / "whole")["eval"].keys()
+
+
+def test_points_and_the_mlp_follow_an_action_and_sample_a_coin(train, tmp_path):
+    """The action sets a lamp: −1 dark, 1 bright, and 0 either, at random."""
+    rng = np.random.default_rng(0)
+    actions = rng.choice([-1.0, 0.0, 1.0], (2000, 1))
+    lamp = np.roll(np.where(actions == 0, rng.choice([-1, 1], actions.shape), actions), 1)
+    with h5py.File(tmp_path / "lamp.h5", "w") as file:
+        file["pixels"] = np.broadcast_to(np.uint8(128 + 100 * lamp)[..., None, None], (2000, 16, 16, 3))
+        file["action"] = actions
+        file["ep_len"] = [100] * 20
+        file["ep_offset"] = np.arange(0, 2000, 100)
+    common = ["--data", tmp_path / "lamp.h5", "--frame_stride=1"]
+    points = ["--arch=points", "--height=16", "--width=16", "--n_latents=1", "--d_model=8", "--mae_p_max=0"]
+    train("tokenizer", tmp_path / "t", *common, *points, "--max_steps=100", "--lr=1e-2")
+    sampler = ["--sample_steps=8", "--error=mse", "--sigma_mean=0", "--unroll=1", "--lr=1e-2", "--batch_size=16"]
+    train(
+        "ctrlworld",
+        tmp_path / "w",
+        *common,
+        "--backbone=mlp",
+        *sampler,
+        "--max_steps=300",
+        "--vae",
+        tmp_path / "t/best.pt",
+    )
+    world = WorldModel.load(tmp_path / "w/best.pt")
+    world.reset(np.full((100, 1, 3, 16, 16), 28, np.uint8))
+    brightness = world.step(np.tile([[1.0], [-1.0], [0.0]], (100, 1, 1))).float().mean((2, 3, 4, 5))
+    bright = (brightness > 178).float().mean(0).tolist()
+    dark = (brightness < 78).float().mean(0).tolist()
+    assert bright[0] > 0.9
+    assert dark[1] > 0.9
+    assert min(bright[2], dark[2]) > 0.25  # a mean would be grey
+
+
+def test_evaluate_replays_every_held_out_episode_to_its_own_end(train, tmp_path):
+    lengths = [6 + index % 7 for index in range(25)]  # episodes 4, 14 and 24 have 10, 6 and 9 frames
+    ramp = np.concatenate([10 * np.arange(length) for length in lengths]).astype(np.uint8)
+    with h5py.File(tmp_path / "a, b.h5", "w") as file:
+        file["pixels"] = np.broadcast_to(ramp[:, None, None, None], (len(ramp), 32, 32, 3))
+        file["action"] = np.ones((len(ramp), 2))
+        file["ep_len"] = lengths
+        file["ep_offset"] = np.cumsum(lengths) - lengths
+    done = train("ctrlworld", tmp_path / "w", "--data", tmp_path / "a, b.h5", "world:push:6", "--frame_stride=1")
+    assert "rollouts are scored on 3 of 4 held-out episodes" in done.text
+    done = run("tools/evaluate.py", tmp_path / "w", "--videos", env={"HF_HOME": str(tmp_path / "empty")})
+    assert "the DINOv2 score is skipped" in done.text
+
+    with open(tmp_path / "w/replay/horizons.csv") as file:
+        rows = list(csv.DictReader(file))
+    own = [row for row in rows if row["dataset"].endswith("a, b.h5")]
+    assert [int(row["episodes"]) for row in own] == [3, 3, 3, 3, 3, 2, 2, 2, 1]
+    expected = [20 * np.log10(255 / (10 * frames)) for frames in range(1, 10)]
+    assert [float(row["psnr_copy"]) for row in own] == pytest.approx(expected, abs=1e-3)
+    assert (rows[-1]["dataset"], rows[-1]["seconds"]) == ("world:push:6", "8")
+    assert 0 <= float(rows[-1]["block_iou"]) <= 1
+    assert len((tmp_path / "w/replay/episodes.csv").read_text().splitlines()) == 1 + 4
+    with av.open(str(tmp_path / "w/replay/0-a-b-000014.mp4")) as file:
+        assert file.streams.video[0].frames == 6
+
+
+def test_dinov2_prefers_a_whole_misplaced_picture_that_psnr_does_not():
+    dino = Dino(download("facebook/dinov2-small"), torch.device("cpu"))
+    world = open_source("world:push:1")
+    truth = torch.tensor(world.render(STATE, 64, 64))
+    misplaced = torch.tensor(world.render(STATE + [20, 20, 25, 25, 0], 64, 64))
+    blurred = torch.nn.functional.avg_pool2d(truth.float(), 9, 1, 4, count_include_pad=False).byte()
+    errors = [(picture.float() - truth).square().mean() for picture in (misplaced, blurred)]
+    distances = [dino.distance(dino.features(picture), dino.features(truth)) for picture in (misplaced, blurred)]
+    assert errors[0] > errors[1]
+    assert distances[0] < distances[1]

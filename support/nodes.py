@@ -24,6 +24,7 @@ class Nodes:
         self.address = address
         self.port = port
         self.launch = launch
+        self.is_first = launch.endswith("/1")
         self.patience = node_timeout()
         self.store: TCPStore | None = None
         self.met = False
@@ -34,8 +35,7 @@ class Nodes:
     def meet(self, ranks: int) -> None:
         """Wait for every node, and start the heartbeat. `port` is then the store's."""
         # At first a node may still be booting. Later, all of them have just ended the same stage.
-        is_first = self.launch.endswith("/1")
-        seconds = 10 * self.patience if is_first else self.patience + 10
+        seconds = 10 * self.patience if self.is_first else self.patience + 10
         deadline = time.monotonic() + seconds
         where = f"{self.address}:{self.port} (MASTER_ADDR, MASTER_PORT)"
 
@@ -43,7 +43,7 @@ class Nodes:
             while not ready():
                 if time.monotonic() > deadline:
                     problem = f"{who} did not come to {where} within {seconds} s"
-                    require(not is_first, f"{problem}. Every node needs the same command and the same OUTPUT_DIR.")
+                    require(not self.is_first, f"{problem}. Every node needs the same command and the same OUTPUT_DIR.")
                     raise TimeoutError(problem)
                 time.sleep(0.1)
 

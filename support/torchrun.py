@@ -82,9 +82,10 @@ def watch(result: Future[int], nodes: Any, parent: int) -> None:
             os._exit(1)
         if received and not nodes.signal:
             nodes.signal = received[0]
-        if nodes.signal and not started:
+        # Between two stages the other nodes are about to come, and have to hear of the signal.
+        if nodes.signal and not started and (nodes.met or nodes.is_first):
             return
-        if nodes.signal and not passed_on:
+        if nodes.signal and started and not passed_on:
             signal_ranks(nodes.signal)
             passed_on = True
         if deadline is None and nodes.trouble():

@@ -13,7 +13,7 @@ TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_
 PAGES = {
     "README.md": TRAINERS,
     "docs/architecture.md": TRAINERS,
-    "docs/clusters.md": TRAINERS,
+    "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
     "docs/ctrlworld.md": ["train_ctrlworld.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
     "docs/hacking.md": TRAINERS,

@@ -192,7 +192,7 @@ def test_evaluate_replays_every_held_out_episode_to_its_own_end(train, tmp_path)
         file["ep_offset"] = np.cumsum(lengths) - lengths
     done = train("ctrlworld", tmp_path / "w", "--data", tmp_path / "a, b.h5", "world:push:6", "--frame_stride=1")
     assert "rollouts are scored on 3 of 4 held-out episodes" in done.text
-    done = run("tools/evaluate.py", tmp_path / "w", "--videos", env={"HF_HOME": str(tmp_path / "empty")})
+    done = run("tools/evaluate.py", tmp_path / "w", "--videos", "--dino=never/downloaded")  # tests are offline
     assert "the DINOv2 score is skipped" in done.text
 
     with open(tmp_path / "w/replay/horizons.csv") as file:

@@ -167,11 +167,16 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
     return Windows(caches, np.concatenate(train), span), Windows(caches, np.concatenate(val), span)
 
 
+def thinned(items: Any, most: int) -> Any:
+    """Every k-th item of a list or an array, so that at most `most` are left."""
+    return items[:: len(items) // most + 1]
+
+
 def action_rows(windows: Windows, keep: Callable[[Window], bool] = lambda window: True) -> np.ndarray:
     """(rows, A): the actions inside these windows' stretches, thinned to about 2,000 episodes, for statistics."""
     episodes = [window for window in windows.episodes() if keep(window)]
     rows = []
-    for window in episodes[:: len(episodes) // 2000 + 1]:
+    for window in thinned(episodes, 2000):
         actions = window.cache.actions(window.episode)[window.first + 1 : window.end]
         rows.append(actions.reshape(-1, actions.shape[-1]))
     return np.concatenate(rows)
@@ -196,7 +201,7 @@ def collate(samples: list[Sample]) -> Batch:
 
 def pinned(batch: Batch, device: torch.device) -> Batch:
     """Only from pinned memory is a copy to the device sure not to wait for it."""
-    if device.type in ("cpu", "mps"):
+    if ranks.is_laptop(device):
         return batch
     torch.accelerator.set_device_index(device.index)  # a new thread starts on device 0, and would claim it
     return {name: tensor.pin_memory() for name, tensor in batch.items()}

@@ -93,9 +93,9 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
 # With --backbone mlp, these take their place.
 MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                   tiny   small    full
-    "max_steps":       (5000,  30_000,  100_000),
+    "max_steps":       (3000,  30_000,  100_000),
     "batch_size":      (32,    128,     128),
-    "lr":              (6e-3,  1e-3,    5e-4),
+    "lr":              (8e-3,  1e-3,    5e-4),
     "min_lr_ratio":    (0.02,  0.02,    0.02),
     "grad_checkpoint": (False, False,   False),
     "d_model":         (160,   512,     1024),
@@ -104,15 +104,17 @@ MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "eval_frames":     (4,     4,       4),
     "history_gap":     (1,     1,       1),
     "max_skip":        (1,     1,       1),
-    "train_chunks":    (12,    8,       8),
+    "train_chunks":    (24,    8,       8),
     "unroll":          (4,     4,       4),
-    "error":           ("rms", "rms",   "rms"),
-    "ema":             (0.995, 0.999,   0.999),
-    "history_repeat":  (0.15,  0.15,    0.15),
-    "current_noise":   (0.3,   0.3,     0.3),
-    "history_noise":   (0.2,   0.2,     0.2),
+    "error":           ("l1",  "l1",    "l1"),
+    "ema":             (0.98,  0.999,   0.999),
+    "history_repeat":  (0.05,  0.05,    0.05),
+    "current_noise":   (0.6,   0.6,     0.6),
+    "noise_skew":      (5.0,   5.0,     5.0),
+    "history_noise":   (0.5,   0.5,     0.5),
     "sigma_mean":      (0.7,   0.0,     0.0),
     "sigma_min":       (0.05,  0.05,    0.05),
+    "keep_detail":     (0.1,   0.1,     0.1),
     "eval_batches":    (6,     8,       16),
 }
 # With --svd_model_path, the published settings take the preset's place.
@@ -135,7 +137,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
-    parser.set_defaults(data=["world:push"])
+    parser.set_defaults(data=["world:push_keys"])
+    parser.epilog = flags.describe_presets("--backbone mlp", MLP_PRESETS)
 
     group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
     group.add_argument("--vae", type=flags.folder_or_name, help="the codec; by default tokenizer/best.pt beside --out")
@@ -151,8 +154,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument(
         "--backbone",
         choices=["dit", "svd", "mlp"],
-        default="dit",
-        help="a transformer, SVD's UNet, or for latents that are points an MLP, which has defaults of its own",
+        help="a transformer, SVD's UNet or an MLP; by default mlp if the codec's latents are points, and else dit",
     )
     group.add_argument("--d_model", type=integer(1), help="width of a token; for svd from scratch, of its first level")
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
@@ -179,10 +181,19 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--train_chunks", type=integer(1), default=1, help="chunks in a window, one after another")
     group.add_argument("--unroll", type=integer(1), default=1, help="so many in a row follow the model's own frames")
     group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of the steps before that begins")
-    group.add_argument("--error", choices=["mse", "rms"], default="mse", help="rms is swayed less by rare large errors")
+    group.add_argument(
+        "--noise_skew", type=real(), default=0.0, help="makes most --current_noise small, and some large"
+    )
+    group.add_argument("--error", choices=["mse", "l1"], default="mse", help="l1 is swayed less by rare large errors")
     group.add_argument("--ema", type=real(0, 1), default=0.0, help="decay of an average of the weights; 0 keeps none")
 
     group = parser.add_argument_group("outputs")
+    group.add_argument(
+        "--keep_detail",
+        type=real(),
+        default=0.0,
+        help="where the picture has changed by less than about this, show what the codec lost of the start; 0 is off",
+    )
     group.add_argument("--eval_frames", type=integer(), default=0, help="that the main scores cover; 0 for one chunk")
     group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
     group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
@@ -195,6 +206,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     aliases.add_reference_flags(parser, KIND)
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
+    args.prefer(backbone=default_backbone(args))
     if args.svd_model_path:
         prefer_published_settings(args)
     aliases.apply_reference_flags(args, KIND)
@@ -209,6 +221,21 @@ def parse_args(argv: list[str] | None = None) -> Args:
         args.prefer(height=192, width=320)
     check_args(args)
     return args
+
+
+def default_codec(args: Args) -> Path:
+    """The tokenizer that was trained beside --out, or where it would be."""
+    names = ["tokenizer-smoke", "tokenizer"] if args.smoke else ["tokenizer"]
+    files = [Path(args.out).parent / name / "best.pt" for name in names]
+    return next((file for file in files if file.is_file()), files[0])
+
+
+def default_backbone(args: Args) -> str:
+    """mlp goes with latents that are points, unless the command asks for what only dit has."""
+    has_chunks = "num_frames" in args.given and args.num_frames > 2
+    if has_chunks or args.stored_latents or args.given & {"n_heads", "latent_patch"}:
+        return "dit"
+    return "mlp" if codecs.has_points(Path(args.vae or default_codec(args))) else "dit"
 
 
 def prefer_published_settings(args: Args) -> None:
@@ -683,6 +710,9 @@ class Reader:
         latent_shape = sample["latents"].shape[1:]
         history_sigmas = rng.normal(0, args.history_noise, (chunks, args.num_history))
         current_sigmas = rng.uniform(0, args.current_noise, (chunks, 1))
+        context_sigmas = np.concatenate([history_sigmas, current_sigmas], 1)
+        if args.noise_skew:  # little noise teaches precision, and much of it teaches the way back from a bad state
+            context_sigmas *= (current_sigmas / max(args.current_noise, 1e-9)) ** args.noise_skew
         return sample | {
             "latents": sample["latents"].reshape(*frames.shape, *latent_shape),
             "actions": sample["actions"].reshape(*frames.shape, *sample["actions"].shape[1:]),
@@ -690,7 +720,7 @@ class Reader:
             # One more than the frames: svd has the current frame twice, as context and among the noisy ones.
             "noise": rng.standard_normal((chunks, len(offsets) + 1, *latent_shape), np.float32),
             "sigma": np.exp(rng.normal(args.sigma_mean, 1.6, chunks)).astype(np.float32),
-            "context_sigmas": np.concatenate([history_sigmas, current_sigmas], 1).astype(np.float32),
+            "context_sigmas": context_sigmas.astype(np.float32),
             "keep": rng.random() >= args.cond_dropout,  # whether the model sees the actions and the instruction
         }
 
@@ -705,18 +735,16 @@ def choose_codec(args: Args, sources: list[Source]) -> None:
     """Without --vae: the tokenizer that was trained beside --out, or else the latents that come with the data."""
     if args.vae or args.stored_latents:
         return
-    names = ["tokenizer-smoke", "tokenizer"] if args.smoke else ["tokenizer"]
-    beside = [Path(args.out).parent / name / "best.pt" for name in names]
-    for file in beside:
-        if file.is_file():
-            args.vae = str(file)
-            return
-    command = ["python", "train_tokenizer.py", "--data", *args.data, "--out", str(beside[0].parent)]
+    file = default_codec(args)
+    if file.is_file():
+        args.vae = str(file)
+        return
+    command = ["python", "train_tokenizer.py", "--data", *args.data, "--out", str(file.parent)]
     if args.smoke:
         command.append("--smoke")
     have_latents = all(source.has_latents for source in sources)
-    require(have_latents, f"there is no codec at {beside[0]}. Give --vae, or make it: {shlex.join(command)}")
-    say(f"there is no {beside[0]} and no --vae, so this trains on the dataset's own latents, and makes no video")
+    require(have_latents, f"there is no codec at {file}. Give --vae, or make it: {shlex.join(command)}")
+    say(f"there is no {file} and no --vae, so this trains on the dataset's own latents, and makes no video")
     args.stored_latents = True
 
 
@@ -778,11 +806,13 @@ def chunk_loss(
     target = latents[:, past:] if model.redraws_current else latents[:, past + 1 :]
     noisy = target + per_window(sigma) * noise[:, -target.shape[1] :]
     denoised = net(noisy, sigma, context[:, :past], context[:, past:], chunk)
-    errors = (denoised - target).square().mean((1, 3, 4, 5))  # (B, V)
     edm_weight = model.sigma_data**-2 + sigma**-2
+    errors = (denoised - target).square()
+    if args.error == "l1":  # its best guess is a median, so that what most likely stays still does stay still
+        errors = (errors + 1e-4 / per_window(edm_weight)).sqrt()
+        edm_weight = edm_weight.sqrt()
+    errors = errors.mean((1, 3, 4, 5))  # (B, V)
     loss = edm_weight * (errors * chunk["views"]).sum(1) / chunk["views"].sum(1)
-    if args.error == "rms":
-        loss = (loss + 1e-6).sqrt()
     return loss * chunk["inside"], denoised[:, 1 - args.num_frames :] * per_view(chunk["views"])
 
 
@@ -863,6 +893,17 @@ def decode_views(codec: codecs.Codec, current: Tensor, future: Tensor) -> Tensor
     return rearrange(codec.decode_after(current, future), "(b v) t c h w -> b t v c h w", b=windows)
 
 
+def with_detail(frames: Tensor, start: Tensor, decoded_start: Tensor, tolerance: float) -> Tensor:
+    """Add what the codec lost of the `start` frame, wherever the decoded `frames` still look as its decoding did.
+
+    So detail that never moves costs the latents nothing. `frames` are (B, T, V, 3, H, W), and the others have T = 1.
+    """
+    radius = max(1, min(frames.shape[-2:]) // 32)
+    change = (frames - decoded_start).abs().amax(3, keepdim=True)
+    nearby = F.avg_pool2d(change.flatten(0, 2), 2 * radius + 1, 1, radius, count_include_pad=False).view_as(change)
+    return (frames + (start - decoded_start) * (-nearby / tolerance).exp()).clamp(0, 1)
+
+
 class WorldModel:
     """A trained model as a batch of simulators, in pixels and raw action units.
 
@@ -875,7 +916,7 @@ class WorldModel:
         self, saved: Checkpoint | dict[str, Any], device: torch.device, vae: str | None, text_encoder: str | None
     ) -> None:
         saved = Checkpoint.from_dict(saved) if isinstance(saved, dict) else saved
-        self.args = Namespace(**saved.args)
+        self.args = Namespace(**{"keep_detail": 0.0} | saved.args)  # older checkpoints lack that flag
         self.device = device
         self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
         self._shape: Shape = saved.extra["shape"]
@@ -938,6 +979,9 @@ class WorldModel:
         pixels = fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
         latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
         latents = rearrange(latents, "(b v) 1 c h w -> b v c h w", b=count)
+        if self.args.keep_detail:
+            self._start = pixels[:, None] / 255
+            self._decoded_start = decode_views(self._codec, latents[:, None], latents[:, None])[:, :1]
         padding = latents.new_zeros(count, self._shape["views"] - views, *latents.shape[2:])
         length = self.args.num_history * self.args.history_gap + 1
         self._past = repeat(torch.cat([latents, padding], 1), "b ... -> b t ...", t=length)
@@ -967,12 +1011,14 @@ class WorldModel:
         if self._actions is None:
             self._actions = new_actions[:, :1].expand(-1, length, -1, -1)
         all_actions = torch.cat([self._actions, new_actions], 1)
-        precision = "fp32" if self.device.type in ("cpu", "mps") else self.args.precision
+        precision = "fp32" if ranks.is_laptop(self.device) else self.args.precision
         with ranks.autocast(self.device, precision):
             future = imagine(self._model, self._past, self._batch | {"actions": all_actions}, self.args)
         timeline = torch.cat([self._past, future], 1)
         shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
         frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
+        if self.args.keep_detail:
+            frames = with_detail(frames, self._start, self._decoded_start, self.args.keep_detail)
 
         # dit makes an unfinished chunk again next time, so that many short steps give the frames of one long one.
         unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
@@ -1003,8 +1049,7 @@ class Evaluator:
         scored = []
         self.pixels: dict[int, data.EpisodeCache] = {}
         for dataset, cache in enumerate(val.caches):
-            stretches = val.of_dataset(dataset)
-            stretches = stretches[:: len(stretches) // 64 + 1]
+            stretches = data.thinned(val.of_dataset(dataset), 64)
             scored.append(stretches)
             if codec.decodes and len(stretches):
                 items = [cache.index["item"][episode] for episode in stretches[:, 1]]
@@ -1060,8 +1105,16 @@ class Evaluator:
 
     def show(self, batch: data.Batch, future: Tensor) -> Tensor:
         """Latents as what is scored: pixels, if there is a decoder."""
+        if not self.codec.decodes:
+            return future.float()
+        frames = decode_views(self.codec, batch["latents"][:, self.now : self.now + 1], future)
+        if self.args.keep_detail:
+            frames = with_detail(frames, batch["pixels"][:, :1] / 255, self.decoded_start(batch), self.args.keep_detail)
+        return frames
+
+    def decoded_start(self, batch: data.Batch) -> Tensor:
         current = batch["latents"][:, self.now : self.now + 1]
-        return decode_views(self.codec, current, future) if self.codec.decodes else future.float()
+        return decode_views(self.codec, current, current)[:, :1]
 
     def predict(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
         past = batch["latents"][:, : self.now + 1]
@@ -1092,9 +1145,8 @@ class Evaluator:
             "_shuffled_actions": self.predict(model, batch, batch["shuffled"]),
         }
         if self.codec.decodes:
-            latents = batch["latents"][:, self.now :]
-            guesses["_copy_codec"] = self.show(batch, latents[:, :1])[:, :1]
-            guesses["_codec"] = self.show(batch, latents[:, 1:])
+            guesses["_copy_codec"] = self.decoded_start(batch)
+            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
         for suffix, guess in guesses.items():
             errors = metrics.squared_error(guess, future)
             self.add_errors(scores, errors[real], suffix=suffix)
@@ -1134,7 +1186,11 @@ class Evaluator:
             trials["keys"].append((keys.reshape(-1, cache.action_count, world.action_dim), steered[-1]))
 
         embodiment = self.reader.embodiments[embodiment_of(windows[0])]
-        samples = [self.reader.rollout(0, window, np.random.default_rng(window.fact("item"))) for window in windows]
+        samples = []
+        for window in windows:
+            sample = self.reader.rollout(0, window, np.random.default_rng(window.fact("item")))
+            start = world.render(cache.state(window.episode)[window.first], *self.codec.size, self.args.fit)
+            samples.append(sample | {"pixels": data.pad_to(start[None], len(sample["views"]), *start.shape[1:])})
         batch = data.to_device(data.collate(samples), self.device)
         for name, trial in trials.items():
             raw = np.stack([actions for actions, _ in trial])
@@ -1142,14 +1198,34 @@ class Evaluator:
             actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
             with ranks.autocast(self.device, self.args.precision):
                 future = imagine(model, batch["latents"], batch | {"actions": actions}, self.args)
-            timeline = torch.cat([batch["latents"], future], 1)
-            pictures = decode_views(self.codec, timeline[:, -2:-1], timeline[:, -1:])[:, -1]
+            pictures = self.show(batch, future[:, -2:])[:, -1]  # a video decoder needs the frame before, too
             for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
                 for measure, value in world.measure(views, state).items():
                     if measure in world.medians:
                         scores.add_to_median(f"{name}/{measure}", value)
                     else:
                         scores.add(f"{name}/{measure}", torch.tensor(value))
+
+    @torch.no_grad()
+    def check_ceiling(self) -> None:
+        """Say if even a perfect world model would lose to copying the last frame, because the codec loses so much."""
+        count = min(32, self.args.eval_batches * self.args.batch_size)
+        for dataset, cache in enumerate(self.val.caches):
+            own = data.Windows(self.val.caches, self.val.of_dataset(dataset), self.val.span)
+            sample = partial(self.sample, own)
+            averages = metrics.Averages()
+            for _, batch in data.eval_batches(own.spread(count), sample, self.args.batch_size, self.device):
+                truth = self.truth(batch)[:, :, : len(cache.source.cameras)]
+                perfect = self.show(batch, batch["latents"][:, self.now + 1 :])[:, :, : truth.shape[2]]
+                averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
+                averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
+            psnr = averages.result()
+            if psnr and psnr["codec"] < psnr["copy"]:
+                say(
+                    f"WARNING: on {cache.source.name}, a perfect world model would score {psnr['codec']:.1f} dB "
+                    f"through this codec, and copying the last frame scores {psnr['copy']:.1f}. Train the tokenizer "
+                    "for longer or on more episodes, or see the flags for real video in docs/rollouts.md."
+                )
 
     @torch.no_grad()
     def scores(self, model: Denoiser) -> dict[str, float]:
@@ -1166,7 +1242,7 @@ class Evaluator:
                 scores.add("loss", diffusion_loss(model, model, batch, args))
         for cache in self.val.caches:
             if self.codec.decodes and isinstance(cache.source, World) and cache.source.has_measures:
-                episodes = [window for window in self.val.episodes() if window.cache is cache]
+                episodes = [window for window in self.held_out.episodes() if window.cache is cache]
                 for first in ranks.share(range(0, len(episodes), args.batch_size)):
                     self.score_in_world(scores, model, episodes[first : first + args.batch_size])
         return scores.result()
@@ -1268,6 +1344,8 @@ def main() -> int:
     facts = summary.introduce(KIND, model, args, device)
     folder.begin(step, progress.evaluated)
     log = Logger(args, folder.path, progress.id)
+    if codec.decodes and step == 0:
+        evaluator.check_ceiling()
     meter = Meter(args, step, progress, "windows")
     with evaluating(model):
         forward = partial(diffusion_loss, model, model, batches.example(), args)

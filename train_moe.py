@@ -562,7 +562,7 @@ def example_scenes(caches: list[Any], args: Args) -> list[Scene]:
     """About 500 of the training scenes, for a text tokenizer to learn from."""
     held_out = has_held_out_type(caches, args) | np.concatenate([cache.held_out() for cache in caches])
     trained_on = data.whole_episodes(caches)[~held_out]
-    return [caches[dataset].scene(index) for dataset, index, _, _ in trained_on[:: len(trained_on) // 500 + 1]]
+    return [caches[dataset].scene(index) for dataset, index, _, _ in data.thinned(trained_on, 500)]
 
 
 def choose_windows(caches: list[Any], encoding: Encoding, args: Args) -> tuple[data.Windows, ...]:

@@ -43,6 +43,7 @@ NEEDS = ("video",)  # what it trains on
 # fmt: off
 PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                   tiny     small    full
+    "arch":            ("points", "points", "anchored"),
     "max_steps":       (2500,    30_000,  300_000),
     "batch_size":      (8,       16,      12),
     "optimizer":       ("muon",  "muon",  "adamw"),
@@ -76,7 +77,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
 # With --arch points, these take their place.
 POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                   tiny     small    full
-    "max_steps":       (5000,    30_000,  300_000),
+    "max_steps":       (4000,    30_000,  300_000),
     "batch_size":      (8,       64,      32),
     "optimizer":       ("muon",  "muon",  "muon"),
     "lr":              (4e-3,    2e-3,    1e-3),
@@ -94,7 +95,7 @@ POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "latent_noise":    (0.02,    0.02,    0.02),
     "error":           ("rms",   "rms",   "rms"),
     "motion_weight":   (0.25,    0.25,    0.25),
-    "smoothness":      (0.02,    0.02,    0.02),
+    "smoothness":      (0.04,    0.04,    0.04),
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -108,7 +109,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
-    parser.set_defaults(data=["world:push"], eval_batches=32)
+    parser.set_defaults(data=["world:push_keys:600"], eval_batches=32)
+    parser.epilog = flags.describe_presets("--arch points", POINTS_PRESETS)
 
     group = parser.add_argument_group("data")
     group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
@@ -127,8 +129,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument(
         "--arch",
         choices=["anchored", "mmbench2", "points"],
-        default="anchored",
-        help="latents are a grid, ours or mmbench2's, or points in the picture; points has defaults of its own",
+        help="latents are points in the picture, or a transformer's grid: ours, which is anchored, or mmbench2's",
     )
     group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
     group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
@@ -167,15 +168,30 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
     aliases.apply_reference_flags(args, KIND)
 
+    if not suits_points(args):
+        args.prefer(arch="anchored")
     published = convert.read_mmbench2(args.init) if args.init else None
     if published:
         args.prefer(**published["args"])
     if args.arch == "points":
         args.prefer_preset(POINTS_PRESETS)
+    if args.seq_len == 1:
+        args.prefer(motion_weight=0.0, smoothness=0.0)
     if args.smoke:
         args.prefer(seq_len=min(args.seq_len, 4))
     check_args(args)
     return args
+
+
+def suits_points(args: Args) -> bool:
+    """A command that names no --arch gets the transformer if it asks for what only that has, or starts from one."""
+    start = checkpoints.peek(Path(args.init)) if args.init else None
+    if start and start.args.get("arch") != "points":
+        return False
+    if args.given & {"n_heads", "mlp_ratio", "time_every", "dropout", "mae_p_min", "mae_p_max"}:
+        return False
+    has_room = "patch" not in args.given or min(patch_grid(args)) >= 2
+    return has_room and args.d_bottleneck >= 2
 
 
 def check_args(args: Args) -> None:
@@ -396,7 +412,8 @@ class Decoder(Transformer):
 # Latents as points (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a grid,
 # moving a thing rewrites several cells, and a world model's errors decode to mush. A point just moves, and an error
 # decodes to a whole thing that is slightly misplaced. Each frame is taken alone, as a map (D, rows, columns) with a
-# cell for each patch.
+# cell for each patch. Both halves work on the difference from the training set's median image: points that could see a
+# still background would settle on it, and be lost.
 
 
 def channel_norm(x: Tensor) -> Tensor:
@@ -409,6 +426,10 @@ def cell_centres(config: Namespace) -> Tensor:
     xs = (2 * torch.arange(columns) + 1) / columns - 1
     ys = (2 * torch.arange(rows) + 1) / rows - 1
     return torch.stack(torch.meshgrid(xs, ys, indexing="xy")).flatten(1)
+
+
+def grey_patches(config: Namespace) -> Tensor:
+    return torch.full((math.prod(patch_grid(config)), 3 * config.patch**2), 0.5)
 
 
 class Residual(nn.Module):
@@ -442,6 +463,7 @@ class PointEncoder(nn.Module):
     """A point is the expected place under a softmax over the cells, with the expected features there."""
 
     centres: Tensor
+    background: Tensor
 
     def __init__(self, config: Namespace) -> None:
         super().__init__()
@@ -455,9 +477,10 @@ class PointEncoder(nn.Module):
         self.unet = UNet(width, config.depth)
         self.point_head = nn.Conv2d(width, self.n_points * (config.d_bottleneck - 1), 3, padding=1)
         self.register_buffer("centres", cell_centres(config), persistent=False)
+        self.register_buffer("background", grey_patches(config))
 
     def forward(self, patches: Tensor, masked: Tensor | None = None) -> Tensor:
-        x = 4 * patches - 2
+        x = 4 * (patches - self.background)
         if masked is not None:
             x = x * ~masked[..., None]
         x = rearrange(x, "b t (h w) (c i j) -> (b t) (h i) (w j) c", c=3, i=self.patch, h=self.rows)
@@ -472,9 +495,10 @@ class PointEncoder(nn.Module):
 
 
 class PointDecoder(nn.Module):
-    """Each point is drawn as a Gaussian, with its slopes and its features, on a learned background."""
+    """Each point is drawn as a Gaussian, with its slopes and its features, and a U-Net turns those into a picture."""
 
     centres: Tensor
+    background: Tensor
 
     def __init__(self, config: Namespace) -> None:
         super().__init__()
@@ -487,6 +511,9 @@ class PointDecoder(nn.Module):
         self.unet = UNet(width, config.depth)
         self.patch_head = nn.Conv2d(width, 3 * config.patch**2, 3, padding=1)
         self.register_buffer("centres", cell_centres(config), persistent=False)
+        self.register_buffer("background", grey_patches(config))
+        for parameter in self.patch_head.parameters():  # so that it starts out drawing little but the background
+            parameter.data.mul_(0.1)
 
     def forward(self, latents: Tensor) -> Tensor:
         points = latents.flatten(0, 1)[..., None].float()  # (frames, N, C, 1)
@@ -497,7 +524,7 @@ class PointDecoder(nn.Module):
         x = self.up_proj(rearrange(x, "f n c p -> f p (n c)")) + self.positions
         x = run_layer(self.unet, self.recompute, rearrange(x, "f (h w) d -> f d h w", h=self.rows))
         x = self.patch_head(F.silu(x))
-        patches = rearrange(x, "(b t) c h w -> b t (h w) c", b=len(latents)) / 2 + 0.5
+        patches = rearrange(x, "(b t) c h w -> b t (h w) c", b=len(latents)) / 2 + self.background
         return patches if self.training else patches.clamp(0, 1)
 
 
@@ -522,6 +549,11 @@ class Tokenizer(nn.Module):
     def unpatchify(self, patches: Tensor) -> Tensor:
         rows, _ = patch_grid(self.config)
         return rearrange(patches, "b t (h w) (c i j) -> b t c (h i) (w j)", c=3, i=self.config.patch, h=rows)
+
+    def set_background(self, image: Tensor) -> None:
+        """For points: the training set's median image, (3, H, W) in [0, 1]."""
+        for half in (self.encoder, self.decoder):
+            half.get_buffer("background").copy_(self.patchify(image[None, None])[0, 0])
 
     def forward(self, patches: Tensor, masked: Tensor | None = None, noise: Any = 0) -> tuple[Tensor, Tensor]:
         """The rebuilt patches, and the latents."""
@@ -757,6 +789,13 @@ def mean_image(train: data.Windows) -> Tensor:
     return torch.tensor(total / count / 255, dtype=torch.float32)
 
 
+def median_image(train: data.Windows) -> Tensor:
+    """Each pixel's median over up to 300 frames from each camera: the scene without what moves through it."""
+    windows = data.Windows(train.caches, train.stretches, 1).spread(300)
+    frames = np.concatenate([window.cache.frames(window.episode)[window.start] for window in windows])
+    return torch.from_numpy(frames).median(0).values / 255
+
+
 def downsampled(clips: Tensor, args: Args) -> Tensor:
     """Frames shrunk to as many numbers as their latents, and enlarged again."""
     scale = min(1, math.sqrt(args.n_latents * args.d_bottleneck / (3 * args.height * args.width)))
@@ -876,6 +915,8 @@ def main() -> int:
 
     # Model and optimizer
     model = Tokenizer(args).to(device)
+    if args.arch == "points":
+        model.set_background(median_image(train))
     model.encoder.recompute = args.grad_checkpoint
     model.decoder.recompute = args.grad_checkpoint
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)

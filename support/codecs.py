@@ -239,6 +239,16 @@ class VaeCodec(Codec):
         return torch.cat(parts)
 
 
+def has_points(file: Path) -> bool:
+    """Whether a file holds a tokenizer whose latents are points, alone or inside a world model."""
+    saved = checkpoints.peek(file) if file.is_file() else None
+    if saved is None:
+        return False
+    tokenizer = saved.extra.get("codec", {}).get("tokenizer")
+    config = tokenizer["args"] if tokenizer else saved.args
+    return config.get("arch") == "points"
+
+
 def load_codec(name: str, size: tuple[int, int], device: torch.device) -> Codec:
     """A tokenizer's checkpoint, a world model's (for the codec in it), or a VAE by hub name or folder."""
     if not (Path(name).is_file() or name.lower().endswith(".pt")):

@@ -96,6 +96,12 @@ class Preset(NamedTuple):
         return f"tiny {self.tiny}, small {self.small}, full {self.full}"
 
 
+def describe_presets(when: str, presets: Mapping[str, Sequence[Any]]) -> str:
+    """A second table of defaults, for --help."""
+    lines = [f"  --{name:<18}  {Preset(*row)}" for name, row in presets.items()]
+    return "\n".join([f"with {when}, these defaults take the place of those above:", *lines])
+
+
 class Args(argparse.Namespace):
     """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
 

@@ -58,7 +58,7 @@ def environment(device: torch.device) -> dict[str, Any]:
 
 
 def peak_memory_gb(device: torch.device) -> float:
-    if device.type not in ("cpu", "mps"):
+    if not ranks.is_laptop(device):
         return torch.accelerator.max_memory_allocated(device) / 1e9
     unit = 1 if sys.platform == "darwin" else 1024  # bytes
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit / 1e9

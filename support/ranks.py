@@ -51,8 +51,10 @@ def find_device(name: str = "auto") -> torch.device:
     return device
 
 
-def is_laptop(name: str) -> bool:
-    return find_device(name).type in ("cpu", "mps")
+def is_laptop(name: str | torch.device) -> bool:
+    """Whether this is a CPU or Apple's MPS: they take float32, and share the host's memory."""
+    device = find_device(name) if isinstance(name, str) else name
+    return device.type in ("cpu", "mps")
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -80,7 +82,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def default_precision(device: torch.device) -> str:
-    if device.type in ("cpu", "mps"):
+    if is_laptop(device):
         return "fp32"
     return "bf16" if has_bf16(device) else "fp16"
 

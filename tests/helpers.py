@@ -21,7 +21,7 @@ PEERS = Path(os.environ.get("FLATWORLD_PEERS", ROOT / "cache/peers"))
 real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real data are not in {SHARED}")
 STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
 SMALL = {
-    "tokenizer": "--data world:push:6 --height 32 --width 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",
+    "tokenizer": "--data world:push:6 --arch anchored --H 32 --W 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",
     "ctrlworld": "--data world:push:6 --d_model 32 --depth 1 --video_num_chunks 2",
     "jepa": "--data world:tworoom:6 --height 16 --width 16 --history_size 2 --eval_episodes 0",
     "moe": "--data world:physics:50 --d_model 32 --d_expert 32 --depth 2 --horizon 2",
@@ -176,6 +176,17 @@ def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, ro
             frame.pts = times[index] if times else index
             file.mux(stream.encode(frame))
         file.mux(stream.encode())
+
+
+def write_hdf5(path, pixels, actions, lengths):
+    """In stable-worldmodel's flat layout."""
+    import h5py
+
+    with h5py.File(path, "w") as file:
+        file["pixels"] = pixels.astype(np.uint8)
+        file["action"] = actions
+        file["ep_len"] = lengths
+        file["ep_offset"] = np.cumsum(lengths) - lengths
 
 
 def write_parquet(path, **columns):

@@ -1,9 +1,8 @@
 import av
-import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import SHARED, lerobot_v2, numbers_of, real_data, run, summary
+from helpers import SHARED, lerobot_v2, numbers_of, real_data, run, summary, write_hdf5
 
 import data
 import train_ctrlworld
@@ -33,11 +32,8 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
 
 def test_it_learns_a_world_in_which_an_off_by_one_would_show(train, tmp_path):
     actions = np.random.default_rng(0).choice([-1.0, 1.0], (400, 1))  # each sets the next frame's brightness
-    with h5py.File(tmp_path / "lamp.h5", "w") as file:
-        file["pixels"] = np.broadcast_to(np.uint8(128 + 100 * np.roll(actions, 1))[..., None, None], (400, 32, 32, 3))
-        file["action"] = actions
-        file["ep_len"] = [40] * 10
-        file["ep_offset"] = np.arange(0, 400, 40)
+    pixels = np.broadcast_to((128 + 100 * np.roll(actions, 1))[..., None, None], (400, 32, 32, 3))
+    write_hdf5(tmp_path / "lamp.h5", pixels, actions, [40] * 10)
     common = ["--data", tmp_path / "lamp.h5", "--frame_stride=1", "--eval_batches=8"]
     train("tokenizer", tmp_path / "t", *common, "--max_steps=80")
     train("ctrlworld", tmp_path / "w", *common, "--max_steps=120", "--vae", tmp_path / "t/best.pt")

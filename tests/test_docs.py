@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from helpers import ROOT, edited_copy, rows, run, run_sh, summary
 
+from support import checkpoints
+
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
 # The commands whose flags each page may name.
 PAGES = {
@@ -82,8 +84,9 @@ def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small
 
     changes = diffs_in(section("Change a network, and play the result"))
     script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "my_world.py", *changes)
-    words = [*small("ctrlworld"), "--vae=out/my_idea/best.pt"]
+    words = [*small("ctrlworld"), "--vae=out/my_idea/best.pt", "--backbone=mlp"]
     run(script, *words, cwd=tmp_path)
+    assert checkpoints.load(tmp_path / "out/my_world/best.pt").model["blocks.0.fc_out.weight"].shape == (32, 64)
     run(script, *words, "--mlp_ratio=3", cwd=tmp_path, status=2).refused("--mlp_ratio was 2")
     (tmp_path / "p.py").write_text("def act(frames, instruction): return [1, 0]")
     assert "my_world.py, which is as it was" in run("tools/policy.py", "p.py:act", "out/my_world", cwd=tmp_path).text

@@ -3,19 +3,20 @@
 import csv
 
 import av
-import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import download, lerobot_v2, losses, run, summary
+from helpers import download, lerobot_v2, losses, run, summary, write_hdf5
 from PIL import Image, ImageFilter
 
+import data
 import train_ctrlworld
 import train_tokenizer
 from optim import update_average
 from sources import open_source
 from support import checkpoints
 from tools.evaluate import Dino
+from tools.starts import DEMO, open_run
 from train_ctrlworld import WorldModel
 from train_tokenizer import PointEncoder, Tokenizer, motion_weights
 
@@ -31,9 +32,100 @@ def test_a_point_is_where_its_map_peaks():
     maps[0, 1, 2, 12] = 2
     encoder.point_head.register_forward_hook(lambda *_: maps)
     point = encoder(torch.rand(1, 1, 8 * 16, 48)).flatten()
-    torch.testing.assert_close(
-        point, torch.tensor([12.5 / 8 - 1, 2.5 / 4 - 1, np.tanh(0.5)]).float(), atol=1e-4, rtol=0
-    )
+    assert point.tolist() == pytest.approx([12.5 / 8 - 1, 2.5 / 4 - 1, np.tanh(0.5)], abs=1e-4)
+
+
+def test_the_background_is_the_scene_without_what_moves_through_it(tmp_path, cached):
+    scene = np.random.default_rng(0).integers(200, size=(16, 16, 3))
+    pixels = np.tile(scene, (16, 1, 1, 1))
+    pixels[np.arange(16), np.arange(16)] = 255  # a line sweeps down
+    write_hdf5(tmp_path / "a.h5", pixels, np.ones((16, 1)), [16])
+    caches = [cached(tmp_path / "a.h5", (16, 16))]
+    background = train_tokenizer.median_image(data.Windows(caches, data.whole_episodes(caches), 2))
+    assert background.mul(255).round().permute(1, 2, 0).tolist() == scene.tolist()
+
+
+@pytest.mark.parametrize(
+    "words, arch",
+    [
+        ("", "points"),
+        ("--preset=small", "points"),
+        ("--seq_len=1", "points"),
+        ("--preset=full", "anchored"),
+        ("--n_heads=4", "anchored"),
+        ("--mae_p_max=0.9", "anchored"),
+        ("--d_bottleneck=1", "anchored"),
+        ("--patch=64 --n_latents=1", "anchored"),
+        ("--init={tokenizer}", "anchored"),
+    ],
+)
+def test_a_command_that_was_written_for_the_transformer_gets_it(tmp_path, tokenizer, words, arch):
+    words = [word.format(tokenizer=tokenizer) for word in words.split()]
+    assert train_tokenizer.parse_args([*words, f"--out={tmp_path}"]).arch == arch
+
+
+def test_the_backbone_follows_the_codec_unless_the_command_asks_for_what_only_dit_has(tmp_path, tokenizer):
+    def backbone(*words):
+        return train_ctrlworld.parse_args([*words, f"--out={tmp_path}/w"]).backbone
+
+    assert backbone(f"--vae={DEMO}") == "mlp"
+    for word in ("--num_frames=5", "--n_heads=4", "--stored_latents", f"--vae={tokenizer}", "--vae=owner/name"):
+        assert backbone(f"--vae={DEMO}", word) == "dit"
+    assert backbone(f"--vae={DEMO}", "--svd_model_path=owner/name") == "svd"
+
+
+def test_detail_comes_back_exactly_where_nothing_has_changed_and_not_where_something_has():
+    start = torch.rand(1, 1, 1, 3, 64, 64)
+    decoded = torch.full_like(start, 0.1)
+    frames = decoded.clone()
+    frames[..., 32:] = 0.9
+    shown = train_ctrlworld.with_detail(frames, start, decoded, 0.1)
+    torch.testing.assert_close(shown[..., :30], start[..., :30])
+    torch.testing.assert_close(shown[..., 34:], frames[..., 34:], atol=1e-3, rtol=0)
+
+
+def test_a_codec_that_cannot_beat_copying_is_named_before_training(train, tmp_path):
+    """One scene never changes, so copying is perfect. The other flickers, so that even a poor codec beats it."""
+    frames = {"still": np.random.default_rng(0).integers(256, size=(32, 32, 3)), "flicker": np.arange(60) % 2 * 255}
+    frames["flicker"] = frames["flicker"][:, None, None, None]
+    for name, pixels in frames.items():
+        write_hdf5(tmp_path / f"{name}.h5", np.broadcast_to(pixels, (60, 32, 32, 3)), np.ones((60, 2)), [20] * 3)
+    done = train("ctrlworld", tmp_path / "w", "--data", *tmp_path.glob("*.h5"), "--frame_stride=1")
+    assert done.text.index("WARNING: on still, a perfect world model would score") < done.text.index("held-out scores")
+    assert "WARNING: on flicker" not in done.text
+
+
+def test_the_demo_model_is_small_names_no_path_and_keeps_things_whole(tmp_path, monkeypatch):
+    assert DEMO.stat().st_size < 3e6
+    saved = checkpoints.load(DEMO)
+    flag_values = [*saved.args.values(), *saved.extra["codec"]["tokenizer"]["args"].values()]
+    assert not [value for value in flag_values if "/" in str(value)]
+
+    monkeypatch.chdir(tmp_path)
+    _, model, starts = open_run("demo", "cpu", limit=16)
+    measures = []
+    for start in starts:
+        cache = start.window.cache
+        start.reset(model, start.instruction)
+        last = model.step(start.actions()[None])[0, -1].numpy()
+        measures.append(cache.source.measure(last, cache.state(start.window.episode)[-1]))
+    assert np.mean([item["whole"] for item in measures]) >= 0.9
+    assert np.median([item["disc_error_px"] for item in measures]) < 24
+    assert np.mean([item["block_iou"] for item in measures]) > 0.5
+
+
+def test_the_default_stages_make_a_demo_that_predicts_what_its_run_does(tmp_path):
+    for stage in ("tokenizer", "ctrlworld"):
+        run(f"train_{stage}.py", "--smoke", "--max_steps=4", cwd=tmp_path)
+    run("tools/demo.py", "out/ctrlworld-smoke", "--model=demo.pt", "--picture=demo.gif", cwd=tmp_path)
+    assert Image.open(tmp_path / "demo.gif").n_frames > 30
+    rollouts = []
+    for file in ("demo.pt", "out/ctrlworld-smoke/best.pt"):
+        world = WorldModel.load(tmp_path / file)
+        world.reset(open_source("world:push:1").render(STATE, 64, 64)[None])
+        rollouts.append(world.step(np.ones((1, 8, 2))).int())
+        assert world.args.backbone == "mlp"
+    assert (rollouts[0] - rollouts[1]).abs().max() <= 1
 
 
 def test_points_take_each_frame_alone_at_any_size_and_in_bf16():
@@ -153,11 +245,8 @@ def test_points_and_the_mlp_follow_an_action_and_sample_a_coin(train, tmp_path):
     rng = np.random.default_rng(0)
     actions = rng.choice([-1.0, 0.0, 1.0], (2000, 1))
     lamp = np.roll(np.where(actions == 0, rng.choice([-1, 1], actions.shape), actions), 1)
-    with h5py.File(tmp_path / "lamp.h5", "w") as file:
-        file["pixels"] = np.broadcast_to(np.uint8(128 + 100 * lamp)[..., None, None], (2000, 16, 16, 3))
-        file["action"] = actions
-        file["ep_len"] = [100] * 20
-        file["ep_offset"] = np.arange(0, 2000, 100)
+    pixels = np.broadcast_to((128 + 100 * lamp)[..., None, None], (2000, 16, 16, 3))
+    write_hdf5(tmp_path / "lamp.h5", pixels, actions, [100] * 20)
     common = ["--data", tmp_path / "lamp.h5", "--frame_stride=1"]
     points = ["--arch=points", "--height=16", "--width=16", "--n_latents=1", "--d_model=8", "--mae_p_max=0"]
     train("tokenizer", tmp_path / "t", *common, *points, "--max_steps=100", "--lr=1e-2")
@@ -167,6 +256,7 @@ def test_points_and_the_mlp_follow_an_action_and_sample_a_coin(train, tmp_path):
         tmp_path / "w",
         *common,
         "--backbone=mlp",
+        "--train_chunks=12",
         *sampler,
         "--max_steps=300",
         "--vae",
@@ -185,11 +275,8 @@ def test_points_and_the_mlp_follow_an_action_and_sample_a_coin(train, tmp_path):
 def test_evaluate_replays_every_held_out_episode_to_its_own_end(train, tmp_path):
     lengths = [6 + index % 7 for index in range(25)]  # episodes 4, 14 and 24 have 10, 6 and 9 frames
     ramp = np.concatenate([10 * np.arange(length) for length in lengths]).astype(np.uint8)
-    with h5py.File(tmp_path / "a, b.h5", "w") as file:
-        file["pixels"] = np.broadcast_to(ramp[:, None, None, None], (len(ramp), 32, 32, 3))
-        file["action"] = np.ones((len(ramp), 2))
-        file["ep_len"] = lengths
-        file["ep_offset"] = np.cumsum(lengths) - lengths
+    pixels = np.broadcast_to(ramp[:, None, None, None], (len(ramp), 32, 32, 3))
+    write_hdf5(tmp_path / "a, b.h5", pixels, np.ones((len(ramp), 2)), lengths)
     done = train("ctrlworld", tmp_path / "w", "--data", tmp_path / "a, b.h5", "world:push:6", "--frame_stride=1")
     assert "rollouts are scored on 3 of 4 held-out episodes" in done.text
     done = run("tools/evaluate.py", tmp_path / "w", "--videos", "--dino=never/downloaded")  # tests are offline

@@ -19,7 +19,8 @@ NASTY = "<img src=x onerror=alert(1)>'s"
 
 @contextmanager
 def serving(folder):
-    server = start_run_sh("play", folder, "--port=0", cwd=folder)
+    """With no run named, as the README has it."""
+    server = start_run_sh("play", "--port=0", cwd=folder, OUTPUT_DIR=folder)
     try:
         yield int(next(found[1] for line in server.stdout if (found := re.search(r"127.0.0.1:(\d+)", line))))
     finally:
@@ -47,8 +48,8 @@ def until_steps(page, condition):
     expect(page.locator("#steps")).to_have_text(re.compile(condition), timeout=30_000)
 
 
-def test_the_arrow_keys_and_the_pointer_steer_in_a_real_browser(world_model):
-    with browser_page() as page, serving(world_model) as port:
+def test_before_any_training_the_arrow_keys_and_the_pointer_steer_the_demo_in_a_real_browser(tmp_path):
+    with browser_page() as page, serving(tmp_path) as port:
         page.goto(f"http://localhost:{port}/")
         page.wait_for_selector("#truth[src]")
         first = page.get_attribute("#truth", "src")
@@ -151,6 +152,7 @@ def test_the_wheel_has_one_top_level_name_and_its_command_works_anywhere(tmp_pat
     assert (tmp_path / "out/report.html").exists()
     assert {file.name for file in tmp_path.glob("mine/*.py")} == {file.name for file in ROOT.glob("*.py")}
     assert (tmp_path / "mine/tools/play.html").exists()
+    assert (tmp_path / "mine/tools/demo.pt").read_bytes() == (ROOT / "tools/demo.pt").read_bytes()
 
 
 def test_the_benchmark_saves_the_median_ratio_and_the_range_of_the_rounds(tmp_path):

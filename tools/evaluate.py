@@ -23,7 +23,7 @@ from support import flags, logs, metrics, video
 from support.codecs import pretrained
 from support.errors import InputError, import_extra, run_main
 from support.files import make_folder, slug, write_text
-from tools.starts import Start, add_model_flags, find_checkpoint, held_out_starts
+from tools.starts import Start, add_model_flags, open_run, results_folder
 from train_ctrlworld import WorldModel
 
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
@@ -152,10 +152,8 @@ def main() -> None:
     parser.add_argument("--videos", action=flags.Switch, help="write a video of each episode")
     parser.add_argument("--dino", type=flags.folder_or_name, default="facebook/dinov2-small", help="or none")
     args = parser.parse_args()
-    checkpoint = find_checkpoint(args.run)
-    model = WorldModel.load(checkpoint, args.device, script=args.script)
-    starts = held_out_starts(checkpoint, limit=0)
-    folder = Path(args.out or checkpoint.parent / "replay")
+    checkpoint, model, starts = open_run(args.run, args.device, args.script, limit=0)
+    folder = Path(args.out or results_folder(checkpoint, "replay"))
     make_folder(folder, "--out")
     dino = None
     if args.dino != "none":

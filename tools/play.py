@@ -17,9 +17,10 @@ from PIL import Image
 
 from sources import World
 from support import flags, video
+from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import parse_json
-from tools.starts import Start, add_model_flags, open_run
+from tools.starts import Start, add_model_flags, checkpoints_in, open_run
 from train_ctrlworld import WorldModel
 
 MAX_BODY = 1 << 16
@@ -154,6 +155,9 @@ def main() -> None:
     add_model_flags(parser)
     parser.add_argument("--port", type=flags.integer(0, 65535), default=8765, help="on 127.0.0.1; 0 takes any free one")
     args = parser.parse_args()
+    if not (args.run or variable("DATA_ROOT") or checkpoints_in(flags.output_dir())):
+        print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
+        args.run = "demo"
     _, model, starts = open_run(args.run, args.device, args.script)
     Handler.game = Game(model, starts)
     try:

@@ -18,7 +18,7 @@ from torch import Tensor
 from support import flags, video
 from support.errors import require, run_main
 from support.files import make_folder, slug
-from tools.starts import Start, add_model_flags, open_run
+from tools.starts import Start, add_model_flags, open_run, results_folder
 from train_ctrlworld import WorldModel
 
 
@@ -58,7 +58,7 @@ def main() -> None:
     policy: Any = runpy.run_path(policy_file).get(name)
     require(callable(policy), f"{policy_file} has no function {name}")
     checkpoint, model, starts = open_run(args.run, args.device, args.script)
-    folder = Path(args.out or checkpoint.parent / "policy")
+    folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")
     for index, start in enumerate(starts[: args.episodes]):
         instruction = start.instruction if args.instruction is None else args.instruction

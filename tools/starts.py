@@ -9,8 +9,11 @@ import numpy as np
 import data
 from sources import open_source
 from support import checkpoints, flags
+from support.cluster import variable
 from support.errors import require
 from train_ctrlworld import WorldModel
+
+DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
 
 
 @dataclass
@@ -41,24 +44,38 @@ class Start:
 
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", help="a run's folder or a checkpoint; by default $OUTPUT_DIR/ctrlworld")
+    parser.add_argument("run", nargs="?", help="a run's folder, a checkpoint or demo; by default $OUTPUT_DIR/ctrlworld")
     parser.add_argument("--device", default="auto", help="where the model runs")
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
 
 
-def find_checkpoint(run: str | None) -> Path:
-    """`run` is a checkpoint, a run's folder, or the folder above it."""
-    path = Path(run) if run else flags.output_dir()
+def checkpoints_in(path: Path) -> list[Path]:
+    """`path` is a checkpoint, a run's folder, or the folder above it."""
     places = [path, path / "best.pt", path / "latest.pt", path / "ctrlworld/best.pt", path / "ctrlworld/latest.pt"]
-    found = [place for place in places if place.is_file()]
-    require(found, f"there is no world model in {path}: train one with `bash run.sh ctrlworld`, or name its folder")
+    return [place for place in places if place.is_file()]
+
+
+def find_checkpoint(run: str | None) -> Path:
+    path = Path(run) if run else flags.output_dir()
+    found = checkpoints_in(path)
+    if run == "demo" and not found:
+        return DEMO
+    remedy = "train one with `bash run.sh ctrlworld`, name its folder, or name `demo`"
+    require(found, f"there is no world model in {path}: {remedy}")
     return found[0]
+
+
+def results_folder(checkpoint: Path, name: str) -> Path:
+    """Where a tool writes by default: in the run's folder. The demo model has none."""
+    return (flags.output_dir() / "demo" if checkpoint == DEMO else checkpoint.parent) / name
 
 
 def held_out_starts(file: Path, limit: int = 64) -> list[Start]:
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
     args = Namespace(**saved.args)
+    if file == DEMO:
+        args.cache = variable("CACHE_DIR") or args.cache
     height, width = saved.extra["codec"]["size"]
     starts = []
     for dataset, path in enumerate(args.data):
@@ -66,7 +83,7 @@ def held_out_starts(file: Path, limit: int = 64) -> list[Start]:
         if not held_out:
             continue
         if limit:
-            held_out = held_out[:: len(held_out) // limit + 1]
+            held_out = data.thinned(held_out, limit)
         source = open_source(path, args.cameras, args.action_keys)
         cache = data.EpisodeCache(source, args, (height, width), only=[item for item, _, _ in held_out]).prepare()
         for item, first, embodiment in held_out:
@@ -77,6 +94,8 @@ def held_out_starts(file: Path, limit: int = 64) -> list[Start]:
     return starts
 
 
-def open_run(run: str | None, device: str, script: list[str] | None = None) -> tuple[Path, WorldModel, list[Start]]:
+def open_run(
+    run: str | None, device: str, script: list[str] | None = None, limit: int = 64
+) -> tuple[Path, WorldModel, list[Start]]:
     file = find_checkpoint(run)
-    return file, WorldModel.load(file, device, script=script), held_out_starts(file)
+    return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit)

@@ -113,12 +113,14 @@ def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]
 
 
 def trained(stage: str, args: Namespace) -> str:
-    """The checkpoint of a default run: the one in $OUTPUT_DIR, else one that is trained now."""
+    """A run's checkpoint: the one in $OUTPUT_DIR, else one that is trained now."""
     own_folder = Path(args.out, stage)
     for folder in (flags.output_dir() / stage, own_folder):
         if (folder / "summary.json").exists():
             return str(folder / "best.pt")
-    words = ["--vae", trained("tokenizer", args)] if stage == "ctrlworld" else []
+    words = ["--arch", "anchored"] if stage == "tokenizer" else []  # and so dit
+    if stage == "ctrlworld":
+        words = ["--vae", trained("tokenizer", args)]
     print(f"training {stage} in {own_folder}", flush=True)
     train(stage, own_folder, args, *words)
     return str(own_folder / "best.pt")
@@ -127,7 +129,7 @@ def trained(stage: str, args: Namespace) -> str:
 def seconds_to_reach(psnr: float, seed: int, root: Path, args: Namespace) -> float:
     """Of our shortest whole run that gets there. Each length has a schedule of its own."""
     for steps in (25, 50, 100, 200, 400, 800, 1600, 3200, 6400):
-        words = ["--seed", seed, "--max_steps", steps, "--lpips_weight", 0]
+        words = ["--arch", "anchored", "--seed", seed, "--max_steps", steps, "--lpips_weight", 0]
         summary = train("tokenizer", root / f"ours-{seed}-{steps}", args, *words)
         if summary["eval"]["psnr"] >= psnr:
             return max(summary["train_seconds"], 0.1)

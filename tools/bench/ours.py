@@ -31,7 +31,7 @@ def flags_of(trainer: Any, bench: Namespace, *words: str) -> Any:
 
 
 def clips(bench: Namespace) -> tuple[Any, data.Batches]:
-    args = flags_of(train_tokenizer, bench, "--data", bench.data)
+    args = flags_of(train_tokenizer, bench, "--data", bench.data, "--arch=anchored")  # the peers are transformers
     cache = data.EpisodeCache(data.open_sources(args, args.data)[0], args, (args.height, args.width)).prepare()
     train = data.split([cache], args.seq_len)[0]
     read = partial(train_tokenizer.read_clip, args, sorted(set(map(train_tokenizer.domain_of, train.episodes()))))
@@ -132,11 +132,11 @@ def plan(bench: Namespace) -> Case:
 
 
 def rollout(bench: Namespace, **sampler: Any) -> Case:
-    """Four chunks for one start, decoding included."""
+    """Sixteen frames for one start, decoding included."""
     model = train_ctrlworld.WorldModel.load(bench.checkpoint, bench.device)
     vars(model.args).update(sampler)
     model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
-    actions = np.zeros((1, 4 * (model.args.num_frames - 1) * model.actions_per_latent, model.action_dim))
+    actions = np.zeros((1, 16 * model.actions_per_latent, model.action_dim))
     return lambda: model.step(actions).cpu().shape[1], {"version": "our sampler at 50 steps"}
 
 

@@ -146,6 +146,7 @@ def split_one(cache: Any, stretches: np.ndarray, eligible: np.ndarray, span: int
         return np.array([[dataset, episode, 0, cut]]), np.array([[dataset, episode, cut, end]])
     held_out = cache.held_out()[usable]
     if held_out.all() or not held_out.any():
+        say(f"{name}: the split leaves one side empty, so the last episode is held out, and the rest trained on")
         return stretches[:-1], stretches[-1:]
     return stretches[~held_out], stretches[held_out]
 
@@ -170,6 +171,15 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
 def thinned(items: Any, most: int) -> Any:
     """Every k-th item of a list or an array, so that at most `most` are left."""
     return items[:: len(items) // most + 1]
+
+
+def episode_actions(
+    caches: Sequence[Any], keep: Callable[[Window], bool] = lambda window: True
+) -> Iterator[np.ndarray]:
+    """The actions (T, actions a frame, A) of every episode, held out or not."""
+    for window in Windows(caches, whole_episodes(caches), 2).episodes():
+        if keep(window):
+            yield window.cache.actions(window.episode)
 
 
 def action_rows(windows: Windows, keep: Callable[[Window], bool] = lambda window: True) -> np.ndarray:

@@ -58,7 +58,7 @@ fi
 
 if [ "$target" = test ]; then
     [ -d "$root/tests" ] || fail "the tests come with a git checkout, not with a wheel or a copy"
-    python=$("$python" -P "$root/support/setup.py" pretrained dev)
+    python=$("$python" -P "$root/support/setup.py" formats pretrained dev)
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .

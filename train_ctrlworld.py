@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
-from sources import Source, World
+from sources import Source, World, discrete
 from sources.base import as_matrix
 from sources.frames import fit_all
 from support import (
@@ -130,7 +130,7 @@ NETWORK_FLAGS = (
     "max_skip",
 )
 # fmt: on
-DATA_FLAGS = ("stored_latents", "height", "width")  # a resumed run cannot change these either
+DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -575,6 +575,8 @@ class Embodiment(TypedDict):
     high: list[float]  # and 1
     action_count: int  # actions that lead to one latent
     cameras: list[str]
+    action_names: NotRequired[list[str]]  # as far as the dataset has them
+    choices: NotRequired[list[list[float]]]  # if its actions are discrete, all that there are
 
 
 def embodiment_of(window: data.Window) -> str:
@@ -582,9 +584,13 @@ def embodiment_of(window: data.Window) -> str:
     return f"{robot}, {window.fact('action_dim')} actions"
 
 
+def has_embodiment(name: str, window: data.Window) -> bool:
+    return embodiment_of(window) == name
+
+
 def action_range(train: data.Windows, name: str, stats_file: str | None) -> tuple[np.ndarray, np.ndarray]:
     """The 1st and 99th percentiles of an embodiment's actions in the training split, or those in the file."""
-    rows = data.action_rows(train, lambda window: embodiment_of(window) == name)
+    rows = data.action_rows(train, partial(has_embodiment, name))
     if stats_file:
         stats = read_json(Path(stats_file))
         bounds = [stats.get("state_01"), stats.get("state_99")]
@@ -594,10 +600,13 @@ def action_range(train: data.Windows, name: str, stats_file: str | None) -> tupl
         return low, high
     low, high = np.percentile(rows, [1, 99], axis=0)
     rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
+    rare |= [len(np.unique(column)) <= 32 and (column == column.round()).all() for column in rows.T]  # so would a mode
     return np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
 
 
-def find_embodiments(train: data.Windows, stats_file: str | None) -> dict[str, Embodiment]:
+def find_embodiments(
+    train: data.Windows, stats_file: str | None, are_discrete: bool | None = None
+) -> dict[str, Embodiment]:
     examples: dict[str, data.Window] = {}
     for window in train.episodes():
         examples.setdefault(embodiment_of(window), window)
@@ -617,8 +626,24 @@ def find_embodiments(train: data.Windows, stats_file: str | None) -> dict[str, E
             high=high.tolist(),
             action_count=window.cache.action_count,
             cameras=window.cache.source.cameras,
+            action_names=window.cache.source.names_of(window.cache.source.action_keys),
         )
+        own = data.episode_actions(train.caches, partial(has_embodiment, name))
+        choices = None if stats_file else discrete.find_choices(own, are_discrete, name)
+        if choices is not None:
+            embodiments[name]["choices"] = choices.tolist()
     return embodiments
+
+
+def check_known(train: data.Windows, embodiments: dict[str, Embodiment]) -> None:
+    """A run that resumes on changed data has no weights for a new embodiment, or for a new discrete action."""
+    remedy = "start a new run in another --out, with --init"
+    for window in train.episodes():
+        require(embodiment_of(window) in embodiments, f"{embodiment_of(window)} is new to this run: {remedy}")
+    for name, embodiment in embodiments.items():
+        if "choices" in embodiment:
+            own = data.episode_actions(train.caches, partial(has_embodiment, name))
+            require(discrete.are_among(own, np.array(embodiment["choices"])), f"{name} has a new action: {remedy}")
 
 
 def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: float, text_width: int) -> Shape:
@@ -629,7 +654,7 @@ def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: flo
         latent=list(latent_shapes.pop()),
         latent_scale=scale,
         action_count=max(cache.action_count for cache in caches),
-        action_dim=max(len(embodiment["low"]) for embodiment in embodiments.values()),
+        action_dim=max(len(embodiment.get("choices") or embodiment["low"]) for embodiment in embodiments.values()),
         text_width=text_width,
         embodiments=len(embodiments),
     )
@@ -637,9 +662,13 @@ def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: flo
 
 def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, shape: Shape) -> np.ndarray:
     """Raw (..., actions that led to the frame, A) → what the backbone takes: all of them, or for svd the last pose."""
-    low = np.array(embodiment["low"], np.float32)
-    high = np.array(embodiment["high"], np.float32)
-    scaled = np.clip((2 * actions - low - high) / np.maximum(high - low, 1e-8), -1, 1).astype(np.float32)
+    if "choices" in embodiment:  # one-hot
+        choices = np.array(embodiment["choices"], np.float32)
+        scaled = (discrete.nearest(actions, choices)[..., None] == np.arange(len(choices))).astype(np.float32)
+    else:
+        low = np.array(embodiment["low"], np.float32)
+        high = np.array(embodiment["high"], np.float32)
+        scaled = np.clip((2 * actions - low - high) / np.maximum(high - low, 1e-8), -1, 1).astype(np.float32)
     if args.backbone == "svd":
         return data.pad_to(scaled[..., -1:, :], shape["action_dim"])
     return data.pad_to(scaled, args.max_skip * shape["action_count"], shape["action_dim"])
@@ -955,6 +984,7 @@ class WorldModel:
         self._embodiment = self.embodiments[name]
         self.cameras = self._embodiment["cameras"]
         self.action_dim = len(self._embodiment["low"])
+        self.action_choices = self._embodiment.get("choices")  # None, unless the actions are discrete
         self.actions_per_latent = self._embodiment["action_count"]
 
     def _scaled(self, actions: np.ndarray) -> Tensor:
@@ -1006,6 +1036,9 @@ class WorldModel:
         fits = fits and raw.shape[1] > 0 and raw.shape[1] % per_latent == 0
         wanted = f"({count}, n × {per_latent}, {self.action_dim})"
         require(fits and np.isfinite(raw).all(), f"step takes finite actions {wanted}, not {raw.shape}")
+        if self.action_choices:
+            are_known = (raw[..., None, :] == np.array(self.action_choices, np.float32)).all(-1).any(-1).all()
+            require(are_known, f"this model's actions are discrete, and each must be one of {self.action_choices}")
 
         new_actions = self._scaled(raw.reshape(count, -1, per_latent, self.action_dim))
         if self._actions is None:
@@ -1312,8 +1345,11 @@ def main() -> int:
         ranks.disconnect()
         return 0
     train, val = data.split(caches, args.num_frames)
-    embodiments = saved.extra["embodiments"] if saved else find_embodiments(train, args.action_stats)
+    embodiments = (
+        saved.extra["embodiments"] if saved else find_embodiments(train, args.action_stats, args.discrete_actions)
+    )
     shape = saved.extra["shape"] if saved else find_shape(caches, embodiments, codec.scale, text_width)
+    check_known(train, embodiments)
     known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
     require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
     val = data.Windows(caches, val.stretches[known], args.num_frames)
@@ -1339,6 +1375,7 @@ def main() -> int:
         checkpoints.load_weights(averaged, saved.extra["ema"], "the checkpoint")
     del saved, published  # each is at least as large as the model
     extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
+    extra["held_out_names"] = [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in val.episodes()]
 
     # Logs
     facts = summary.introduce(KIND, model, args, device)

@@ -39,7 +39,7 @@ from model import (
     zeroed,
 )
 from optim import MuonAdamW, NanGuard, cosine, every
-from sources import World
+from sources import World, discrete
 from sources.frames import fit_all
 from sources.world import Canvas, Simulator
 from support import aliases, checkpoints, flags, hardware, metrics, ranks, resume, scripts, summary, video
@@ -329,15 +329,17 @@ class JEPA(nn.Module):
 
     trm_stats: Tensor  # (2, D + 1): mean and deviation of the reachability metric's inputs
     action_stats: Tensor  # (4, A): mean, deviation, least, greatest
+    action_choices: Tensor | None  # (K, A / frameskip): if actions are discrete, all that there are
 
-    def __init__(self, args: Namespace, action_width: int) -> None:
+    def __init__(self, args: Namespace, action_width: int, choices: Tensor | None = None) -> None:
         super().__init__()
         width = args.d_model
         self.args = args
         self.hyperbolic = args.geometry == "hyperbolic"
         self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
         self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
-        self.action_embed = mlp(action_width, 4 * width, width)
+        inputs = action_width if choices is None else action_width // choices.shape[1] * len(choices)
+        self.action_embed = mlp(inputs, 4 * width, width)
         self.frame_embed = learned(args.history_size, width)
         self.blocks = nn.ModuleList(PredictorBlock(args) for _ in range(args.depth))
         self.pred_projector = two_layers(width, args.d_projector, width, BatchNorm)
@@ -347,6 +349,7 @@ class JEPA(nn.Module):
         self.trm = trm_head(width).requires_grad_(False)  # fit_trm trains it, apart from the rest
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("action_stats", torch.ones(4, action_width))
+        self.register_buffer("action_choices", None if choices is None else choices.clone())
 
     @classmethod
     def load(cls, path: str | Path, device: str | torch.device = "cpu", script: scripts.Choice = None) -> "JEPA":
@@ -356,7 +359,7 @@ class JEPA(nn.Module):
             network = scripts.class_for(cls, saved)
         if network is not cls:
             return network.load(path, device)
-        model = cls(Namespace(**saved.args), saved.model["action_stats"].shape[1])
+        model = cls(Namespace(**saved.args), saved.model["action_stats"].shape[1], saved.model.get("action_choices"))
         checkpoints.load_weights(model, saved.model, str(path))
         return model.to(device).eval()
 
@@ -380,7 +383,12 @@ class JEPA(nn.Module):
         return self.projector(self.encoder(frames / 64 - 2)).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
-        """Raw actions (..., A) → (..., D)."""
+        """Raw actions (..., A) → (..., D). A discrete one counts as the nearest choice, and goes in one-hot."""
+        if self.action_choices is not None:
+            steps = actions.unflatten(-1, (-1, 1, self.action_choices.shape[1]))
+            nearest = (steps - self.action_choices).abs().sum(-1).argmin(-1, keepdim=True)
+            one_hot = nearest == torch.arange(len(self.action_choices), device=actions.device)
+            return F.silu(self.action_embed(one_hot.flatten(-2).float()))
         mean, deviation, _, _ = self.action_stats
         return F.silu(self.action_embed((actions - mean) / deviation))
 
@@ -456,7 +464,8 @@ class JEPA(nn.Module):
         args = self.args
         count, samples, horizon, _ = candidates.shape
         _, _, least, greatest = self.action_stats
-        candidates = candidates.clamp(least, greatest)  # the model knows nothing beyond
+        if self.action_choices is None:
+            candidates = candidates.clamp(least, greatest)  # the model knows nothing beyond
         actions = torch.cat([past.repeat_interleave(samples, 0), candidates.flatten(0, 1)], 1)
         path = self.rollout(context.repeat_interleave(samples, 0), self.condition(actions))
         path = path.unflatten(0, (count, samples))
@@ -533,6 +542,17 @@ def action_stats(train: data.Windows) -> Tensor:
     deviation = np.where(rows.std(0) > 1e-6, rows.std(0), 1)
     stats = np.stack([rows.mean(0), deviation, rows.min(0), rows.max(0)])
     return torch.tensor(np.tile(stats, train.caches[0].action_count))
+
+
+def action_choices(caches: list[Any], args: Args, saved: Checkpoint | None) -> Tensor | None:
+    """A resumed run keeps those that it began with."""
+    if not saved:
+        found = discrete.find_choices(data.episode_actions(caches), args.discrete_actions, caches[0].source.name)
+        return None if found is None else torch.from_numpy(found)
+    choices = saved.model.get("action_choices")
+    fits = choices is None or discrete.are_among(data.episode_actions(caches), choices.cpu().numpy())
+    require(fits, "the data have a discrete action that is new to this run: start a new one, with --init")
+    return choices
 
 
 # -------------------------------------------------------------------------------------------------------------- loss
@@ -647,6 +667,8 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 @torch.no_grad()
 def plan(model: JEPA, context: Tensor, past: Tensor, goal: Tensor, trm: str, generator: torch.Generator) -> Tensor:
     """The cross-entropy method, for a batch of goals at once. Returns raw actions (B, horizon, A)."""
+    if model.action_choices is not None:
+        return plan_discrete(model, model.action_choices, context, past, goal, trm, generator)
     args = model.args
     mean, deviation, least, greatest = model.action_stats
     shape = (len(goal), args.cem_samples, args.horizon, model.action_width)
@@ -660,6 +682,28 @@ def plan(model: JEPA, context: Tensor, past: Tensor, goal: Tensor, trm: str, gen
         mean = elites.mean(1, keepdim=True)
         deviation = elites.std(1, keepdim=True)
     return mean[:, 0].clamp(least, greatest)
+
+
+def plan_discrete(
+    model: JEPA, choices: Tensor, context: Tensor, past: Tensor, goal: Tensor, trm: str, generator: torch.Generator
+) -> Tensor:
+    """The same method, with a categorical distribution for each step in place of a Gaussian."""
+    args = model.args
+    steps = model.action_width // choices.shape[1]
+    shape = (len(goal), args.cem_samples, args.horizon, steps, len(choices))
+    shares = goal.new_ones(len(goal), 1, *shape[2:])
+    elites = None
+    for _ in range(args.cem_iterations):
+        gumbel = -torch.empty(shape, device=goal.device).exponential_(generator=generator).log()
+        drawn = (shares.log() + gumbel).argmax(-1)  # (B, S, horizon, steps)
+        if elites is not None:
+            drawn[:, 0] = elites[:, 0]  # the best plan so far stays in the running
+        costs = model.cost(context, past, choices[drawn].flatten(-2), goal, trm)["total"]
+        best = costs.topk(args.cem_elites, largest=False).indices
+        elites = drawn.take_along_dim(best[:, :, None, None], 1)
+        shares = F.one_hot(elites, len(choices)).sum(1, keepdim=True) + 0.1  # so that no choice is ruled out for good
+    assert elites is not None
+    return choices[elites[:, 0]].flatten(-2)
 
 
 def encode_frames(model: JEPA, frames: np.ndarray) -> Tensor:
@@ -870,7 +914,7 @@ def evaluate(model: JEPA, args: Args, train: data.Windows, val: data.Windows, wo
     state_widths = set(val.caches[0].index["state_dim"])
     if len(state_widths) == 1 and 0 not in state_widths:
         ranks.seed(device, args.seed)
-        untrained = JEPA(args, model.action_width).to(device).eval()
+        untrained = JEPA(args, model.action_width, model.action_choices).to(device).eval()
         scores["probe_r2"] = probe_r2(model, train, val)
         scores["probe_r2_untrained"] = probe_r2(untrained, train, val)
     if world:
@@ -938,7 +982,8 @@ def disc_picture(model: JEPA, val: data.Windows) -> np.ndarray:
 # -------------------------------------------------------------------------------------------------------------- loop
 
 NOT_HIDDEN = ("embed", "adaln", "encoder.0.")  # matrices with such names get AdamW, not Muon
-DATA_SHAPED = ("action_embed.0", "action_stats")  # --init skips these where the new data give them another shape
+# --init skips these where the new data give them another shape.
+DATA_SHAPED = ("action_embed.0", "action_stats", "action_choices")
 
 
 def main() -> int:
@@ -950,7 +995,7 @@ def main() -> int:
     folder = RunFolder(args)
     saved = folder.load(device)
     if saved:
-        resume.check_flags(saved, args, KIND, NETWORK_FLAGS)
+        resume.check_flags(saved, args, KIND, NETWORK_FLAGS, ["discrete_actions"])
     identity = resume.Identity(saved, args)
     identity.record_sources(sources)
     step = saved.step if saved else 0
@@ -973,7 +1018,8 @@ def main() -> int:
 
     # Model and optimizer
     ranks.seed(device, args.seed)
-    model = JEPA(args, action_width).to(device)
+    choices = action_choices(caches, args, saved)
+    model = JEPA(args, action_width, choices).to(device)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
     if saved:
@@ -984,6 +1030,8 @@ def main() -> int:
         if args.init:
             resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED)
         model.action_stats.copy_(action_stats(train))
+        if choices is not None:  # --init may have brought another dataset's
+            model.get_buffer("action_choices").copy_(choices)
     del saved  # it is as large as the model and the optimizer together
 
     # Logs

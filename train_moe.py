@@ -839,6 +839,7 @@ def main() -> int:
 
     # Data
     caches = [data.SceneCache(source, args).prepare() for source in sources]
+    identity.record_caches(caches)
     if args.cache_only:
         ranks.disconnect()
         return 0

@@ -77,6 +77,7 @@ def main() -> int:
     progress = saved.progress if saved else Progress()
 
     caches = [data.EpisodeCache(source, args, (SIDE, SIDE)).prepare() for source in sources]
+    identity.record_caches(caches)
     if args.cache_only:
         ranks.disconnect()
         return 0

@@ -3,13 +3,15 @@
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from sources import hub
+from sources.arrays import Arrays
 from sources.base import Episode, Files, Source, walk
 from sources.ctrlworld import CtrlWorld
-from sources.hdf5 import Hdf5
+from sources.lance_tables import Lance
 from sources.lerobot import LeRobot
 from sources.physics import Physics
 from sources.push import Push, PushKeys
-from sources.replay_buffer import ReplayBuffer
+from sources.rlds import Rlds
 from sources.scenes import Scenes
 from sources.shards import Shards
 from sources.tworoom import TwoRoom
@@ -19,7 +21,7 @@ from support.errors import InputError, require
 
 __all__ = ["Episode", "Scenes", "Source", "World", "open_source"]
 
-FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, ReplayBuffer, Hdf5, Shards, Scenes, Videos]
+FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
 WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,
@@ -31,8 +33,15 @@ WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
 def open_source(
     text: str, cameras: Sequence[str] = (), action_keys: Sequence[str] = (), list_files: Callable[[Path], Files] = walk
 ) -> Source:
-    """A dataset's path, a folder above it, `world:NAME` or `world:NAME:EPISODES`."""
-    source = open_world(text) if text.startswith("world:") else detect(Path(text).absolute(), list_files)
+    """A dataset's path, a folder above it, `hf:OWNER/NAME`, `world:NAME` or `world:NAME:EPISODES`."""
+    if text.startswith("world:"):
+        source = open_world(text)
+    elif text.startswith("hf:"):
+        folder, title = hub.download(text)
+        source = detect(folder, list_files)
+        source.title = title
+    else:
+        source = detect(Path(text).absolute(), list_files)
     source.cameras = list(cameras)
     source.action_keys = list(action_keys)
     source.open()
@@ -48,18 +57,26 @@ def open_world(text: str) -> Source:
     return world
 
 
+def files_under(root: str, files: Files) -> Files:
+    if not root:
+        return files
+    return {name.removeprefix(f"{root}/"): stamp for name, stamp in files.items() if name.startswith(f"{root}/")}
+
+
 def find_datasets(path: Path, files: Files) -> list[tuple[type[Source], str]]:
     """Each dataset among `files`, as its format and its root. One that is inside another does not count."""
+    folder = path if path.is_dir() else path.parent
     found: list[tuple[type[Source], str]] = []
     for kind in FORMATS:
         # Loose scenes and videos count only where there is nothing else: other formats hold such files too.
         if found and kind in (Scenes, Videos):
             continue
-        outer = [root for _, root in found]
-        for root in sorted(kind.find(files)):
-            if not any(other == "" or root.startswith(f"{other}/") for other in outer):
-                found.append((kind, root))
-        if kind is Shards and not found and any(name.lower().endswith(".parquet") for name in files):
+        outer = tuple(f"{root}/" if root else "" for _, root in found)
+        free = {name: stamp for name, stamp in files.items() if not name.startswith(outer)} if outer else files
+        for root in sorted(kind.find(free)):
+            parts = kind.divide(folder / root, files_under(root, free))
+            found += [(kind, f"{root}/{part}".strip("/")) for part in parts]
+        if kind is Arrays and not found and any(name.lower().endswith(".parquet") for name in files):
             raise InputError(f"{path} has parquet files but no meta/info.json: give the LeRobot dataset's own folder")
     return found
 
@@ -70,8 +87,8 @@ def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
     found = find_datasets(path, files)
     require(
         found,
-        f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5 file, "
-        "zarr replay buffer, frame shards, scene files, videos or numbered images",
+        f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5, zarr or npz "
+        "store, RLDS records, Lance table, frame shards, scene files, videos or numbered images",
     )
     folder = path if path.is_dir() else path.parent
     candidates = ", ".join(str(folder / root) for _, root in found[:20])
@@ -81,6 +98,5 @@ def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
     if is_one_file:
         name = root or path.name
         return kind(folder / name, {"": files[name]})
-    prefix = f"{root}/" if root else ""
-    inside = {name.removeprefix(prefix): stamp for name, stamp in files.items() if name.startswith(prefix)}
+    inside = files_under(root, files)
     return kind(path / root, {name: stamp for name, stamp in inside.items() if name.lower().endswith(kind.suffixes)})

@@ -1,39 +1,82 @@
 """Keeping an episode's cameras and actions in step, and naming the episodes in which they are not."""
 
-from collections.abc import Iterator
-from itertools import zip_longest
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from sources.base import Episode, Frame, Source
+from sources.views import View, views_of
 from support.errors import InputError, require
-from support.logs import say
+from support.logs import say, some_of
+
+USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 
 
-def aligned_frames(episode: Episode, counts: dict[str, int]) -> Iterator[tuple[Frame, ...]]:
-    """All cameras' frames, in step and by order alone. It fills `counts` with what each camera really has."""
-    counts.update(dict.fromkeys(episode.views, 0))
-    for t, frames in enumerate(zip_longest(*episode.views.values())):
-        for camera, frame in zip(episode.views, frames):
-            if frame is not None:
-                counts[camera] += 1
-        is_complete = all(frame is not None for frame in frames)
-        if is_complete and (episode.estimated or t < episode.length):
-            yield frames
+@dataclass
+class Aligned:
+    """An episode whose cameras all have `length` frames that are in step with its rows."""
+
+    episode: Episode
+    views: dict[str, View]
+    length: int
+    notes: list[str]
+
+    def frames(self, rows: Sequence[int]) -> Iterator[tuple[Frame, ...]]:
+        return zip(*(view.pick(rows) for view in self.views.values()), strict=True)
+
+    def kept_rows(self, stride: int, by_time: bool) -> list[int]:
+        if by_time and self.episode.clock:
+            return evenly_spaced(*self.episode.clock())
+        return list(range(0, self.length, stride))
 
 
-def usable_length(episode: Episode, counts: dict[str, int]) -> int:
-    """A few frames too many or too few at the end are trimmed. More than that means that they do not line up."""
-    expected = max(counts.values()) if episode.estimated else episode.length
-    for camera, frames in counts.items():
-        require(abs(frames - expected) <= max(2, expected // 100), f"{camera} has {frames} frames, not {expected}")
-    length = min(expected, *counts.values())
+def slack(length: int) -> int:
+    """How many frames may be trimmed from the end. With more, a video and its rows hardly belong together."""
+    return max(2, length // 100)
+
+
+def check_count(camera: str, view: View, expected: int, may_lack: int) -> None:
+    """A recorder drops frames anywhere, but adds them only at the end."""
+    missing = expected - len(view)
+    problem = f"{camera} has {len(view)} frames, not {expected}"
+    if missing < 0:
+        require(-missing <= slack(expected) or view.differs_at_end(), problem)
+    elif missing > may_lack:
+        remedy = f"If you know that they were lost at the end, give --max_trim {missing}"
+        is_at_end = missing <= slack(expected) and view.differs_at_end()
+        require(is_at_end, f"{problem}, so those after the loss may be out of step. {remedy}")
+
+
+def align(source: Source, index: int, max_trim: int = 0) -> Aligned:
+    """`max_trim` frames may be missing, which the user knows to be lost at the end."""
+    episode = source.episode(index)
+    views = views_of(source, index, episode)
+    counts = [len(view) for view in views.values()]
+    expected = max(counts) if episode.length is None or episode.estimated else episode.length
+    may_lack = max(max_trim, episode.may_lack, slack(expected) if episode.estimated else 0)
+    for camera, view in views.items():
+        check_count(camera, view, expected, may_lack)
+    length = min(expected, *counts)
     require(length > 0, "it has no frames")
-    return length
+    notes = episode.notes + [note for view in views.values() for note in view.notes()]
+    if length < expected - episode.may_lack:
+        notes.append("rows after the last frame are trimmed")
+    if max(counts) > expected:
+        notes.append("frames after the last row are trimmed")
+    return Aligned(episode, views, length, sorted(set(notes)))
 
 
-def is_trimmed(episode: Episode, counts: dict[str, int]) -> bool:
-    return not episode.estimated and any(frames != episode.length for frames in counts.values())
+def evenly_spaced(seconds: np.ndarray, period: float) -> list[int]:
+    """About 5 of a clip's frames a second: every k-th if its rate is steady, and else those shown at even times."""
+    stride = max(1, round(1 / period / USUAL_RATE + 1e-3))
+    if (np.abs(np.diff(seconds) - period) <= 0.05 * period + 1e-3).all():
+        return list(range(0, len(seconds), stride))
+    step = max(1 / USUAL_RATE, period)
+    count = int((seconds[-1] - seconds[0]) / step + 1e-3) + 1
+    require(count <= 100 * len(seconds) + 1000, f"its {len(seconds)} frames are spread over {count * step:.0f} s")
+    times = seconds[0] + step * np.arange(count)
+    return (seconds.searchsorted(times + period / 2, side="right") - 1).tolist()
 
 
 def actions_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray:
@@ -49,6 +92,15 @@ def actions_into_frames(episode: Episode, length: int, stride: int) -> np.ndarra
         raise InputError(f"its action at row {max(bad[0] - 1, 0)} is not finite")
     rows = np.concatenate([rows[:1].repeat(stride - 1, 0), rows])
     return rows[: kept * stride].reshape(kept, stride, -1)
+
+
+def reward_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray:
+    """(kept frames,): the reward of the actions that led to each, summed. NaN where the dataset has none."""
+    kept = (length - 1) // stride + 1
+    if episode.reward is None or len(episode.reward) < (kept - 1) * stride:
+        return np.full(kept, np.nan, np.float32)
+    steps = np.asarray(episode.reward, np.float32)[: (kept - 1) * stride]
+    return np.concatenate([np.zeros(1, np.float32), steps.reshape(kept - 1, stride).sum(1)])
 
 
 def require_enough(source: Source, usable: int, skipped: list[str], min_usable: float) -> None:
@@ -68,3 +120,12 @@ def report_skipped(source: Source, usable: int, skipped: list[str], min_usable: 
         say(f"skipped {reason}")
     if len(skipped) > 20:
         say(f"skipped {len(skipped) - 20} more, which `python data.py check` lists")
+
+
+def gathered_notes(names: Sequence[str], notes: Sequence[Sequence[str]]) -> list[str]:
+    """Each distinct note once, with the episodes that have it."""
+    by_note: dict[str, list[str]] = {}
+    for name, own in zip(names, notes):
+        for note in own:
+            by_note.setdefault(note, []).append(name)
+    return [f"{note}: {some_of(named)}" for note, named in by_note.items()]

@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -17,13 +18,16 @@ from support.files import digest
 
 HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
+COLOUR_WORDS = ("rgb", "rgba", "color", "colour")
+NOT_COLOUR_WORDS = dict.fromkeys(["depth", "depths", "depthmap", "disparity", "pointcloud"], "depth")
+NOT_COLOUR_WORDS |= dict.fromkeys(["mask", "masks", "seg", "segmentation", "semantic"], "mask")
 Frame = Any  # an (H, W, 3) uint8 array, a PIL image, a PyAV frame, or a function from a side in px to a PIL image
 
 
 @dataclass
 class Episode:
-    views: Mapping[str, Iterable[Frame]]  # by camera; generators, so that no episode has to fit in memory
-    length: int  # frames expected; the decoded count has to be close, unless this is only an estimate
+    views: Mapping[str, Iterable[Frame]]  # by camera: a View, an array, a list, or a generator
+    length: int | None  # the frames that its rows call for; None if it has no rows
     actions: np.ndarray | None = None  # (length − 1 or more, A): row t leads from frame t to frame t + 1
     state: np.ndarray | None = None  # (length, S)
     instruction: str = ""
@@ -31,8 +35,13 @@ class Episode:
     embodiment: str = ""
     split: str = ""  # "train" or "val", if the dataset has a split of its own
     first_pose: np.ndarray | None = None  # (A,), where actions are poses: the one at frame 0
-    estimated: bool = False
+    estimated: bool = False  # whether `length` is only a guess
     latents: Callable[[], np.ndarray] | None = None  # → (length, V, C, h, w), if the dataset comes with them
+    reward: np.ndarray | None = None  # (length − 1 or more,): row t is the reward for action t
+    success: bool | None = None
+    may_lack: int = 0  # frames that its format is known to leave out at the end
+    clock: Callable[[], tuple[np.ndarray, float]] | None = None  # → each frame's second and the usual gap, if its own
+    notes: list[str] = field(default_factory=list)
 
 
 @dataclass
@@ -47,8 +56,13 @@ class Source:
     columns: list[str] = field(default_factory=list)
     no_actions: str = ""  # why there are none, and the remedy
     notes: list[str] = field(default_factory=list)
+    state_keys: list[str] = field(default_factory=list)
+    column_names: dict[str, list[str]] = field(default_factory=dict)  # for each vector column, its numbers' names
+    title: str = ""  # its name, where the path's last part is none
 
     format = ""
+    has_clocks = False  # whether each episode has a rate of its own
+    code = ""  # a digest of the code that makes it, if it has no files
     holds = "video"  # or "scenes"
     has_latents = False  # whether it comes with its own
     suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case
@@ -57,6 +71,11 @@ class Source:
     def find(files: Files) -> set[str]:
         """The datasets of this format among `files`: folders or files, relative to the root, with "" for the root."""
         raise NotImplementedError
+
+    @staticmethod
+    def divide(path: Path, files: Files) -> list[str]:
+        """The datasets in a folder that `find` named, where only opening files can tell. By default it is one."""
+        return [""]
 
     def open(self) -> None:
         """Read just enough to set the fields above. `cameras` and `action_keys` hold the user's choice."""
@@ -72,9 +91,18 @@ class Source:
         """An episode's frames (T, 3, H, W), if they can be memory-mapped where they are."""
         return None
 
+    @cached_property
+    def numbers(self) -> Sequence[int]:
+        """Each episode's own number, which does not change when others come or go. It decides the split."""
+        return numbers_in(self.names)
+
     @property
     def name(self) -> str:
-        return self.path.stem if self.path.is_file() else self.path.name
+        return self.title or (self.path.stem if self.path.is_file() else self.path.name)
+
+    def names_of(self, keys: list[str]) -> list[str]:
+        """What each number in these columns is called, as far as the dataset says."""
+        return [name for key in keys for name in self.column_names.get(key, [])]
 
     @cached_property
     def fingerprint(self) -> str:
@@ -83,8 +111,13 @@ class Source:
 
     @cached_property
     def identity(self) -> str:
-        """Survives copying the dataset elsewhere. Runs are tied to it."""
+        """Survives copying the dataset elsewhere."""
         return f"{self.format} {self.hash_files(1)[:8]}"
+
+    @property
+    def about(self) -> dict[str, Any]:
+        """What a cache keeps, so that `data.py caches` can tell whether it is still of use."""
+        return {"source": str(self.path), "fingerprint": self.fingerprint, "is_generated": bool(self.code)}
 
     def hash_files(self, fields: int) -> str:
         """Of every file's name, and the first `fields` of its stamp."""
@@ -96,14 +129,22 @@ class Source:
         require(name in self.files, f"{name} is missing")
         return self.path / name if name else self.path
 
-    def choose_cameras(self, available: list[str]) -> None:
+    def choose_cameras(self, available: list[str], left_out: Mapping[str, str] | None = None) -> None:
+        """The user's choice, or else all but those that are `left_out`, for the reasons given there."""
         require(available, f"{self.path} has no camera with any files")
+        if not self.cameras:
+            unused = [f"{name} is left out as {reason}" for name, reason in (left_out or {}).items()]
+            self.cameras = [name for name in available if name not in (left_out or {})]
+            require(self.cameras, f"{self.path} has no colour camera: {'; '.join(unused)}. Name one with --cameras.")
+            self.notes += [f"{note}; --cameras can ask for it" for note in unused]
+            return
         chosen = []
         for wanted in self.cameras:
-            matches = [wanted] if wanted in available else [name for name in available if name.endswith("." + wanted)]
+            endings = [name for name in available if name.endswith((f".{wanted}", f"/{wanted}"))]
+            matches = [wanted] if wanted in available else endings
             require(len(matches) == 1, f"--cameras {wanted}: {self.name} has {', '.join(available)}")
             chosen += matches
-        self.cameras = list(dict.fromkeys(chosen)) or available
+        self.cameras = list(dict.fromkeys(chosen))
 
     def choose_actions(self, columns: list[str]) -> None:
         """The user's columns, else `action`, else its parts, unless two of them say the same in different terms."""
@@ -145,6 +186,35 @@ def natural(name: str) -> list[Any]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]
 
 
+def numbers_in(names: Sequence[str]) -> list[int]:
+    """The sum of the numbers in each name, without those that all names share. A name with none gets its checksum."""
+    fields = [re.findall(r"[0-9]{1,18}", re.sub(r"\.\w+$", "", name)) for name in names]
+    shared = set()
+    if len({len(own) for own in fields}) == 1:
+        shared = {place for place, values in enumerate(zip(*fields)) if len(set(values)) == 1}
+    return [
+        sum(int(digits) for place, digits in enumerate(own) if place not in shared) if own else name_checksum(name)
+        for name, own in zip(names, fields)
+    ]
+
+
+def name_checksum(name: str) -> int:
+    return zlib.crc32(os.fsencode(name))
+
+
+def other_than_colour(name: str) -> str:
+    """What a camera's name says that it holds, "depth" or "mask", unless that is colour."""
+    words = re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+    if "to" in words:  # as in aligned_depth_to_color
+        words = words[: words.index("to")]
+    for word in reversed(words):  # the last counts, as in depth_camera_rgb
+        if word in COLOUR_WORDS:
+            return ""
+        if word in NOT_COLOUR_WORDS or word.endswith("depth"):
+            return NOT_COLOUR_WORDS.get(word, "depth")
+    return ""
+
+
 def stamp(path: Path | os.DirEntry[str]) -> tuple[int, int, int]:
     try:
         status = path.stat()
@@ -154,7 +224,7 @@ def stamp(path: Path | os.DirEntry[str]) -> tuple[int, int, int]:
 
 
 def walk(root: Path) -> Files:
-    """Every file under `root`, through links, without hidden ones such as .DS_Store and ._*."""
+    """Every file under `root`, through links, without hidden ones such as .DS_Store, but for zarr's."""
     if not root.is_dir():
         return {root.name: stamp(root)}
     files = {}
@@ -173,13 +243,17 @@ def walk(root: Path) -> Files:
                 continue
             raise InputError(f"cannot read {folder}: {error.strerror}") from error
         for entry in entries:
-            if entry.name.startswith(".") or entry.name == "__MACOSX":
+            if (entry.name.startswith(".") and entry.name != ".zgroup") or entry.name == "__MACOSX":
                 continue
             if entry.is_dir():
                 folders.append((entry.path, f"{prefix}{entry.name}/"))
             else:
                 files[prefix + entry.name] = stamp(entry)
     return {name: files[name] for name in sorted(files)}
+
+
+def numbered_names(column: str, width: int) -> list[str]:
+    return [column] if width == 1 else [f"{column}[{place}]" for place in range(width)]
 
 
 def as_matrix(values: Any, what: str) -> np.ndarray:

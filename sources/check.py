@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from sources.align import actions_into_frames, aligned_frames, is_trimmed, require_enough, usable_length
+from sources.align import actions_into_frames, align, gathered_notes, require_enough
 from sources.base import Source
 from sources.frames import size_of
 from sources.scenes import Scenes
@@ -23,10 +23,12 @@ class Item:
     embodiment: str = ""
     action_dim: int = 0
     instruction: str = ""
-    note: str = ""
+    notes: list[str] = field(default_factory=list)
+    has_reward: bool = False
+    success: bool | None = None
 
 
-def read_scenes(source: Scenes, index: int) -> Item:
+def read_scenes(source: Any, index: int) -> Item:
     item = Item()
     for scene in source.scenes(index):
         if isinstance(scene, str):
@@ -36,28 +38,31 @@ def read_scenes(source: Scenes, index: int) -> Item:
     return item
 
 
-def read_episode(source: Source, index: int) -> Item:
-    name = source.names[index] or source.name
-    counts: dict[str, int] = {}
-    try:
-        episode = source.episode(index)
-        sizes = {size_of(frame) for frames in aligned_frames(episode, counts) for frame in frames}
-        length = usable_length(episode, counts)
-        action_dim = actions_into_frames(episode, length, 1).shape[2]
-    except InputError as error:
-        return Item(skipped=[f"{name}: {error}"])
-    item = Item([length], [], sizes, episode.embodiment, action_dim, episode.instruction)
-    if is_trimmed(episode, counts):
-        item.note = f"{name} is trimmed to {length} frames: it has {episode.length} rows and frames {counts}"
-    return item
+def read_episode(source: Source, index: int, max_trim: int) -> Item:
+    aligned = align(source, index, max_trim)
+    episode = aligned.episode
+    return Item(
+        lengths=[aligned.length],
+        sizes={size_of(frame) for frames in aligned.frames(range(aligned.length)) for frame in frames},
+        embodiment=episode.embodiment,
+        action_dim=actions_into_frames(episode, aligned.length, 1).shape[2],
+        instruction=episode.instruction,
+        notes=aligned.notes,
+        has_reward=episode.reward is not None,
+        success=episode.success,
+    )
 
 
-def check(source: Source, limit: int = 0) -> dict[str, Any]:
+def check(source: Source, limit: int = 0, max_trim: int = 0) -> dict[str, Any]:
     indices = range(len(source.names))[: limit or None]
     found: dict[int, Item] = {}
 
     def read(index: int) -> None:
-        found[index] = read_scenes(source, index) if isinstance(source, Scenes) else read_episode(source, index)
+        try:
+            is_scenes = isinstance(source, Scenes)
+            found[index] = read_scenes(source, index) if is_scenes else read_episode(source, index, max_trim)
+        except (InputError, OSError, MemoryError) as error:
+            found[index] = Item(skipped=[f"{source.names[index] or source.name}: {error}"])
 
     in_threads(read, indices, "check", len(indices))
     items = [found[index] for index in indices]
@@ -68,7 +73,9 @@ def check(source: Source, limit: int = 0) -> dict[str, Any]:
             if item.action_dim != usual:
                 item.lengths = []
                 item.skipped = [f"{name}: it has {item.action_dim} action columns, not {usual}"]
-    notes = source.notes + sorted(item.note for item in items if item.note)
+    notes = source.notes + gathered_notes(
+        [name or source.name for name in source.names], [item.notes for item in items]
+    )
     if source.no_actions:
         notes.append(f"no actions: {source.no_actions}")
     sizes = sorted({size for item in items for size in item.sizes})
@@ -81,6 +88,11 @@ def check(source: Source, limit: int = 0) -> dict[str, Any]:
         "sizes": [f"{width}x{height}" for height, width in sizes],
         "action_keys": source.action_keys,
         "action_dim": max(action_dims.values(), default=0),
+        "action_names": source.names_of(source.action_keys),
+        "state_names": source.names_of(source.state_keys),
+        "with_reward": sum(item.has_reward for item in items),
+        "successes": sum(item.success is True for item in items),
+        "failures": sum(item.success is False for item in items),
         "instructions": sorted({item.instruction for item in items if item.instruction})[:10],
         "notes": notes,
         "skipped": [reason for item in items for reason in item.skipped],
@@ -91,7 +103,7 @@ def print_findings(source: Source, findings: dict[str, Any]) -> None:
     say(str(source.path))
     for name, value in findings.items():
         separator = "\n" + " " * 16 if name in ("instructions", "notes", "skipped") else ", "
-        text = separator.join(value) if isinstance(value, list) else str(value)
+        text = separator.join(part.replace("\n", "\\n") for part in value) if isinstance(value, list) else str(value)
         say(f"  {name:<14}{text or 'none'}")
 
 

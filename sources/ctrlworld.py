@@ -2,17 +2,36 @@
 
 import posixpath
 import re
+from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from sources.base import Episode, Files, Source, as_matrix, natural
-from sources.frames import VIDEOS, video_frames
-from support.errors import InputError, require
+from sources.clips import Clip
+from sources.frames import VIDEOS
+from support.errors import InputError, raise_if_passing, require
 from support.files import load_pt, read_json
 
 ANNOTATION = re.compile(r"(?:^|/)annotation/(train|val)/[^/]+\.json$", re.IGNORECASE)
+
+
+class OnDemand(Mapping[str, Clip]):
+    """An episode's videos, which are looked for only when they are used: a folder may have latents alone."""
+
+    def __init__(self, cameras: list[str], video: Callable[[int], Clip]) -> None:
+        self.cameras = cameras
+        self.video = video
+
+    def __getitem__(self, camera: str) -> Clip:
+        return self.video(self.cameras.index(camera))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.cameras)
+
+    def __len__(self) -> int:
+        return len(self.cameras)
 
 
 class CtrlWorld(Source):
@@ -33,6 +52,7 @@ class CtrlWorld(Source):
                 views = note.get("videos") or note.get("latent_videos")
                 require(isinstance(views, list), f"{name} lists no videos")
             except InputError as error:
+                raise_if_passing(error)
                 problems.append(error)
                 continue
             self.choose_cameras([str(view) for view in range(len(views or ()))])
@@ -70,8 +90,8 @@ class CtrlWorld(Source):
         texts = note.get("texts") or [""]
         text = str(texts[0] if isinstance(texts, list) else texts)
 
-        def frames(view: int) -> Any:
-            yield from video_frames(self.file(self.paths(note, "videos", "video_path")[view]))
+        def video(view: int) -> Clip:
+            return Clip(self.file(self.paths(note, "videos", "video_path")[view]))
 
         def latents() -> np.ndarray:
             files = self.paths(note, "latent_videos", "latent_video_path")
@@ -82,7 +102,7 @@ class CtrlWorld(Source):
 
         # A row is the pose at its own frame, so the one that leads from frame t is row t + 1.
         return Episode(
-            {camera: frames(view) for view, camera in enumerate(self.cameras)},
+            OnDemand(self.cameras, video),
             len(poses),
             actions=poses[1:],
             state=poses,

@@ -1,11 +1,7 @@
-"""Decoding videos and images, and fitting a frame to a size."""
+"""Decoding images, and fitting a frame to a size."""
 
 import io
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import lru_cache
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -13,70 +9,19 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-from sources.base import Frame, stamp
-from support.errors import InputError, first_line, require
+from sources.base import Frame
+from support.errors import InputError, first_line, raise_if_passing, require
 from support.files import open_input
 from support.video import white_level
 
 MAX_PIXELS = 8192 * 8192
 VIDEOS = (".mp4", ".m4v", ".webm", ".mov", ".mkv", ".avi", ".gif")
 IMAGES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
-# A playlist under a video's name must not make FFmpeg open other files or addresses.
-CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif,mpegts", "protocol_whitelist": "file"}
 local = threading.local()
 
 
 def check_size(height: int, width: int, what: object) -> None:
     require(height * width <= MAX_PIXELS, f"{what} has frames of {width} × {height}, past the limit of 8192 × 8192")
-
-
-@contextmanager
-def open_video(path: Path) -> Iterator[tuple[Any, Any]]:
-    import av
-
-    open_input(path).close()
-    try:
-        limits = {"max_pixels": str(MAX_PIXELS)}
-        with av.open(str(path), options=limits, container_options=CONTAINERS, metadata_errors="ignore") as container:
-            require(container.streams.video, f"{path} has no video stream")
-            stream = container.streams.video[0]
-            require(stream.codec_context, f"{path} has a codec that PyAV cannot decode")
-            check_size(stream.height, stream.width, path)
-            require(stream.width, f"{path} is damaged, or its frames are past the limit of 8192 × 8192")
-            stream.codec_context.options = limits
-            stream.thread_type = "AUTO"
-            stream.thread_count = 2  # episodes are decoded side by side too
-            yield container, stream
-    except av.FFmpegError as error:
-        if isinstance(error, OSError) and not isinstance(error, (PermissionError, FileNotFoundError)):
-            require(error.errno != 5, f"{path} is damaged or cut short")  # FFmpeg's word for a file that ends early
-            raise
-        raise InputError(f"{path} is damaged or cut short: {error.strerror}") from error
-
-
-@lru_cache(maxsize=32)
-def frame_times(path: Path, version: tuple[int, ...]) -> np.ndarray:
-    """Every frame's time stamp, in the order shown. Reading packets is much quicker than decoding them."""
-    with open_video(path) as (container, stream):
-        return np.sort([p.pts for p in container.demux(stream) if p.pts is not None and not p.is_discard])
-
-
-def video_frames(path: Path, start: int = 0, count: int | None = None) -> Iterator[Frame]:
-    """Frames by their place in the order shown. Stamps drift and jitter, so no time is turned into a place."""
-    with open_video(path) as (container, stream):
-        frames = container.decode(stream)
-        if start:
-            times = frame_times(path, stamp(path))
-            require(start < len(times), f"the episode starts at frame {start} of {path}, which has {len(times)}")
-            # A seek goes by decoding order, in which a later key frame can come before the frame that we want.
-            container.seek(int(times[max(start - 16, 0)]), stream=stream)
-            frames = (frame for frame in container.decode(stream) if frame.pts >= times[start])
-        aspect = stream.sample_aspect_ratio or 1
-        for frame in islice(frames, count):
-            if frame.rotation or aspect != 1:
-                image = frame.to_image().resize((round(frame.width * aspect), frame.height))
-                frame = image.rotate(frame.rotation, expand=True)
-            yield frame
 
 
 def read_image(file: Path | bytes) -> Image.Image:
@@ -92,6 +37,16 @@ def read_image(file: Path | bytes) -> Image.Image:
         raise InputError(f"{name} is past the limit of 8192 × 8192") from error
     except (OSError, SyntaxError, ValueError) as error:
         raise InputError(f"{name} is damaged or cut short: {first_line(error)}") from error
+
+
+def is_deep_grey(path: Path) -> bool:
+    """Whether an image has one channel of 16 bits or more, as depth has. A damaged one is named when it is decoded."""
+    try:
+        with open_input(path) as file:
+            return Image.open(file, formats=["PNG"]).mode.startswith(("I", "F"))
+    except (InputError, OSError, SyntaxError, ValueError, Image.DecompressionBombError) as error:
+        raise_if_passing(error)
+        return False
 
 
 def size_of(frame: Frame) -> tuple[int, int]:

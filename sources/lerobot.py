@@ -1,52 +1,25 @@
 """LeRobot datasets, v2.0 to v3.0. Real ones depart from their metadata, so the files have the last word."""
 
+import math
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from functools import cached_property, lru_cache
-from itertools import islice
-from pathlib import Path
+from collections import defaultdict
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from sources.base import Episode, Files, Frame, Source, as_matrix, natural
-from sources.frames import VIDEOS, read_image, video_frames
-from support.errors import InputError, first_line, require
+from sources.base import Episode, Files, Source, natural, numbered_names, other_than_colour
+from sources.frames import VIDEOS
+from sources.lerobot_clips import Claim, Claims, EpisodeClip
+from sources.parquet import ParquetImages, numbers, open_parquet, read_columns
+from sources.views import View
+from support.errors import InputError, raise_if_passing, require
 from support.files import json_lines, open_input, read_json
+from support.logs import some_of
 
 BOOKKEEPING = {"index", "episode_index", "frame_index", "task_index", "timestamp"}
-
-
-@contextmanager
-def open_parquet(path: Path) -> Iterator[Any]:
-    import pyarrow
-    import pyarrow.parquet
-
-    try:
-        with open_input(path) as file:
-            yield pyarrow.parquet.ParquetFile(file)
-    except (pyarrow.ArrowException, OSError) as error:
-        if getattr(error, "errno", None):  # the storage failed, not the file
-            raise
-        raise InputError(f"{path} is damaged or cut short: {first_line(error)}") from error
-
-
-@lru_cache(maxsize=8)
-def read_columns(path: Path, version: tuple[int, ...], wanted: tuple[str, ...]) -> Any:
-    with open_parquet(path) as file:
-        present = [name for name in file.schema_arrow.names if name in wanted]
-        return file.read(present or file.schema_arrow.names[:1], use_threads=False)
-
-
-def numbers(column: Any, name: str) -> np.ndarray:
-    """A column of scalars or of (nested) lists → (rows, width)."""
-    values = column.combine_chunks()
-    while hasattr(values.type, "value_type"):
-        widths = np.unique(values.value_lengths().to_numpy(zero_copy_only=False))
-        require(len(widths) == 1 and not values.null_count, f"the rows of {name} differ in length, or are missing")
-        values = values.flatten()
-    return as_matrix(values.to_numpy(zero_copy_only=False).reshape(len(column), -1), name)
+REWARDS = ("next.reward", "reward")
+SUCCESSES = ("next.success", "success", "is_success")
 
 
 def whole(value: Any, what: str) -> int:
@@ -59,6 +32,17 @@ def whole(value: Any, what: str) -> int:
 def short_name(camera: str) -> str:
     """Some datasets name a camera's folder "top" for "observation.images.top"."""
     return camera.rpartition(".")[2]
+
+
+def names_in(key: str, feature: dict[str, Any]) -> list[str]:
+    """`names` is a list, or lists by group, such as {"motors": [...]}. Some datasets name the axes there instead."""
+    shape = feature.get("shape")
+    has_shape = isinstance(shape, list) and all(type(side) is int and 0 <= side < 4096 for side in shape)
+    width = math.prod(shape) if isinstance(shape, list) and has_shape else 0
+    names = feature.get("names")
+    groups = names.values() if isinstance(names, dict) else [names]
+    flat = [str(name) for group in groups if isinstance(group, list) for name in group]
+    return flat if flat and (len(flat) == width or not has_shape) else numbered_names(key, min(width, 4096))
 
 
 class LeRobot(Source):
@@ -78,17 +62,22 @@ class LeRobot(Source):
                 if not re.fullmatch(r"video|image|string|bool|(float|u?int)\d*", dtypes[key]):
                     self.notes.append(f"{key} is left out: its dtype is {dtypes[key]!r}")
 
-        declared = [key for key, dtype in dtypes.items() if dtype in ("video", "image") and not self.is_depth(key)]
+        declared = [key for key, dtype in dtypes.items() if dtype in ("video", "image")]
         self.images = {key for key in declared if dtypes[key] == "image"}  # these are inside the parquet files
         paths = {name.rpartition("/")[0] for name in self.files}
         folders = {folder for path in paths for folder in path.split("/")}
         present = [key for key in declared if key in self.images or key in folders or short_name(key) in folders]
         self.notes += [f"camera {key} is declared but has no files" for key in declared if key not in present]
-        self.choose_cameras(present)
+        self.choose_cameras(present, {key: kind for key in present if (kind := self.other_kind(key))})
 
         numeric = [key for key, dtype in dtypes.items() if re.match("float|u?int|bool", dtype)]
         self.choose_actions([key for key in numeric if key not in BOOKKEEPING])
         self.state_keys = [key for key in numeric if key == "observation.state"]
+        self.reward_keys = [key for key in REWARDS if key in numeric][:1]
+        self.success_keys = [key for key in SUCCESSES if key in numeric][:1]
+        self.column_names = {key: names_in(key, self.info["features"][key]) for key in numeric}
+        self.damaged: list[str] = []  # what is wrong with files under meta/
+        self.claims = self.read_claims() if self.v3 else {}
 
     def read_info(self) -> None:
         file = self.path / "meta/info.json"
@@ -103,10 +92,12 @@ class LeRobot(Source):
         self.v3 = version[0] == "3"
         self.fps = float(str(fps))
 
-    def is_depth(self, key: str) -> bool:
+    def other_kind(self, key: str) -> str:
+        """What a camera holds, if that is not colour."""
         feature = self.info["features"][key]
         details = feature.get("info") or feature.get("video_info") or {}
-        return "depth" in key.lower() or (isinstance(details, dict) and details.get("video.is_depth_map") is True)
+        flags = [details.get(flag) for flag in ("is_depth_map", "video.is_depth_map") if isinstance(details, dict)]
+        return "depth" if True in flags else other_than_colour(key)  # older writers say false of every camera
 
     @cached_property
     def located(self) -> dict[tuple[Any, ...], str]:
@@ -148,13 +139,19 @@ class LeRobot(Source):
                 with open_parquet(self.file(name)) as table:
                     rows = table.read([key for key in table.schema_arrow.names if "stats" not in key]).to_pylist()
         except InputError as error:
+            raise_if_passing(error)
             self.notes.append(str(error))
+            self.damaged.append(str(error))
         return rows
 
     @cached_property
-    def tasks(self) -> dict[str, str]:
+    def tasks(self) -> dict[int, str]:
         rows = self.metadata("meta/tasks.parquet") or self.metadata("meta/tasks.jsonl")
-        return {str(row.get("task_index")): row.get("task") or row.get("__index_level_0__") or "" for row in rows}
+        tasks = {}
+        for place, row in enumerate(rows):
+            index = whole(row.get("task_index", place), "a task_index in meta/")
+            tasks[index] = row.get("task") or row.get("__index_level_0__") or ""
+        return tasks
 
     @cached_property
     def declared(self) -> dict[int, dict[str, Any]]:
@@ -172,7 +169,8 @@ class LeRobot(Source):
                     if "episode_index" in file.schema_arrow.names:
                         indices = numbers(file.read(["episode_index"])[0], "episode_index")
                         found |= {int(index): name for index in np.unique(indices)}
-            except InputError:
+            except InputError as error:
+                raise_if_passing(error)
                 continue  # each of its episodes is skipped by name, with this error
         return found
 
@@ -199,6 +197,37 @@ class LeRobot(Source):
     def names(self) -> list[str]:
         return [f"episode_{index:06d}" for index in self.indices]
 
+    @cached_property
+    def numbers(self) -> list[int]:
+        return self.indices
+
+    def read_claims(self) -> dict[tuple[Any, ...], Claims]:
+        """v3: for each video file, by its key in `located`, the episodes that the metadata put in it."""
+        claims = defaultdict(list)
+        cameras = [camera for camera in self.cameras if camera not in self.images]
+        for number, meta in self.declared.items():
+            for camera in cameras:
+                try:
+                    claims[camera, *self.place(meta, camera)].append(self.claim(number, camera))
+                except InputError:
+                    continue  # it is skipped by name, with this error
+        unclaimed = [name for key, name in self.located.items() if key[0] in cameras and key not in claims]
+        if claims and unclaimed:
+            self.notes.append(f"meta/episodes puts no episode in {some_of(unclaimed)}")
+        return {key: Claims(own, self.fps) for key, own in claims.items()}
+
+    def claim(self, number: int, camera: str) -> Claim:
+        meta = self.declared.get(number, {})
+        start: Any = meta.get(f"videos/{camera}/from_timestamp")
+        end: Any = meta.get(f"videos/{camera}/to_timestamp")
+        require(start is not None, "; ".join([f"meta/episodes does not say where it is in {camera}", *self.damaged]))
+        for time in (start, end):
+            require(time is None or (isinstance(time, (int, float)) and 0 <= time < 1e9), "bad timestamps")
+        if meta.get("length") is None and end is not None:
+            return Claim(number, start, end, round((end - start) * self.fps))
+        length = whole(meta.get("length"), "its length")
+        return Claim(number, start, start + length / self.fps if end is None else end, length)
+
     def episode(self, index: int) -> Episode:
         number = self.indices[index]
         meta = self.declared.get(number, {})
@@ -206,7 +235,8 @@ class LeRobot(Source):
             name = self.holders.get(number) or self.locate(None, *self.place(meta, None))
         else:
             name = self.locate(None, number)
-        wanted = ("episode_index", "task_index", *self.action_keys, *self.state_keys)
+        carried = (*self.action_keys, *self.state_keys, *self.reward_keys, *self.success_keys)
+        wanted = ("episode_index", "frame_index", "task_index", *carried)
         table = read_columns(self.file(name), self.files[name], wanted)
         first = 0
         length = len(table)
@@ -224,15 +254,35 @@ class LeRobot(Source):
         tasks = meta.get("tasks") or [""]
         task_index = joined(["task_index"])
         text = tasks if isinstance(tasks, str) else tasks[0]
-        if task_index is not None:
-            text = self.tasks.get(f"{task_index[0, 0]:.0f}", text)
+        if task_index is not None and np.isfinite(task_index[0, 0]):
+            text = self.tasks.get(int(task_index[0, 0]), text)
         text = str(text).strip(" |")  # DROID joins three instructions with bars, even empty ones
-        views = {
-            key: self.image_frames(name, key, first, length) if key in self.images else self.video(number, key, length)
-            for key in self.cameras
-        }
-        robot = str(self.info.get("robot_type") or "")
-        return Episode(views, length, joined(self.action_keys), joined(self.state_keys), text, text, robot)
+
+        frame_index = joined(["frame_index"])
+        if frame_index is None:
+            has_all_rows = whole(meta.get("length") or length, "its length") <= length
+        else:
+            require((np.diff(frame_index[:, 0]) >= 0).all(), f"its rows in {name} are not in the order of frame_index")
+            has_all_rows = bool((frame_index[:, 0] == np.arange(length)).all())
+        views: dict[str, View] = {}
+        for camera in self.cameras:
+            if camera in self.images:
+                views[camera] = ParquetImages(self.file(name), camera, range(first, first + length))
+            else:
+                views[camera] = self.clip(number, camera, length, has_all_rows)
+        reward = joined(self.reward_keys)
+        success = joined(self.success_keys)
+        return Episode(
+            views,
+            length,
+            actions=joined(self.action_keys),
+            state=joined(self.state_keys),
+            instruction=text,
+            task=text,
+            embodiment=str(self.info.get("robot_type") or ""),
+            reward=None if reward is None else reward[:, 0],
+            success=None if success is None else bool((success > 0).any()),
+        )
 
     def rows_of(self, number: int, table: Any) -> tuple[int, int]:
         """v3: an episode's first row in its file, and its length."""
@@ -248,28 +298,17 @@ class LeRobot(Source):
         file_start = min(whole(row.get("dataset_from_index"), "dataset_from_index") for row in together)
         return start - file_start, end - start
 
-    def video(self, number: int, camera: str, length: int) -> Iterator[Frame]:
+    def clip(self, number: int, camera: str, length: int, has_all_rows: bool) -> EpisodeClip:
         if not self.v3:
-            return video_frames(self.file(self.locate(camera, number)))
+            return EpisodeClip(self.file(self.locate(camera, number)), self.fps, length, has_all_rows)
         meta = self.declared.get(number, {})
-        start = meta.get(f"videos/{camera}/from_timestamp")
-        end = meta.get(f"videos/{camera}/to_timestamp")
-        require(start is not None or len(self.indices) == 1, f"meta/episodes does not say where it is in {camera}")
-        for time in (start, end):
-            require(time is None or (isinstance(time, (int, float)) and 0 <= time < 1e9), "bad timestamps")
-        first = round((start or 0) * self.fps)
-        count = length if end is None else max(0, round(end * self.fps) - first)
-        return video_frames(self.file(self.locate(camera, *self.place(meta, camera))), first, count)
-
-    def image_frames(self, name: str, camera: str, first: int, length: int) -> Iterator[Frame]:
-        with open_parquet(self.file(name)) as file:
-            require(camera in file.schema_arrow.names, f"{name} has no column {camera}")
-            ends = np.cumsum([file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)])
-            group = int(np.searchsorted(ends, first, side="right"))
-            skip = first - (int(ends[group - 1]) if group else 0)
-            batches = file.iter_batches(32, range(group, len(ends)), [camera], use_threads=False)
-            for cell in islice((cell for batch in batches for cell in batch[0]), skip, skip + length):
-                raw: Any = cell.as_py()
-                raw = raw.get("bytes") if isinstance(raw, dict) else raw
-                require(isinstance(raw, bytes), f"{name} has no image bytes in {camera}")
-                yield read_image(raw)
+        place = self.place(meta, camera)
+        name = self.locate(camera, *place)
+        if len(self.indices) == 1 and meta.get(f"videos/{camera}/from_timestamp") is None:
+            claims = Claims([Claim(number, 0, length / self.fps, length)], self.fps)
+        else:
+            self.claim(number, camera)  # which says what is wrong with it, if it is not among the claims
+            claims = self.claims[camera, *place]
+        if number in claims.rivals:
+            raise InputError(f"its frames in {name} overlap those of episode_{claims.rivals[number]:06d}")
+        return EpisodeClip(self.file(name), self.fps, length, has_all_rows, claims, number)

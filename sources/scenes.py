@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 
 from sources.base import Files, Source, natural
-from support.errors import InputError, first_line, require
+from support.errors import InputError, first_line, raise_if_passing, require
 from support.files import json_lines, open_input
 
 ARCHIVES = (".tar.gz", ".tgz")
@@ -215,8 +215,10 @@ class Scenes(Source):
                 try:
                     yield from self.members(file, name)
                 except (InputError, tarfile.TarError, EOFError, zlib.error, gzip.BadGzipFile) as error:
+                    raise_if_passing(error, name)
                     yield f"{name} is not read to its end: {first_line(error)}"
         except InputError as error:
+            raise_if_passing(error, name)
             yield str(error)
 
     def members(self, file: IO[bytes], name: str) -> Iterator[Scene | str]:

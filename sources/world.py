@@ -23,7 +23,11 @@ class Generated(Source):
 
     @cached_property
     def fingerprint(self) -> str:
-        return digest([self.count, Path(inspect.getfile(type(self))).read_text(), Path(__file__).read_text()])
+        return digest([self.count, self.code])
+
+    @cached_property
+    def code(self) -> str:  # type: ignore[override]
+        return digest([type(self).__name__, Path(inspect.getfile(type(self))).read_text(), Path(__file__).read_text()])
 
     @cached_property
     def identity(self) -> str:
@@ -45,6 +49,7 @@ class World(Generated):
     def open(self) -> None:
         self.choose_cameras(list(self.views))
         self.choose_actions(["action"])
+        self.column_names = {"action": ["x", "y"]}
 
     @cached_property
     def names(self) -> list[str]:

@@ -19,9 +19,9 @@ __getattr__ = released.forward(__name__)
 
 # These describe one command and not the run, so they are never taken from a checkpoint.
 ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt", "script"}
-ONE_COMMAND |= {"device", "precision", "compile", "wandb_project"}
+ONE_COMMAND |= {"device", "precision", "compile", "wandb_project", "accept_data_changes"}
 # These describe where training takes place. An evaluation takes them from the checkpoint, and a resumed run does not.
-ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours"}
+ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours", "stream_frames"}
 
 
 # ------------------------------------------------------------------------------------------------------------ values
@@ -32,7 +32,7 @@ def path(text: str) -> str:
 
 
 def source(text: str) -> str:
-    return text if text.startswith("world:") else path(text)
+    return text if text.startswith(("world:", "hf:")) else path(text)
 
 
 def folder_or_name(text: str) -> str:
@@ -179,11 +179,12 @@ class ArgumentParser(argparse.ArgumentParser):
 
 def add_run_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("run")
-    group.add_argument("--data", nargs="+", type=source, default=[], help="dataset paths, or world:NAME")
+    group.add_argument("--data", nargs="+", type=source, default=[], help="dataset paths, hf:OWNER/NAME or world:NAME")
     group.add_argument("--out", type=path, help="the run's folder; by default out/ and the script's name")
     group.add_argument("--preset", choices=Preset._fields, help="by default tiny on CPU and MPS, else small")
     group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
     group.add_argument("--resume", type=auto_or_path, default="auto", help="a checkpoint; auto continues from --out")
+    group.add_argument("--accept_data_changes", action=Switch, help="resume though episodes came, went or changed")
     group.add_argument("--init", type=path, help="start from this checkpoint's weights")
     group.add_argument("--eval_only", action=Switch, help="evaluate the checkpoint, and write under eval/")
     group.add_argument("--cache_only", action=Switch, help="build the caches that this run needs, and stop")
@@ -214,6 +215,18 @@ def add_video_flags(parser: ArgumentParser) -> None:
         type=integer(),
         default=0,
         help="keep every k-th frame, with all the actions between; 0 keeps about 5 a second",
+    )
+    group.add_argument("--max_trim", type=integer(), default=0, help="frames that a video may lack, all at its end")
+    group.add_argument(
+        "--stream_frames", action=Switch, help="decode each window from the dataset, and cache no frames"
+    )
+    group.add_argument(
+        "--discrete_actions",
+        type=boolean,
+        nargs="?",
+        const=True,
+        metavar="BOOL",
+        help="whether actions are a few distinct choices; by default that is detected",
     )
     group.add_argument("--fit", choices=["crop", "pad", "stretch"], default="crop", help="for frames of another shape")
 
@@ -272,7 +285,8 @@ def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[
         name = key.replace("-", "_")
         name = parser.aliases.get(name, name)
         default = parser.get_default(name)
-        if value is None or name in ("config", "script"):  # only the command line may name code to import
+        # Only the command line may name code to import, or accept a change.
+        if value is None or name in ("config", "script", "accept_data_changes"):
             continue
         # Not every flag has words for an empty list, or for false.
         if value == []:

@@ -3,13 +3,14 @@
 import json
 import os
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from tqdm import tqdm
 
 from support import ranks
+from support.errors import printable
 from support.files import to_json, write_text
 
 log_file: Path | None = None  # set by the run that owns this process
@@ -24,15 +25,15 @@ def say(message: str, stream: TextIO | None = None) -> None:
     """Print once, whatever the number of ranks."""
     if ranks.rank() > 0:
         return
+    message = printable(message)
     if log_file:
         append(log_file, message)
     stream = stream or sys.stdout
-    printable = message.encode(errors="backslashreplace").decode()
     try:
         if on_terminal():
-            tqdm.write(printable, stream)  # the bar makes way; in a file, that would draw it again after every line
+            tqdm.write(message, stream)  # the bar makes way; in a file, that would draw it again after every line
         else:
-            print(printable, file=stream)
+            print(message, file=stream)
         stream.flush()
     except OSError:  # after a hang-up the terminal has gone, and the run still has to save
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
@@ -41,6 +42,11 @@ def say(message: str, stream: TextIO | None = None) -> None:
 def note(message: str) -> None:
     """Like `say`, but on stderr: for library calls, whose caller owns stdout."""
     say(message, sys.stderr)
+
+
+def some_of(names: Sequence[str], most: int = 3) -> str:
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
 
 
 def append(path: Path, line: str) -> None:

@@ -1,11 +1,12 @@
 """Whether a checkpoint fits this run. A new run never overwrites an old one: what cannot change is refused by name."""
 
+import json
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
 from torch import Tensor, nn
 
-from support import checkpoints
+from support import checkpoints, lineage
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.flags import Args
@@ -13,7 +14,7 @@ from support.logs import say
 
 # The common flags that decide what is trained on, and how.
 FIXED_FLAGS = ("seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit")
-UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only")
+UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_data_changes")
 
 
 def refuse(args: Args, change: str) -> NoReturn:
@@ -62,7 +63,7 @@ def check_flags(
 class Identity:
     """What a run depends on beside its flags: datasets and frozen models. A resumed run must have the same ones."""
 
-    DATA = ("dataset", "dataset's contents")  # which an evaluation, or --init, may change
+    DATA = ("dataset", "dataset's contents", "episodes")  # which an evaluation, or --init, may change
 
     def __init__(self, saved: Checkpoint | None, args: Args) -> None:
         self.args = args
@@ -71,15 +72,57 @@ class Identity:
 
     def record(self, name: str, value: str) -> None:
         before = self.before.get(name, value)
-        if before != value and not (self.args.eval_only and name in self.DATA):
+        if before != value and name in self.DATA:
+            self.data_changed(f"the {name} was {before}, now {value}")
+        elif before != value:
             refuse(self.args, f"the {name} was {before}, now {value}")
         self.facts[name] = value
 
+    def data_changed(self, change: str) -> None:
+        if not (self.args.eval_only or getattr(self.args, "accept_data_changes", False)):
+            raise InputError(
+                f"the checkpoint does not fit this run: {change}. To continue on the data as they are now, add "
+                f"--accept_data_changes; to start a new run, give another --out than {self.args.out}."
+            )
+        if not getattr(self.args, "cache_only", False):
+            say(f"changed: {change}")
+
     def record_sources(self, sources: Sequence[Any]) -> None:
-        self.record("dataset", ", ".join(source.identity for source in sources))
+        """Other kinds of dataset are refused at once. Whether these are the same, `record_caches` knows better."""
+        now = ", ".join(source.identity for source in sources)
+        before = self.before.get("dataset", now)
+        is_same_kind = [part.split()[:1] for part in before.split(", ")] == [
+            part.split()[:1] for part in now.split(", ")
+        ]
+        can_wait = is_same_kind and self.before.keys() & {"episodes", "dataset's contents"}
+        if sources and before != now and not can_wait:
+            self.data_changed(f"the dataset was {before}, now {now}")
+        self.facts["dataset"] = now
 
     def record_caches(self, caches: Sequence[Any]) -> None:
-        self.record("dataset's contents", " ".join(cache.contents for cache in caches))
+        """Compare them with the episodes that the run knows, and give them the split that it began with."""
+        if "episodes" in self.before:
+            for record, cache in zip(json.loads(self.before["episodes"]), caches):
+                changes = lineage.compare(record, cache)
+                if str(changes):
+                    self.data_changed(f"the dataset was changed. Of {cache.source.name}'s episodes, {changes}")
+                is_another = len(changes.changed) + len(changes.added) == len(cache.names)
+                cache.kept_split = {} if is_another and self.args.eval_only else changes.kept_split
+        elif self.before:
+            self.continue_first_release(caches)
+        self.facts["episodes"] = json.dumps([lineage.record_of(cache) for cache in caches])
+
+    def continue_first_release(self, caches: Sequence[Any]) -> None:
+        """Its runs know their data by a digest alone, and hold episodes out by their places."""
+        before = self.before.get("dataset's contents")
+        if before and before != " ".join(cache.contents for cache in caches):
+            self.data_changed("the dataset was another, in its episodes or actions, or it is now read differently")
+            say("WARNING: this run did not record its split, so episodes that it was trained on may now be held out")
+            return
+        if before and self.before.get("dataset") != self.facts["dataset"]:
+            say("changed: some of the dataset's files. Its episodes and actions are the same; this run knows no more")
+        for cache in caches:
+            cache.kept_split = dict(enumerate(cache.held_out_by_place().tolist()))
 
 
 def initial_weights(args: Args, kind: str, network_flags: Collection[str], identity: Identity) -> dict[str, Tensor]:

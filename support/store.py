@@ -1,16 +1,18 @@
 """A folder of memory-mapped arrays that any number of processes fill together, and that survives being killed.
 
 Each item is one .npy file, written whole or not at all, with its small arrays and its facts appended to it.
-index.json is written last, and says that the folder is complete.
+index.json is written last, and says that the folder is complete. An item that an earlier folder has already is linked
+from there, and not made again.
 """
 
+import fcntl
 import json
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import IO, Any
@@ -19,12 +21,15 @@ import filelock
 import numpy as np
 
 from support import ranks
-from support.errors import InputError, first_line, require
+from support.errors import InputError, ReadFailed, first_line, raise_if_passing, require
 from support.files import atomic, digest, make_folder, slug, write_text
 from support.logs import progress, say
 
 FORMAT = 1
 OPEN_FILES = 128
+ABOUT = "about.json"  # a folder's key and its source; its time is when the folder was last used
+OF_ONE_FOLDER = ("source", "episodes", "files", "code")  # folders whose keys differ only in these can share items
+in_use: dict[Path, IO[bytes]] = {}
 
 
 @lru_cache(maxsize=OPEN_FILES)
@@ -84,6 +89,47 @@ class RowWriter:
         self.file.seek(0, os.SEEK_END)
 
 
+def read_trailer(path: str, tables: Sequence[str]) -> dict[str, Any] | None:
+    """What follows an item's rows, or None if the file is absent or not whole."""
+    try:
+        with open(path, "rb") as file:
+            np.lib.format.read_magic(file)
+            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            file.seek(int(np.prod(shape)) * dtype.itemsize, os.SEEK_CUR)
+            arrays = {name: np.lib.format.read_array(file) for name in tables}
+            return json.load(file) | arrays | {"shape": shape, "bytes": file.tell()}
+    except (FileNotFoundError, ValueError, EOFError):
+        return None
+
+
+def write_trailer(rows: RowWriter, facts: dict[str, Any], tables: Sequence[str]) -> None:
+    rows.header()
+    for name in tables:
+        np.lib.format.write_array(rows.file, facts.get(name, np.empty(0)))
+    rows.file.write(json.dumps({name: value for name, value in facts.items() if name not in tables}).encode())
+
+
+def item_file(folder: Path, item: int) -> str:
+    return f"{folder}/{item // 1000:03d}/{item:06d}.npy"
+
+
+def read_note(path: Path) -> dict[str, Any]:
+    """One of a folder's JSON files. What is absent or torn says nothing."""
+    try:
+        return json.loads(path.read_bytes())
+    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
+        return {}
+
+
+def hold(folder: Path) -> None:
+    """Mark a folder as used now, and keep `data.py caches --remove` off it until this process ends."""
+    with suppress(OSError):  # a cache may be read-only, or on storage without locks
+        if folder not in in_use:
+            in_use[folder] = open(folder / ABOUT, "rb")  # noqa: SIM115
+            fcntl.flock(in_use[folder], fcntl.LOCK_SH)
+        os.utime(folder / ABOUT)
+
+
 class Store:
     """A subclass gives `items`, `label`, `write` and `estimate`. After `build`, `index` has its facts as columns."""
 
@@ -92,7 +138,11 @@ class Store:
     def __init__(self, root: str, name: str, key: dict[str, Any]) -> None:
         self.key = {"format": FORMAT, **key}
         self.folder = Path(root, f"{slug(name)}-{key['kind']}-{digest(self.key)}")
+        self.root = Path(root)
         self.index: dict[str, Any] = {}
+        self.about: dict[str, Any] = {}  # for `data.py caches`
+        self.earlier: dict[str, str] = {}  # by their marks, the files of other folders that are made alike
+        self.reused: list[int] = []
 
     def items(self) -> Sequence[int]:
         raise NotImplementedError
@@ -108,27 +158,73 @@ class Store:
         """The bytes that `items` will take."""
         return 0
 
+    def marks(self, item: int) -> Iterator[str]:
+        """The "stamp" and then the "signature" that its facts will have, if it has such. The first is the quicker."""
+        return iter(())
+
+    def reuse(self, item: int, earlier: str, target: Path) -> bool:
+        """Make `target` from an earlier folder's file with the same mark. Returns whether that could be done."""
+        try:
+            os.link(earlier, target)
+        except OSError:  # not every file system has links
+            shutil.copyfile(earlier, target)
+        return True
+
+    def announce(self, missing: int, total: int, needed: float) -> None:
+        reusing = ", reusing what earlier caches have" if self.earlier else ""
+        say(f"caching {missing} of {total} items in {self.folder} (about {needed / 1e6:,.0f} MB{reusing})")
+
+    def ways_out(self) -> str:
+        """Of a disk that is too small."""
+        return "move --cache, or remove old caches with `python data.py caches --remove`"
+
     def accept(self, facts: dict[str, Any]) -> str:
         """Why an item does not go with the others, if it does not. Called in order, while the index is made."""
         return ""
 
     def file(self, item: int) -> str:
-        return f"{self.folder}/{item // 1000:03d}/{item:06d}.npy"
+        return item_file(self.folder, item)
 
     def load(self, item: int) -> np.ndarray:
         return np.load(self.file(item), mmap_mode="r")
 
     def trailer(self, item: int) -> dict[str, Any] | None:
-        """What follows an item's rows, or None if the file is absent or not whole."""
+        facts = read_trailer(self.file(item), self.tables)
+        return None if facts is None else facts | {"item": item}
+
+    def find_earlier(self) -> dict[str, str]:
+        def family(key: dict[str, Any]) -> str:
+            return digest({name: value for name, value in key.items() if name not in OF_ONE_FOLDER})
+
+        found = {}
+        pattern = f"*-{self.key['kind']}-*/{ABOUT}"
+        for about in sorted([*self.root.glob(pattern), *self.root.glob(f"*/{pattern}")]):
+            if about.parent == self.folder or family(read_note(about).get("key", {})) != family(self.key):
+                continue
+            index = read_note(about.with_name("index.json"))
+            for mark in ("stamp", "signature"):
+                for item, value in zip(index.get("item", []), index.get(mark, [])):
+                    found[value] = item_file(about.parent, item)
+            for file in [] if index else about.parent.glob("[0-9]*/*.npy"):  # its build was interrupted
+                facts = read_trailer(str(file), self.tables) or {}
+                found |= {facts[mark]: str(file) for mark in ("stamp", "signature") if mark in facts}
+        return found
+
+    def is_known(self, item: int) -> bool:
         try:
-            with open(self.file(item), "rb") as file:
-                np.lib.format.read_magic(file)
-                shape, _, dtype = np.lib.format.read_array_header_1_0(file)
-                file.seek(int(np.prod(shape)) * dtype.itemsize, os.SEEK_CUR)
-                tables = {name: np.lib.format.read_array(file) for name in self.tables}
-                return json.load(file) | tables | {"item": item, "shape": shape, "bytes": file.tell()}
-        except (FileNotFoundError, ValueError, EOFError):
-            return None
+            return any(mark in self.earlier for mark in self.marks(item))
+        except (InputError, OSError):
+            return False
+
+    def take_earlier(self, item: int, target: Path) -> bool:
+        try:
+            for mark in self.marks(item) if self.earlier else ():
+                facts = read_trailer(self.earlier[mark], self.tables) if mark in self.earlier else None
+                if facts and mark in (facts.get("stamp"), facts.get("signature")):
+                    return self.reuse(item, self.earlier[mark], target)
+        except (InputError, OSError):
+            target.unlink(missing_ok=True)  # making it meets the same fault, and names it
+        return False
 
     def make(self, item: int) -> None:
         """Whoever holds an item's lock writes it. If that process dies, the lock goes and the next one does."""
@@ -138,23 +234,31 @@ class Store:
         path.parent.mkdir(exist_ok=True)
         with filelock.FileLock(f"{path}.lock"):
             if not self.trailer(item):
-                with atomic(path) as temporary, open(temporary, "wb") as file:
-                    self.fill(item, file)
+                with atomic(path) as temporary:
+                    if self.take_earlier(item, temporary):
+                        self.reused.append(item)
+                    else:
+                        with open(temporary, "wb") as file:
+                            self.fill(item, file)
             Path(f"{path}.lock").unlink(missing_ok=True)
 
     def fill(self, item: int, file: IO[bytes]) -> None:
-        rows = RowWriter(file)
-        try:
-            facts = self.write(item, rows.add)
-        except InputError as error:
-            file.seek(0)
-            file.truncate()
+        """An item is marked as skipped only if it fails twice, and by no fault of the storage or the machine."""
+        for is_second in (False, True):
             rows = RowWriter(file)
-            facts = {"skipped": str(error)}
-        rows.header()
-        for name in self.tables:
-            np.lib.format.write_array(file, facts.pop(name, np.empty(0)))
-        file.write(json.dumps(facts).encode())
+            try:
+                facts = self.write(item, rows.add)
+                break
+            except (InputError, OSError, MemoryError) as error:
+                file.seek(0)
+                file.truncate()
+                rows = RowWriter(file)
+                if is_second:
+                    raise_if_passing(error, self.label(item))
+                    if not isinstance(error, InputError):
+                        raise
+                facts = {"skipped": str(error)}
+        write_trailer(rows, facts, self.tables)
 
     def open(self) -> bool:
         """Read the index, if there is one and every file has the size that it had then."""
@@ -166,6 +270,7 @@ class Store:
         except (FileNotFoundError, NotADirectoryError, ValueError):
             return False
         self.index = index
+        hold(self.folder)
         return True
 
     def build(self, shard: int = 0, shards: int = 1, alone: bool = False) -> None:
@@ -177,14 +282,22 @@ class Store:
             return
         items = self.items()
         make_folder(self.folder, "--cache")
+        self.earlier = self.find_earlier()
         missing = [item for item in items if not os.path.exists(self.file(item))]
         needed = self.estimate(missing) if missing else 0
+        if self.earlier and missing:  # as far as a sample shows, only a share of them takes new room
+            sample = missing[:: len(missing) // 16 + 1]
+            needed *= sum(not self.is_known(item) for item in sample) / len(sample)
         free = shutil.disk_usage(self.folder).free
         problem = f"the cache needs {needed / 1e9:.1f} GB, and {self.folder} has {free / 1e9:.1f}"
-        require(needed < free, f"{problem}: move --cache")
-        say(f"caching {len(missing)} of {len(items)} items in {self.folder} (about {needed / 1e6:,.0f} MB)")
+        require(needed < free, f"{problem}: {self.ways_out()}")
+        self.announce(len(missing), len(items), needed)
         mine = items[shard::shards]
         try:
+            with filelock.FileLock(self.folder / "index.lock"):
+                if not read_note(self.folder / ABOUT):
+                    write_text(self.folder / ABOUT, json.dumps({"key": self.key, **self.about}))
+            hold(self.folder)
             in_threads(self.make, mine, self.key["kind"], len(mine))
             if alone and not all(os.path.exists(self.file(item)) for item in items):
                 return
@@ -193,8 +306,10 @@ class Store:
             with filelock.FileLock(self.folder / "index.lock"):
                 if not self.open():
                     self.write_index(items)
-        except OSError as error:
+        except (OSError, ReadFailed) as error:
             raise InputError(f"cannot build {self.folder}: {first_line(error)}. Running again continues it.") from error
+        if self.reused:
+            say(f"{len(self.reused)} items were reused from earlier caches" + (" on this rank" if shards > 1 else ""))
         require(self.open(), f"{self.folder} changed while it was being built: run again")
 
     def write_index(self, items: Sequence[int]) -> None:

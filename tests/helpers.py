@@ -1,5 +1,6 @@
 """Running the real command lines, and making small datasets."""
 
+import io
 import json
 import multiprocessing
 import os
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("FLATWORLD_TEST_DATA", ROOT.parent / "shared/data"))
@@ -159,18 +161,48 @@ def numbers_of(frames):
     return (low + 16 * high).tolist()
 
 
-def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, rotation=0):
+def check(path, max_trim=0, **choices):
+    import data
+
+    return data.check(data.open_source(str(path), **choices), max_trim=max_trim)
+
+
+def contents(cache):
+    episodes = range(len(cache.lengths))
+    return [
+        (numbers_of(cache.frames(e)[:, 0]), cache.actions(e).ravel().tolist(), cache.index["instruction"][e])
+        for e in episodes
+    ]
+
+
+def assert_aligned(cache, lengths):
+    """Frames are numbered straight through, and the action that led to frame n is n − 1."""
+    numbers = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
+    assert [frames for frames, _, _ in contents(cache)] == [part.tolist() for part in numbers]
+    assert all(cache.actions(e)[1:, 0, 0].tolist() == part[:-1].tolist() for e, part in enumerate(numbers))
+
+
+def jpeg(frame):
+    file = io.BytesIO()
+    Image.fromarray(frame).save(file, "jpeg", quality=95)
+    return file.getvalue()
+
+
+def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, rate=10, **more):
+    """`times` are in ms. `more` may have a rotation, mirrored, the encoder's options, and container_options."""
     import av
 
     path.parent.mkdir(parents=True, exist_ok=True)
-    with av.open(str(path), "w", format="mp4" if path.suffix.lower() == ".mp4" else None) as file:
-        stream = file.add_stream(codec, rate=1000 if times else 10, options={"g": "7", "crf": "10"})
+    kind = "mp4" if path.suffix.lower() == ".mp4" else None
+    options = {"g": "7", "crf": "10"} | more.get("options", {})
+    with av.open(str(path), "w", kind, container_options=more.get("container_options", {})) as file:
+        stream = file.add_stream(codec, rate=1000 if times else rate, options=options)
         stream.height, stream.width = frames[0].shape[:2]
         stream.pix_fmt = pix_fmt
         if pix_fmt == "gray":
             stream.codec_context.color_range = 2  # full
-        if rotation:
-            stream.set_display_rotation(rotation)
+        if more.get("rotation") or more.get("mirrored"):
+            stream.set_display_rotation(more.get("rotation", 0), hflip=more.get("mirrored", False))
         for index, pixels in enumerate(frames):
             frame = av.VideoFrame.from_ndarray(pixels, format="rgb24")
             frame.pts = times[index] if times else index

@@ -15,6 +15,7 @@ TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_
 PAGES = {
     "README.md": TRAINERS,
     "docs/architecture.md": TRAINERS,
+    "docs/caches.md": ["data.py", "train_ctrlworld.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
     "docs/ctrlworld.md": ["train_ctrlworld.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
@@ -104,10 +105,11 @@ def test_a_new_data_source_feeds_a_trainer_in_a_copy_of_the_tree(tmp_path):
     run("tools/lay_out.py", "mine", cwd=tmp_path)
     recipe = section("Add a data source")
     sources = tmp_path / "mine/sources"
-    (sources / "npz.py").write_text(re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1])
+    (sources / "npy.py").write_text(re.search(r"```python\n(.*?)```", recipe, re.DOTALL)[1])
     edited_copy(sources / "__init__.py", sources / "__init__.py", *diffs_in(recipe))
     (tmp_path / "d").mkdir()
     for index in range(3):
-        np.savez(tmp_path / f"d/{index}", frames=np.full((9, 16, 16, 3), index, np.uint8), actions=np.ones((9, 2)))
+        np.save(tmp_path / f"d/{index}", np.full((9, 16, 16, 3), index, np.uint8))
+        np.savetxt(tmp_path / f"d/{index}.csv", np.ones((9, 2)), delimiter=",")
     done = run(tmp_path / "mine/train_tokenizer.py", "--smoke", "--data=d", cwd=tmp_path)
     assert "2 episodes to train on and 1 held out" in done.text

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from helpers import ROOT, STAGES, lerobot_v2, losses, run, run_sh, summary
+from helpers import ROOT, STAGES, lerobot_v2, losses, numbered, numbers_of, run, run_sh, summary, v2_files, write_video
 
 RELEASE = "dcacb22"
 TOLERANCE = 1e-5  # by how much a loss, a score or a prediction may differ from the release's
@@ -140,6 +140,30 @@ def test_a_released_run_resumes_under_its_command_with_its_losses_and_its_caches
 def test_a_released_config_gives_the_released_curve(release, stage):
     run(f"train_{stage}.py", "--config", f"whole/{stage}/config.json", "--out", f"again/{stage}", cwd=release.home)
     assert_same_run(release.home / "again" / stage, release.home / "whole" / stage)
+
+
+def test_a_released_cache_is_kept_where_it_is_right_and_read_again_where_it_is_not(release, cached, capsys):
+    """That release showed a mirrored clip upside down."""
+    frames = [numbered(n) for n in range(1, 5)]
+    write_video(release.home / "clips/a.mov", frames)
+    write_video(release.home / "clips/b.mov", frames, mirrored=True)
+    release.run("data.py", "frames", "clips", "--H=32", "--W=32", "--frame_stride=1")
+    cache = cached(release.home / "clips", cache=release.home / "cache")
+    assert [bool(file) for file in cache.index["borrowed"]] == [True, False]
+    assert [numbers_of(cache.frames(episode)[:, 0]) for episode in range(2)] == [[1, 2, 3, 4]] * 2
+    assert "1 episodes differ" in capsys.readouterr().out
+
+
+def test_a_released_run_on_a_dataset_with_gaps_keeps_its_split_and_survives_a_stray_file(release):
+    root = lerobot_v2(release.home / "gaps", episodes=7)
+    for file in v2_files(root, 0):
+        file.unlink()
+    words = [*release.words("tokenizer", "gaps-run"), "--data", "gaps"]
+    release.run("train_tokenizer.py", *words, "--max_steps=2")
+    (root / "meta/stats.json").write_text("{}")
+    run("train_tokenizer.py", *words, cwd=release.home)
+    [record] = json.loads(torch.load(release.home / "gaps-run/latest.pt")["identity"]["episodes"])
+    assert [name for name, _, is_held_out in record if is_held_out] == ["episode_000005"]  # the fifth that is there
 
 
 def test_released_checkpoints_load_and_predict_the_same(release):

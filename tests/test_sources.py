@@ -14,6 +14,9 @@ import pytest
 import torch
 from helpers import (
     SHARED,
+    assert_aligned,
+    check,
+    contents,
     lerobot_v2,
     lerobot_v3,
     numbered,
@@ -28,30 +31,10 @@ from helpers import (
 )
 from PIL import Image
 
-import data
 from sources import open_source
 from support.errors import InputError
 
 LFS = b"version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n"
-
-
-def check(path, **choices):
-    return data.check(open_source(str(path), **choices))
-
-
-def contents(cache):
-    episodes = range(len(cache.lengths))
-    return [
-        (numbers_of(cache.frames(e)[:, 0]), cache.actions(e).ravel().tolist(), cache.index["instruction"][e])
-        for e in episodes
-    ]
-
-
-def assert_aligned(cache, lengths):
-    """Frames are numbered straight through, and the action that led to frame n is n − 1."""
-    numbers = np.split(np.arange(sum(lengths)), np.cumsum(lengths)[:-1])
-    assert [frames for frames, _, _ in contents(cache)] == [part.tolist() for part in numbers]
-    assert all(cache.actions(e)[1:, 0, 0].tolist() == part[:-1].tolist() for e, part in enumerate(numbers))
 
 
 REAL = {
@@ -124,7 +107,7 @@ def test_late_episodes_of_a_long_video_start_on_their_own_frame(tmp_path, cached
 
 
 def test_jitter_and_drift_in_time_stamps_do_not_matter(tmp_path, cached):
-    """huggingface/lerobot 933."""
+    """huggingface/lerobot 933. The episodes' lengths add up to the video's, which leaves no doubt."""
     times = np.cumsum(np.random.default_rng(0).integers(70, 170, 60)).tolist()
     assert_aligned(cached(lerobot_v3(tmp_path / "d", [20] * 3, times=times)), [20] * 3)
 

@@ -4,11 +4,14 @@ python data.py check SRC [--json]            what a dataset holds, and every epi
 python data.py frames SRC                    decode it once, to memory-mapped arrays
 python data.py latents SRC --vae V           encode it with a frozen codec
 python data.py text SRC --text_encoder T     encode its instructions
+python data.py caches [--remove]             list the caches, and remove those that are no longer used
 
-The trainers build what they miss, so the last three are optional. They run alone, under torchrun, or in shards.
+The trainers build what they miss, so frames, latents and text are optional.
+They run alone, under torchrun, or in shards.
 """
 
 import json
+import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -21,12 +24,18 @@ from support.errors import InputError, require
 from support.flags import Switch, integer
 from support.logs import say
 from support.text import TextEncoder
+from tools.caches import tidy
 
 
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__)
-    parser.add_argument("command", choices=["check", "frames", "latents", "text"])
-    parser.add_argument("sources", nargs="+", type=flags.source, help="dataset paths, or world:NAME")
+    parser.add_argument("command", choices=["check", "frames", "latents", "text", "caches"])
+    parser.add_argument(
+        "sources",
+        nargs="*" if "caches" in sys.argv[1:] else "+",
+        type=flags.source,
+        help="dataset paths, hf:OWNER/NAME or world:NAME",
+    )
     parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
     parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
@@ -37,15 +46,18 @@ def parse_args() -> Namespace:
     parser.add_argument("--device", default="auto", help="where frozen models run")
     parser.add_argument("--shard", type=integer(), help="build only this shard of the episodes")
     parser.add_argument("--num_shards", type=integer(1), default=ranks.size(), help="the last to end completes it")
+    parser.add_argument("--remove", action=Switch, help="caches: delete those whose dataset has changed or gone")
+    parser.add_argument("--unused_days", type=flags.real(), default=30.0, help="caches: and those unused for so long")
     flags.add_video_flags(parser)
     flags.add_cache_flags(parser)
     args = parser.parse_args()
+    require(bool(args.sources) != (args.command == "caches"), "`caches` takes no dataset, and the others need one")
     require(args.command != "text" or args.text_encoder, "`text` needs --text_encoder; hashed words need no cache")
     return args
 
 
 def check_source(source: Source, args: Namespace) -> None:
-    findings = check(source, args.max_episodes)
+    findings = check(source, args.max_episodes, args.max_trim)
     if args.json:
         print(json.dumps(findings))
     else:
@@ -92,6 +104,8 @@ def build_cache(source: Source, args: Namespace) -> None:
 
 def main() -> None:
     args = parse_args()
+    if args.command == "caches":
+        return tidy(Path(args.cache), args.unused_days, args.remove)
     ranks.follow_launcher()
     sources = [open_source(path, args.cameras, args.action_keys) for path in args.sources]
     for source in sources:

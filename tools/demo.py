@@ -26,7 +26,8 @@ def portable(saved: Checkpoint) -> Checkpoint:
     is_stock = saved.script is not None and saved.script.name == f"train_{saved.kind}.py"
     require(is_stock, f"the demo model needs the stock trainers, and this {saved.kind} model is from a copy")
     args = {name: NO_PLACES.get(name, value) for name, value in saved.args.items()}
-    return Checkpoint(saved.kind, saved.step, saved.model, args, identity=saved.identity)
+    identity = {name: value for name, value in saved.identity.items() if name != "episodes"}
+    return Checkpoint(saved.kind, saved.step, saved.model, args, identity=identity)
 
 
 def slim(saved: Checkpoint) -> dict[str, Any]:

@@ -152,7 +152,7 @@ def main() -> None:
     parser.add_argument("--videos", action=flags.Switch, help="write a video of each episode")
     parser.add_argument("--dino", type=flags.folder_or_name, default="facebook/dinov2-small", help="or none")
     args = parser.parse_args()
-    checkpoint, model, starts = open_run(args.run, args.device, args.script, limit=0)
+    checkpoint, model, starts = open_run(args.run, args.device, args.script, 0, args.data, args.cache)
     folder = Path(args.out or results_folder(checkpoint, "replay"))
     make_folder(folder, "--out")
     dino = None

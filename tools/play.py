@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sources import World
+from sources import World, discrete
 from support import flags, video
 from support.cluster import variable
 from support.errors import InputError, require, run_main
@@ -90,6 +90,8 @@ class Game:
             numbers = isinstance(action, list) and all(type(x) in (int, float) and abs(x) < 1e30 for x in action)
             require(numbers and len(action) == width, f"action must be {width} finite numbers, or null")
             actions = np.tile(np.array(action, np.float32), (count, 1))
+            if choices := self.model.action_choices:  # a slider can stop between two of them
+                actions = np.array(choices, np.float32)[discrete.nearest(actions, np.array(choices))]
         frames = self.model.step(actions[None])[0, -1].cpu().numpy()
         self.steps += count
         if self.world:
@@ -158,7 +160,7 @@ def main() -> None:
     if not (args.run or variable("DATA_ROOT") or checkpoints_in(flags.output_dir())):
         print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
         args.run = "demo"
-    _, model, starts = open_run(args.run, args.device, args.script)
+    _, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
     Handler.game = Game(model, starts)
     try:
         server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)

@@ -57,7 +57,7 @@ def main() -> None:
     sys.path.append(str(Path(policy_file).resolve().parent))
     policy: Any = runpy.run_path(policy_file).get(name)
     require(callable(policy), f"{policy_file} has no function {name}")
-    checkpoint, model, starts = open_run(args.run, args.device, args.script)
+    checkpoint, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
     folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")
     for index, start in enumerate(starts[: args.episodes]):

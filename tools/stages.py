@@ -36,8 +36,8 @@ FOR_THE_NAMED_STAGE = {
 }
 PICTURE_FLAGS = {"tokenizer": "viz_every", "ctrlworld": "video_every"}
 # These decide what the data are, or where and how large a run is, so the other stages get them too.
-SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device")
-SHARED_VIDEO_FLAGS = ("cameras", "action_keys", "fit")
+SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device", "accept_data_changes")
+SHARED_VIDEO_FLAGS = ("cameras", "action_keys", "fit", "max_trim", "stream_frames", "discrete_actions")
 SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys")
 
 
@@ -187,10 +187,10 @@ def write_variables(file: Path, values: dict[str, Any]) -> None:
     file.write_text("".join(lines), encoding=sys.getfilesystemencoding(), errors="surrogateescape")
 
 
-def check_sources(sources: list[Source]) -> None:
+def check_sources(sources: list[Source], max_trim: int) -> None:
     say("== check: the first episodes here, and the rest as they are cached")
     for source in sources:
-        findings = check(source, limit=8)
+        findings = check(source, 8, max_trim)
         print_findings(source, findings)
         require_usable(source, findings, min_usable=0)
         if variable("REQUIRE_FORCE") == "1":
@@ -211,7 +211,7 @@ def main() -> None:
     log = NodeLog(parent / f"train_node{place.node_rank}.log")
     try:
         if sources and (not target or variable("REQUIRE_FORCE") == "1"):
-            check_sources(sources)
+            check_sources(sources, given.get("max_trim", 0))
         for number, stage in enumerate(stages):
             if stage is not named and is_done(stage, data):
                 say(f"{stage.declaration.kind} is done: {stage.folder}")

@@ -3,14 +3,17 @@
 from argparse import Namespace
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 import data
-from sources import open_source
+from sources import Source, open_source
 from support import checkpoints, flags
+from support.checkpoints import Checkpoint
 from support.cluster import variable
 from support.errors import require
+from support.logs import say
 from train_ctrlworld import WorldModel
 
 DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
@@ -46,6 +49,8 @@ class Start:
 def add_model_flags(parser: flags.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", help="a run's folder, a checkpoint or demo; by default $OUTPUT_DIR/ctrlworld")
     parser.add_argument("--device", default="auto", help="where the model runs")
+    parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
+    parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default the run's own")
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
 
 
@@ -70,32 +75,54 @@ def results_folder(checkpoint: Path, name: str) -> Path:
     return (flags.output_dir() / "demo" if checkpoint == DEMO else checkpoint.parent) / name
 
 
-def held_out_starts(file: Path, limit: int = 64) -> list[Start]:
+def held_out_starts(
+    file: Path, limit: int = 64, paths: list[str] | None = None, cache: str | None = None
+) -> list[Start]:
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
     args = Namespace(**saved.args)
-    if file == DEMO:
-        args.cache = variable("CACHE_DIR") or args.cache
-    height, width = saved.extra["codec"]["size"]
+    args.cache = cache or (file == DEMO and variable("CACHE_DIR")) or args.cache
+    paths = paths or args.data
+    require(len(paths) == len(args.data), f"--data needs a path for each of the run's: {', '.join(args.data)}")
+    names = saved.extra.get("held_out_names") or [None] * len(saved.extra["held_out"])
     starts = []
-    for dataset, path in enumerate(args.data):
-        held_out = [row[1:] for row in saved.extra["held_out"] if row[0] == dataset]
-        if not held_out:
-            continue
-        if limit:
-            held_out = data.thinned(held_out, limit)
-        source = open_source(path, args.cameras, args.action_keys)
-        cache = data.EpisodeCache(source, args, (height, width), only=[item for item, _, _ in held_out]).prepare()
-        for item, first, embodiment in held_out:
-            if item in cache.index["item"]:
-                episode = cache.index["item"].index(item)
+    for dataset, path in enumerate(paths):
+        rows = [(*row[1:], name) for row, name in zip(saved.extra["held_out"], names) if row[0] == dataset]
+        if rows:
+            has_moved = not (path.startswith(("world:", "hf:")) or Path(path).exists())
+            require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
+            source = open_source(path, args.cameras, args.action_keys)
+            starts += starts_in(source, dataset, data.thinned(rows, limit) if limit else rows, args, saved)
+    require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
+    return starts
+
+
+def starts_in(source: Source, dataset: int, rows: list[Any], args: Namespace, saved: Checkpoint) -> list[Start]:
+    """Episodes are found by name, or in an older checkpoint by place. One that is no longer the same is left out."""
+    places = {name or source.name: place for place, name in enumerate(source.names)}
+    wanted = {places.get(known[0], -1) if known else item: (first, robot, known) for item, first, robot, known in rows}
+    items = [item for item in wanted if 0 <= item < len(source.names)]
+    starts = []
+    if items:
+        cache = data.EpisodeCache(source, args, tuple(saved.extra["codec"]["size"]), only=items).prepare()
+        for episode, item in enumerate(cache.index["item"]):
+            first, embodiment, known = wanted[item]
+            can_compare = known and not (args.stored_latents or source.code)
+            if not can_compare or known[1] == cache.signatures[episode]:
                 window = data.Window(cache, dataset, episode, start=first, first=first, end=cache.lengths[episode])
                 starts.append(Start(window, embodiment))
+    if len(starts) < len(rows):
+        say(f"{source.name}: {len(rows) - len(starts)} held-out episodes have gone or changed, and are left out")
     return starts
 
 
 def open_run(
-    run: str | None, device: str, script: list[str] | None = None, limit: int = 64
+    run: str | None,
+    device: str,
+    script: list[str] | None = None,
+    limit: int = 64,
+    paths: list[str] | None = None,
+    cache: str | None = None,
 ) -> tuple[Path, WorldModel, list[Start]]:
     file = find_checkpoint(run)
-    return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit)
+    return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit, paths, cache)

@@ -1,32 +1,67 @@
 """A source's episodes as frames or as latents, with their actions and states."""
 
+import atexit
 import itertools
+import shutil
+import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from sources.align import actions_into_frames, aligned_frames, is_trimmed, report_skipped, usable_length
-from sources.base import HOLD_OUT_EVERY, Episode, Source
+from sources import splits
+from sources.align import (
+    USUAL_RATE,
+    Aligned,
+    actions_into_frames,
+    align,
+    gathered_notes,
+    report_skipped,
+    reward_into_frames,
+)
+from sources.base import Episode, Source
+from sources.caches.streamed import StreamedFrames, addresses
 from sources.frames import fit, size_of
+from sources.views import checksum, views_of
 from support import ranks
 from support.codecs import Codec
-from support.errors import InputError
+from support.errors import InputError, require
 from support.files import digest
 from support.logs import say
-from support.store import Store, mapped
+from support.store import RowWriter, Store, mapped, read_trailer, write_trailer
+
+READER = 2  # how datasets are read. The first release's caches have no such number, and may hold a misreading
+CHECKED = "checked"  # the subfolder for what is known about those
+FRAMES_TO_COMPARE = 8  # of an episode, with a cache that may be out of date
 
 
 def stride_of(source: Source, args: Namespace) -> int:
     """By default about 5 frames a second, as in Ctrl-World."""
-    return args.frame_stride or max(1, round(source.fps / 5))
+    return args.frame_stride or max(1, round(source.fps / USUAL_RATE))
+
+
+def writable(root: str) -> str:
+    """`root`, or if that is read-only, a folder that lasts as long as this process."""
+    try:
+        Path(root).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=root).close()
+    except OSError:
+        root = tempfile.mkdtemp(prefix="flatworld-")
+        atexit.register(shutil.rmtree, root, ignore_errors=True)
+    return root
 
 
 class EpisodeCache(Store):
-    """Frames (T, V, 3, H, W) uint8, or with a `codec` latents (T, V, C, h, w) float16. `only` picks some episodes."""
+    """Frames (T, V, 3, H, W) uint8, or with a `codec` latents (T, V, C, h, w) float16. `only` picks some episodes.
 
-    tables = ("actions", "state")
+    An episode's file holds its rows, unless they are elsewhere: "in_place" in the source, "borrowed" from a cache of
+    the first release, or with --stream_frames in the source's videos.
+    """
+
+    tables = ("actions", "state", "reward")
 
     def __init__(
         self,
@@ -42,26 +77,46 @@ class EpisodeCache(Store):
         self.codec = codec
         self.only = only
         self.stride = stride_of(source, args)
+        self.by_time = source.has_clocks and not args.frame_stride
+        self.max_trim = getattr(args, "max_trim", 0)
+        self.streams = getattr(args, "stream_frames", False) and not (codec or only)
         self.time_factor = codec.time_factor if codec else 1  # kept frames in one row of the cache
         self.action_count = self.stride * self.time_factor  # actions that lead to one row
         self.action_widths: dict[str, int] = {}  # by embodiment, of the first episode that was accepted
         self.row_shape: tuple[int, ...] | None = None  # likewise
+        self.has_same_code: dict[Path, bool] = {}  # by earlier folder
+        self.kept_split: dict[int, bool] = {}  # by episode, whether a resumed run holds it out
+        self.choose_folder()
+        self.about = source.about | {"borrows_from": self.released.folder.name if self.borrows else ""}
+
+    def choose_folder(self) -> None:
+        source = self.source
         key: dict[str, Any] = {
-            "kind": "latents" if codec else "frames",
+            "kind": "latents" if self.codec else "frames",
             "source": source.fingerprint,
-            "size": size,
-            "fit": args.fit,
+            "size": self.size,
+            "fit": self.args.fit,
             "stride": self.stride,
             "cameras": source.cameras,
             "actions": source.action_keys,
-            "codec": codec.cache_key if codec else None,
-            "episodes": digest(only) if only else args.max_episodes,
+            "codec": self.codec.cache_key if self.codec else None,
+            "episodes": digest(self.only) if self.only else self.args.max_episodes,
         }
-        super().__init__(args.cache, source.name, key)
+        self.released = Store(self.args.cache, source.name, key)
+        self.released.tables = ("actions", "state")
+        self.borrows = not self.streams and self.released.open()
+        key |= {"reader": READER, "max_trim": self.max_trim, "streams": self.streams, "drawn_by": source.code}
+        if self.by_time:
+            key["stride"] = "by time"
+        root = str(Path(self.args.cache, CHECKED)) if self.borrows else self.args.cache
+        super().__init__(root, source.name, key)
         revision = 0
         while self.is_from_other_code():
             revision += 1
-            super().__init__(args.cache, source.name, key | {"code": revision})
+            super().__init__(root, source.name, key | {"code": revision})
+        if (self.only or self.borrows) and not self.open():  # these are small, so a read-only cache can do without
+            self.folder = Path(writable(root), self.folder.name)
+        self.root = Path(self.args.cache)
 
     def is_from_other_code(self) -> bool:
         """Whether the codec no longer gives the latents that are in the folder, though its weights are the same.
@@ -75,11 +130,23 @@ class EpisodeCache(Store):
         for item in self.items():
             facts = self.trailer(item)
             if facts and "skipped" not in facts:
-                before = self.load(item)[:8]
-                pictures = itertools.islice(self.pictures(self.source.episode(item), {}, set()), len(before))
-                now = np.concatenate(list(codec.encode_stream(pictures)))
-                return now.shape != before.shape or not np.allclose(now, before, rtol=2e-3, atol=2e-3, equal_nan=True)
+                before = self.released.load(item) if facts["borrowed"] else self.load(item)
+                return not self.gives(item, before)
         return False
+
+    def gives(self, item: int, rows: np.ndarray) -> bool:
+        """Whether an episode would be cached as these rows, by a few of them from its start to its end."""
+        aligned = align(self.source, item, self.max_trim)
+        kept = aligned.kept_rows(self.stride, self.by_time)[:: self.time_factor]
+        if len(kept) != len(rows):
+            return False
+        count = FRAMES_TO_COMPARE if self.time_factor == 1 else 1  # a later latent would depend on earlier frames
+        chosen = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
+        pictures = self.pictures(aligned, [kept[row] for row in chosen], set())
+        if self.codec is None:
+            return np.array_equal(np.stack(list(pictures)), rows[chosen])
+        now = np.concatenate(list(self.codec.encode_stream(pictures)))
+        return now.shape == rows[chosen].shape and np.allclose(now, rows[chosen], 2e-3, 2e-3, equal_nan=True)
 
     # ------------------------------------------------------------------------------------------------------ building
 
@@ -95,58 +162,170 @@ class EpisodeCache(Store):
         return frames is not None and frames.shape[2:] == self.size
 
     def estimate(self, items: Sequence[int]) -> float:
+        if self.streams or self.borrows:
+            return 0
         lengths = []
         for item in items[:: max(1, len(items) // 8)]:
             try:
-                lengths.append(0 if self.is_in_place(item) else self.source.episode(item).length)
+                lengths.append(0 if self.is_in_place(item) else self.count_kept(item))
             except InputError:
                 continue  # it is skipped by name when its turn comes
-        rows = sum(lengths) / max(len(lengths), 1) * len(items) / self.action_count
+        rows = sum(lengths) / max(len(lengths), 1) * len(items) / self.time_factor
         bytes_a_view = 2 * np.prod(self.codec.latent_shape) if self.codec else 3 * np.prod(self.size)
         return rows * len(self.source.cameras) * int(bytes_a_view)
 
-    def pictures(self, episode: Episode, counts: dict[str, int], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
-        """The kept frames (V, 3, H, W). It fills `counts` with each camera's frames, and `sizes` with theirs."""
-        for frames in itertools.islice(aligned_frames(episode, counts), 0, None, self.stride):
+    def count_kept(self, item: int) -> float:
+        length = self.source.episode(item).length
+        return length / self.stride if length else len(align(self.source, item).kept_rows(self.stride, self.by_time))
+
+    def ways_out(self) -> str:
+        streaming = "" if self.codec else "read the frames from the dataset with --stream_frames, "
+        less = "keep less with --frame_stride, --cameras, --max_episodes, --height and --width, "
+        return streaming + less + super().ways_out()
+
+    def announce(self, missing: int, total: int, needed: float) -> None:
+        if self.borrows:
+            say(f"checking {missing} episodes in {self.released.folder}, which an earlier flatworld made")
+        elif self.streams:
+            say(f"checking and indexing {missing} of {total} episodes, in {self.folder}")
+        else:
+            super().announce(missing, total, needed)
+
+    def stamp(self, item: int, episode: Episode) -> str:
+        """It tells, without reading any pixels, that an episode is as it was. A move leaves it so."""
+        if self.codec and self.codec.stored:
+            versions: list[Any] = [None]
+        else:
+            versions = [view.version() for view in views_of(self.source, item, episode).values()]
+        if None in versions:
+            versions = [self.all_stamps, self.label(item)]
+        return checksum(episode, [digest([versions, self.streams and self.label(item)]).encode()])
+
+    @cached_property
+    def all_stamps(self) -> str:
+        return self.source.hash_files(3)
+
+    def signature(self, item: int, episode: Episode) -> str:
+        """Of what an episode holds. It is the same wherever the episode is, and under any name."""
+        if self.codec and self.codec.stored:
+            return checksum(episode, [np.ascontiguousarray(episode.latents())] if episode.latents else [])
+        if self.is_in_place(item):  # such collections reach terabytes, so a sample has to do
+            frames: Any = self.source.in_place(item)
+            return checksum(episode, [np.ascontiguousarray(frames[:: len(frames) // 32 + 1])])
+        parts = [view.stored() for view in views_of(self.source, item, episode).values()]
+        if episode.clock:
+            seconds, _ = episode.clock()
+            parts.append(iter([seconds.tobytes()]))
+        return checksum(episode, itertools.chain(*parts))
+
+    def marks(self, item: int) -> Iterator[str]:
+        episode = self.source.episode(item)
+        yield self.stamp(item, episode)
+        if not self.streams:  # then an episode's file names its videos, and serves no other name
+            if not (self.codec and self.codec.stored):
+                align(self.source, item, self.max_trim)  # the same frames may now have other rows to fit
+            yield self.signature(item, episode)
+
+    def reuse(self, item: int, earlier: str, target: Path) -> bool:
+        facts: Any = read_trailer(earlier, self.tables)
+        rows = np.load(self.root / facts["borrowed"] if facts["borrowed"] else earlier, mmap_mode="r")
+        if self.codec and self.codec.editable and not self.codec.stored:
+            folder = Path(earlier).parents[1]
+            if folder not in self.has_same_code:
+                self.has_same_code[folder] = self.gives(item, rows)
+            if not self.has_same_code[folder]:
+                return False
+        if not facts["borrowed"]:
+            return super().reuse(item, earlier, target)
+        with open(target, "wb") as file:  # a copy, so that the first release's cache can be removed
+            writer = RowWriter(file)
+            writer.add(rows)
+            write_trailer(writer, facts | {"borrowed": ""}, self.tables)
+        return True
+
+    def pictures(self, aligned: Aligned, rows: list[int], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
+        """These frames, each (V, 3, H, W). It fills `sizes` with those that they had."""
+        for frames in aligned.frames(rows):
             sizes.update(map(size_of, frames))
             yield np.stack([fit(frame, *self.size, self.args.fit) for frame in frames])
 
-    def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
+    def can_borrow(self, item: int, facts: dict[str, Any]) -> bool:
+        """Whether the first release's cache has this episode just as it is read today."""
+        before = self.released.trailer(item) if self.borrows else None
+        if not before or "skipped" in before or before["in_place"] or before["length"] != facts["length"]:
+            return False
+        is_stored = self.codec and self.codec.stored
+        has_same_actions = np.array_equal(before["actions"], facts["actions"])
+        return has_same_actions and bool(is_stored or self.gives(item, self.released.load(item)))
+
+    def align_stored(self, item: int) -> tuple[Aligned, np.ndarray]:
+        """An episode by the latents that come with it. Its videos need not be there."""
+        assert self.codec
         episode = self.source.episode(item)
-        in_place = self.is_in_place(item)
-        counts = dict.fromkeys(episode.views, episode.length)
-        sizes: set[tuple[int, int]] = set()
-        if self.codec and self.codec.stored:
-            latents = self.codec.check_stored(episode.latents() if episode.latents else None)
-            counts = {"its latents": len(latents)}
-            add(latents[: episode.length : self.stride].astype(np.float16))
-        elif self.codec:
-            for latents in self.codec.encode_stream(self.pictures(episode, counts, sizes)):
-                add(latents)
-        elif in_place:
-            add(np.empty((0, 1, 3, *self.size), np.uint8))
-        else:
-            for picture in self.pictures(episode, counts, sizes):
-                add(picture[None])
-        length = usable_length(episode, counts)
+        latents = self.codec.check_stored(episode.latents() if episode.latents else None)
+        length = episode.length or len(latents)
+        fits = -2 <= length - len(latents) <= self.max_trim
+        require(fits, f"its latents have {len(latents)} frames, not {length}")
+        return Aligned(episode, {}, min(length, len(latents)), []), latents
+
+    def facts(self, item: int, aligned: Aligned, kept: list[int]) -> dict[str, Any]:
+        episode = aligned.episode
+        length = (len(kept) - 1) * self.stride + 1 if self.by_time else aligned.length
         actions = actions_into_frames(episode, length, self.action_count)
-        state = np.empty((length, 0)) if episode.state is None else episode.state[:length]
-        aspect = self.size[0] / self.size[1]
+        state = np.full((length, 0 if episode.state is None else episode.state.shape[1]), np.nan, np.float32)
+        if episode.state is not None:
+            state[: len(episode.state)] = episode.state[:length]
         return {
+            "stamp": self.stamp(item, episode),
+            "signature": self.signature(item, episode),
             "instruction": episode.instruction,
             "task": episode.task,
             "embodiment": episode.embodiment,
             "split": episode.split,
+            "success": episode.success,
+            "notes": aligned.notes,
             "length": len(actions),
-            "in_place": in_place,
-            "reshaped": any(abs(height / width / aspect - 1) > 0.02 for height, width in sizes),
-            "trimmed": is_trimmed(episode, counts),
+            "in_place": self.is_in_place(item),
+            "borrowed": "",
+            "videos": [],
             "action_dim": actions.shape[2],
             "state_dim": state.shape[1],
             # Embodiments in one dataset differ in width, so the tables are flat.
             "actions": actions.ravel(),
-            "state": state[:: self.action_count].astype(np.float32).ravel(),
+            "state": state[:: self.action_count].ravel(),
+            "reward": reward_into_frames(episode, length, self.action_count),
         }
+
+    def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
+        stored = None
+        if self.codec and self.codec.stored:
+            aligned, stored = self.align_stored(item)
+        else:
+            aligned = align(self.source, item, self.max_trim)
+        kept = aligned.kept_rows(self.stride, self.by_time)
+        facts = self.facts(item, aligned, kept)
+        sizes: set[tuple[int, int]] = set()
+        if self.can_borrow(item, facts):
+            add(self.released.load(item)[:0])
+            facts["borrowed"] = str(Path(self.released.file(item)).relative_to(self.root))
+            return facts | {"reshaped": (self.released.trailer(item) or {}).get("reshaped", False)}
+        if stored is not None:
+            add(stored[kept].astype(np.float16))
+        elif self.codec:
+            for latents in self.codec.encode_stream(self.pictures(aligned, kept, sizes)):
+                add(latents)
+        elif self.streams:
+            for frames in aligned.frames(kept):  # so that a damaged file is found now, and not hours into training
+                sizes.update(map(size_of, frames))
+            rows, facts["videos"] = addresses(self.source, aligned, kept)
+            add(rows)
+        elif facts["in_place"]:
+            add(np.empty((0, 1, 3, *self.size), np.uint8))
+        else:
+            for picture in self.pictures(aligned, kept, sizes):
+                add(picture[None])
+        aspect = self.size[0] / self.size[1]
+        return facts | {"reshaped": any(abs(height / width / aspect - 1) > 0.02 for height, width in sizes)}
 
     def accept(self, facts: dict[str, Any]) -> str:
         width = self.action_widths.setdefault(facts["embodiment"], facts["action_dim"])
@@ -164,23 +343,26 @@ class EpisodeCache(Store):
         index = self.index
         is_partial = self.only or (self.codec and self.codec.stored)  # few episodes may come with latents
         report_skipped(self.source, len(index["item"]), index["skipped"], 0 if is_partial else self.args.min_usable)
+        self.names = [self.label(item) for item in index["item"]]
+        self.signatures: list[str] = index["signature"]
         if not self.only:
             self.report_changes()
         self.lengths = np.array(index["length"])
         widths = {"actions": np.array(index["action_dim"]) * self.action_count, "state": np.array(index["state_dim"])}
+        widths["reward"] = np.ones_like(self.lengths)
         self.offsets = {name: np.cumsum([0, *(self.lengths * width).tolist()]) for name, width in widths.items()}
         # A few points a frame take less time to train on than their file takes to open.
-        self.fits_in_memory = self.codec is not None and sum(index["bytes"]) < 64 << 20
+        self.fits_in_memory = self.codec is not None and self.lengths.sum() * np.prod(index["shape"]) < 32 << 20
         self.in_memory: dict[int, np.ndarray] = {}
         self.flat = {name: self.table(name) for name in self.tables}
         return self
 
     def report_changes(self) -> None:
         name = self.source.name
-        for note in self.source.notes:
+        for note in self.source.notes + gathered_notes(self.names, self.index["notes"]):
             say(f"{name}: {note}")
-        if trimmed := sum(self.index["trimmed"]):
-            say(f"{name}: {trimmed} episodes lose a few frames or rows at the end, where these differ")
+        if self.borrows and (anew := self.index["borrowed"].count("") - sum(self.index["in_place"])):
+            say(f"{name}: {anew} episodes differ from those in {self.released.folder}, and were read again")
         if any(self.index["reshaped"]):
             height, width = self.size
             say(f"{name}: frames of another shape become {width} × {height} by --fit {self.args.fit}")
@@ -189,10 +371,15 @@ class EpisodeCache(Store):
 
     def load_episode(self, episode: int) -> np.ndarray:
         item = self.index["item"][episode]
+        if self.index["borrowed"][episode]:
+            return np.asarray(self.released.load(item))
         frames = self.source.in_place(item) if self.index["in_place"][episode] else None
         return np.asarray(self.load(item)) if frames is None else frames[:: self.stride, None]
 
-    def frames(self, episode: int) -> np.ndarray:
+    def frames(self, episode: int) -> Any:
+        """An array, or with --stream_frames what acts like one, and decodes the rows that it is asked for."""
+        if self.streams:
+            return StreamedFrames(self, episode, mapped(self.load_episode, episode))
         if not self.fits_in_memory:
             return mapped(self.load_episode, episode)
         if episode not in self.in_memory:
@@ -209,15 +396,25 @@ class EpisodeCache(Store):
         start, end = self.offsets["state"][episode : episode + 2]
         return self.flat["state"][start:end].reshape(self.lengths[episode], self.index["state_dim"][episode])
 
+    def reward(self, episode: int) -> np.ndarray:
+        """(T,): row t has the summed reward of the actions that led to frame t, or NaN if the dataset has none."""
+        start, end = self.offsets["reward"][episode : episode + 2]
+        return self.flat["reward"][start:end]
+
     def held_out(self) -> np.ndarray:
-        """By the dataset's own split, else by place in the source, so that every model holds out the same episodes."""
-        own_split = np.array(self.index["split"]) == "val"
-        if own_split.any():
-            return own_split
-        return np.array(self.index["item"]) % HOLD_OUT_EVERY == HOLD_OUT_EVERY // 2 - 1
+        """As a resumed run had it; else by the dataset's own split; else by each episode's own number."""
+        held_out = np.array(self.index["split"]) == "val"
+        if not held_out.any():
+            held_out = splits.by_number([self.source.numbers[item] for item in self.index["item"]], self.names)
+        return splits.with_kept(held_out, self.kept_split)
+
+    def held_out_by_place(self) -> np.ndarray:
+        """As the first release had it."""
+        held_out = np.array(self.index["split"]) == "val"
+        return held_out if held_out.any() else splits.by_number(self.index["item"], None)
 
     @property
     def contents(self) -> str:
-        """A digest of what is in it. Unlike the fingerprint, this does not depend on where the dataset is."""
+        """A digest of what is in it. The first release tied its runs to this."""
         actions = self.flat["actions"]
         return digest([self.index["item"], self.index["length"], actions[:: len(actions) // 1000 + 1].tolist()])

@@ -1,18 +1,27 @@
 """Physics scenes as runs of float32, in one cache file for each file of the source."""
 
+import hashlib
 import math
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from sources import splits
 from sources.align import report_skipped
 from sources.base import HOLD_OUT_EVERY, Source
 from sources.scenes import Scene, Scenes
 from support import ranks
+from support.errors import names_passing_fault
+from support.files import digest, open_input
 from support.store import Store, mapped
+
+
+def checksum(numbers: np.ndarray) -> str:
+    return hashlib.sha256(numbers.tobytes()).hexdigest()[:16]
 
 
 class SceneCache(Store):
@@ -25,6 +34,11 @@ class SceneCache(Store):
         self.args = args
         key = {"kind": "scenes", "source": source.fingerprint, "files": args.max_episodes}
         super().__init__(args.cache, source.name, key)
+        # The first release took a file that it had no permission to read for a broken one.
+        if self.open() and any(names_passing_fault(text) for texts in self.index["broken"] for text in texts):
+            super().__init__(args.cache, source.name, key | {"reader": 2})
+        self.about = source.about
+        self.kept_split: dict[int, bool] = {}  # by scene, whether a resumed run holds it out
 
     def items(self) -> Sequence[int]:
         return range(len(self.source.names))[: self.args.max_episodes or None]
@@ -39,10 +53,21 @@ class SceneCache(Store):
             total += size / 10 if name.lower().endswith(".jsonl") else size  # an archive is about as dense as floats
         return total
 
+    def marks(self, item: int) -> Iterator[str]:
+        name = self.label(item)
+        if name in self.source.files:  # a built-in world has none
+            yield digest([name, self.source.files[name]])
+            with open_input(self.source.file(name)) as file:
+                hashed = hashlib.sha256()
+                while block := file.read(1 << 24):
+                    hashed.update(block)
+            yield hashed.hexdigest()[:16]
+
     def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
         rows = []
         broken = []
         kinds: list[str] = []
+        checksums = []
         offset = 0
         for scene in self.source.scenes(item):
             if isinstance(scene, str):
@@ -53,19 +78,40 @@ class SceneCache(Store):
             tables = [scene.objects, scene.statics, scene.joints, scene.states]
             flat = np.concatenate([scene.world, *(table.ravel() for table in tables)])
             add(flat)
+            checksums.append(checksum(flat))
             rows.append([item, offset, kinds.index(scene.kind), *map(len, tables)])
             offset += len(flat)
-        return {"scenes": np.array(rows, np.int64).reshape(-1, 7), "kinds": kinds, "broken": broken}
+        facts = {"scenes": np.array(rows, np.int64).reshape(-1, 7), "kinds": kinds, "broken": broken}
+        marks = list(self.marks(item)) if rows else []
+        stamp, signature = marks or ("", "")
+        return facts | {"stamp": stamp, "signature": signature, "checksums": checksums}
 
     def prepare(self) -> "SceneCache":
         """Build the cache with all ranks, if it is missing, and open it."""
         self.build(ranks.rank(), ranks.size())
-        self.rows = self.table("scenes")
+        self.rows = self.table("scenes").copy()
+        if len(self.index.get("checksums", [])) == len(self.index["item"]):  # a reused file names its old place
+            self.rows[:, 0] = np.repeat(self.index["item"], [len(own) for own in self.index["checksums"]])
         broken = [reason for reasons in self.index["broken"] for reason in reasons]
         report_skipped(self.source, len(self.rows), broken, self.args.min_usable)
         self.kinds = [self.index["kinds"][item][kind] for item, _, kind in self.rows[:, :3].tolist()]
         self.lengths = self.rows[:, 6]
         return self
+
+    @cached_property
+    def names(self) -> list[str]:
+        """Each scene's file, and its place there if that is an archive."""
+        items = self.rows[:, 0]
+        places = np.arange(len(items)) - items.searchsorted(items)
+        return [self.label(item) + (f"#{place}" if place else "") for item, place in zip(items.tolist(), places)]
+
+    @cached_property
+    def signatures(self) -> list[str]:
+        if len(self.index.get("checksums", [])) == len(self.index["item"]):
+            return [own for file in self.index["checksums"] for own in file]
+        # The first release kept none.
+        ends = [int(offset) or None for offset in [*self.rows[1:, 1], 0]]
+        return [checksum(mapped(self.load, item)[start:end]) for (item, start), end in zip(self.rows[:, :2], ends)]
 
     def scene(self, index: int) -> Scene:
         item, offset, _, objects, statics, joints, frames = self.rows[index].tolist()
@@ -78,6 +124,9 @@ class SceneCache(Store):
         return Scene(self.kinds[index], *parts)
 
     def held_out(self) -> np.ndarray:
+        return splits.with_kept(self.held_out_by_place(), self.kept_split)
+
+    def held_out_by_place(self) -> np.ndarray:
         """Every tenth scene of each type."""
         seen: Counter[str] = Counter()
         held_out = []

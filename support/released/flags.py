@@ -23,6 +23,7 @@ class Parser(flags.ArgumentParser):
         self.values: dict[str, Any] = {}  # defaults, by flag
         self.fixed: set[str] = set()
         self.network: set[str] = set()
+        self.conflict_handler = "resolve"  # a copy may have a flag of its own that we have since added
         self.section("settings")
 
     def section(self, title: str) -> None:

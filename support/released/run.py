@@ -35,7 +35,9 @@ class Run:
         self.state = vars(self.progress)
         self.is_best = False
         self.depends_on = resume.Identity(saved, args)
-        self.depends_on.record_sources(sources)
+        self.depends_on.record("dataset", ", ".join(source.identity for source in sources))
+        for source in sources:  # these runs keep no record of their split, so it stays as it was: by place
+            source.numbers = range(len(source.names))
         self.identity = self.depends_on.facts
         self.same = self.depends_on.record
         if saved:

@@ -22,11 +22,13 @@ from support.files import ROOT, make_folder, read_json, to_json, write_text
 from support.logs import read_metrics
 from tools.bench import environment
 
-KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory", "windows", "plan", "rollout"]
+KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory"]
+KEYS += ["windows", "streamed_windows", "plan", "rollout"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
     "windows": ["lerobot"],
+    "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
 
@@ -45,7 +47,7 @@ def peer_python(key: str, root: str) -> str:
     if not (folder / "installed").exists():
         print(f"installing {PEERS[key][0]} into {folder}", flush=True)
         call(sys.executable, "-m", "venv", folder)
-        if key != "windows":  # lerobot pins an older torch
+        if PEERS[key] != ["lerobot"]:  # lerobot pins an older torch
             write_text(next(folder.glob("lib/*/site-packages")) / "ours.pth", "\n".join(site.getsitepackages()))
         call(python, "-m", "pip", "install", *PEERS[key])
         (folder / "installed").touch()

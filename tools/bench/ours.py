@@ -1,5 +1,6 @@
 """Our side of each benchmark, through the trainers' own functions."""
 
+import os
 from argparse import Namespace
 from functools import partial
 from typing import Any
@@ -30,8 +31,10 @@ def flags_of(trainer: Any, bench: Namespace, *words: str) -> Any:
     return trainer.parse_args([*(f"--{name}={value}" for name, value in common.items()), *words])
 
 
-def clips(bench: Namespace) -> tuple[Any, data.Batches]:
-    args = flags_of(train_tokenizer, bench, "--data", bench.data, "--arch=anchored")  # the peers are transformers
+def clips(bench: Namespace, *words: str) -> tuple[Any, data.Batches]:
+    args = flags_of(
+        train_tokenizer, bench, "--data", bench.data, "--arch=anchored", *words
+    )  # the peers are transformers
     cache = data.EpisodeCache(data.open_sources(args, args.data)[0], args, (args.height, args.width)).prepare()
     train = data.split([cache], args.seq_len)[0]
     read = partial(train_tokenizer.read_clip, args, sorted(set(map(train_tokenizer.domain_of, train.episodes()))))
@@ -101,18 +104,23 @@ def fused_ce_memory(bench: Namespace) -> Case:
     return worker.cross_entropy_case(fused_cross_entropy, bench)
 
 
-def windows(bench: Namespace) -> Case:
+def windows(bench: Namespace, *words: str) -> Case:
     """Also copies some episodes out, for the peer to write in its own format if it cannot open the dataset."""
-    args, batches = clips(bench)
+    args, batches = clips(bench, *words)
     source = open_source(bench.data)
     files = []
     if not isinstance(source, LeRobot):
-        every_frame = Namespace(**vars(args) | {"frame_stride": 1, "max_episodes": 20})
+        every_frame = Namespace(**vars(args) | {"stream_frames": False, "frame_stride": 1, "max_episodes": 20})
         episodes = data.EpisodeCache(source, every_frame, (224, 224)).prepare()
         files = [episodes.file(item) for item in episodes.index["item"]]
     facts = {"root": str(source.path), "format": source.format, "fps": source.fps, "files": files, "flags": vars(args)}
     facts |= {"stride": stride_of(source, args), "camera": source.cameras[0]}
     return lambda: sum(len(batch["clip"]) for batch in next(batches)), facts
+
+
+def streamed_windows(bench: Namespace) -> Case:
+    """Decoded from the dataset, with as many threads as the peer has workers."""
+    return windows(bench, "--stream_frames", f"--num_workers={min(os.cpu_count() or 1, 16)}")
 
 
 def plan(bench: Namespace) -> Case:

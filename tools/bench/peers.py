@@ -170,6 +170,9 @@ def windows(bench: Namespace) -> Case:
     return lambda: len(next(batches)[bench.camera]), {"version": f"{named('lerobot')['version']} with {backend}"}
 
 
+streamed_windows = windows
+
+
 def swm_solver(model: Any, device: str, **settings: int) -> Any:
     from gymnasium.spaces import Box
     from stable_worldmodel import PlanConfig

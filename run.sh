@@ -62,9 +62,12 @@ if [ "$target" = test ]; then
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
-    "$python" -m mypy
     PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch
-    exec "$python" -m pytest -n 2 --dist loadgroup "$@"
+    "$python" -m mypy & # beside the tests, which leave a core idle as they start
+    types=$!
+    "$python" -m pytest -n 2 --dist loadgroup "$@"
+    wait "$types" || { echo "error: mypy has found errors, which are above the tests' results" >&2 && exit 1; }
+    exit 0
 fi
 
 # The active Python if it has what we need (clusters bring their own torch), else .venv.

@@ -4,6 +4,9 @@ from argparse import Namespace
 
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
 os.environ |= {"CUDA_VISIBLE_DEVICES": ""}  # the same bits are promised on the CPU
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles every module again
+startup = os.path.join(os.path.dirname(__file__), "startup")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
 for variable in list(os.environ):
     if re.fullmatch(
         r"SLURM_.*|DATA_ROOT|OUTPUT_DIR|CACHE_DIR|NUM_GPUS|NNODES|NODE_RANK|PRESET|MASTER_.*|WANDB_PROJECT", variable

@@ -1,5 +1,6 @@
 """Running the real command lines, and making small datasets."""
 
+import gc
 import io
 import json
 import multiprocessing
@@ -34,11 +35,13 @@ SMALL = {
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
     ["torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image", "av", "pyarrow.parquet", "pytest"]
+    + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock"]
     + ["diffusers.models.autoencoders", "diffusers.models.unets", "transformers.models.auto.tokenization_auto"]
 )
 
 
 def child(argv, env, cwd, log, prelude):
+    gc.freeze()  # looking through the parent's objects would copy their pages
     for stream in (1, 2):
         os.dup2(os.open(log, os.O_WRONLY | os.O_APPEND), stream)
     os.environ.clear()

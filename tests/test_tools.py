@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import shutil
 import site
@@ -182,4 +183,5 @@ def test_the_memory_estimate_grows_with_the_batch(tmp_path):
 
 
 def test_a_short_soak_ends_with_the_same_bits():
-    assert "are the same" in run("tools/soak.py", "--kills=2", env={"PYTHONPATH": str(ROOT)}).text
+    env = {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])}
+    assert "are the same" in run("tools/soak.py", "--kills=2", env=env).text

@@ -77,6 +77,9 @@ class Rlds(Tables):
         described = read_json(self.file("features.json"))
         with reading(self.file("features.json")):
             features = leaves(described)
+            for feature in features.values():  # so that a type that is none is blamed on this file
+                if feature.get("tensor", {}).get("dtype", "string") != "string":
+                    np.dtype(feature["tensor"]["dtype"])
         # A tensor whose size varies is stored in another way, and is no action or camera.
         self.features = {key: value for key, value in features.items() if "'-1'" not in str(value.get("tensor"))}
         require(any(key.startswith("steps/") for key in features), f"{self.path} has no steps, so it is not RLDS")

@@ -12,6 +12,7 @@ from PIL import Image
 
 import data
 from sources import open_source
+from support.errors import InputError
 
 
 def replay_buffer(path, version=2, convert=lambda frames: frames, ends=(7, 12, 30)):
@@ -301,6 +302,10 @@ def test_rlds_is_read_without_tensorflow_and_a_bad_record_is_skipped(tmp_path, c
     flipped, cut = check(tmp_path / "arm")["skipped"]
     assert "checksum is wrong" in flipped
     assert "cut short" in cut
+    features = shard.with_name("features.json")
+    features.write_text(features.read_text().replace("float32", "floaty"))
+    with pytest.raises(InputError, match="features.json is damaged"):
+        check(tmp_path / "arm")
 
 
 @real_data

@@ -1381,7 +1381,7 @@ def main() -> int:
     facts = summary.introduce(KIND, model, args, device)
     folder.begin(step, progress.evaluated)
     log = Logger(args, folder.path, progress.id)
-    if codec.decodes and step == 0:
+    if codec.decodes and step == 0 and not args.smoke:
         evaluator.check_ceiling()
     meter = Meter(args, step, progress, "windows")
     with evaluating(model):

@@ -22,6 +22,7 @@ from support.errors import InputError, require
 __all__ = ["Episode", "Scenes", "Source", "World", "open_source"]
 
 FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
+Hdf5 = Arrays  # its name in version 0.1.0
 WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,
@@ -67,7 +68,7 @@ def find_datasets(path: Path, files: Files) -> list[tuple[type[Source], str]]:
     """Each dataset among `files`, as its format and its root. One that is inside another does not count."""
     folder = path if path.is_dir() else path.parent
     found: list[tuple[type[Source], str]] = []
-    for kind in FORMATS:
+    for kind in sorted(FORMATS, key=lambda kind: kind in (Arrays, Scenes, Videos)):  # these take whatever is left
         # Loose scenes and videos count only where there is nothing else: other formats hold such files too.
         if found and kind in (Scenes, Videos):
             continue

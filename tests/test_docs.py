@@ -15,9 +15,9 @@ TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_
 PAGES = {
     "README.md": TRAINERS,
     "docs/architecture.md": TRAINERS,
-    "docs/caches.md": ["data.py", "train_ctrlworld.py"],
+    "docs/caches.md": ["data.py", "train_ctrlworld.py", "tools/bench/caches.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
-    "docs/ctrlworld.md": ["train_ctrlworld.py"],
+    "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],

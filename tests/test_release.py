@@ -9,9 +9,12 @@ import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from helpers import ROOT, STAGES, lerobot_v2, losses, numbered, numbers_of, run, run_sh, summary, v2_files, write_video
+
+import sources
 
 RELEASE = "dcacb22"
 TOLERANCE = 1e-5  # by how much a loss, a score or a prediction may differ from the release's
@@ -164,6 +167,18 @@ def test_a_released_run_on_a_dataset_with_gaps_keeps_its_split_and_survives_a_st
     run("train_tokenizer.py", *words, cwd=release.home)
     [record] = json.loads(torch.load(release.home / "gaps-run/latest.pt")["identity"]["episodes"])
     assert [name for name, _, is_held_out in record if is_held_out] == ["episode_000005"]  # the fifth that is there
+
+
+def test_a_data_source_from_the_released_manual_still_gets_its_files(release, tmp_path, cached, monkeypatch):
+    recipe = (release.code / "docs/hacking.md").read_text().split("## A new data source")[1]
+    names = {}
+    exec(recipe.split("```python")[1].split("```")[0], names)
+    formats = [sources.LeRobot, sources.CtrlWorld, sources.Hdf5, sources.Shards, sources.Scenes, sources.Videos]
+    monkeypatch.setattr(sources, "FORMATS", [*formats, names["Npz"]])
+    (tmp_path / "d").mkdir()
+    np.savez(tmp_path / "d/0", frames=[numbered(n) for n in range(4)], actions=np.ones((4, 2)))
+    cache = cached(tmp_path / "d")
+    assert (cache.source.cameras, numbers_of(cache.frames(0)[:, 0])) == (["front"], [0, 1, 2, 3])
 
 
 def test_released_checkpoints_load_and_predict_the_same(release):

@@ -60,6 +60,10 @@ def check_flags(
     say(f"{'evaluating' if args.eval_only else 'resuming from'} {saved.path}, step {saved.step}")
 
 
+def formats_in(identities: str) -> list[str]:
+    return [identity.partition(" ")[0] for identity in identities.split(", ")]
+
+
 class Identity:
     """What a run depends on beside its flags: datasets and frozen models. A resumed run must have the same ones."""
 
@@ -91,10 +95,7 @@ class Identity:
         """Other kinds of dataset are refused at once. Whether these are the same, `record_caches` knows better."""
         now = ", ".join(source.identity for source in sources)
         before = self.before.get("dataset", now)
-        is_same_kind = [part.split()[:1] for part in before.split(", ")] == [
-            part.split()[:1] for part in now.split(", ")
-        ]
-        can_wait = is_same_kind and self.before.keys() & {"episodes", "dataset's contents"}
+        can_wait = formats_in(before) == formats_in(now) and self.before.keys() & {"episodes", "dataset's contents"}
         if sources and before != now and not can_wait:
             self.data_changed(f"the dataset was {before}, now {now}")
         self.facts["dataset"] = now

@@ -121,11 +121,16 @@ def read_note(path: Path) -> dict[str, Any]:
         return {}
 
 
+def lock_file(folder: Path) -> Path:
+    """What a job holds while it uses a folder. The first release's folders have only their index."""
+    return folder / (ABOUT if (folder / ABOUT).exists() else "index.json")
+
+
 def hold(folder: Path) -> None:
     """Mark a folder as used now, and keep `data.py caches --remove` off it until this process ends."""
     with suppress(OSError):  # a cache may be read-only, or on storage without locks
         if folder not in in_use:
-            in_use[folder] = open(folder / ABOUT, "rb")  # noqa: SIM115
+            in_use[folder] = open(lock_file(folder), "rb")  # noqa: SIM115
             fcntl.flock(in_use[folder], fcntl.LOCK_SH)
         os.utime(folder / ABOUT)
 

@@ -15,6 +15,7 @@ import torch
 from helpers import ROOT, STAGES, lerobot_v2, losses, numbered, numbers_of, run, run_sh, summary, v2_files, write_video
 
 import sources
+from tools.caches import remove
 
 RELEASE = "dcacb22"
 TOLERANCE = 1e-5  # by how much a loss, a score or a prediction may differ from the release's
@@ -155,6 +156,7 @@ def test_a_released_cache_is_kept_where_it_is_right_and_read_again_where_it_is_n
     assert [bool(file) for file in cache.index["borrowed"]] == [True, False]
     assert [numbers_of(cache.frames(episode)[:, 0]) for episode in range(2)] == [[1, 2, 3, 4]] * 2
     assert "1 episodes differ" in capsys.readouterr().out
+    assert not remove(cache.released.folder)  # it is in use
 
 
 def test_a_released_run_on_a_dataset_with_gaps_keeps_its_split_and_survives_a_stray_file(release):

@@ -13,7 +13,7 @@ from sources import open_source
 from sources.caches.episodes import CHECKED
 from support.errors import InputError, is_passing
 from support.logs import say
-from support.store import ABOUT, read_note
+from support.store import ABOUT, lock_file, read_note
 
 FOLDER = re.compile(r".+-(frames|latents|scenes|text)-[0-9a-f]{16}")
 DAY = 86_400  # seconds
@@ -37,11 +37,14 @@ def fingerprint_now(path: str) -> str | None:
 
 
 def last_use(folder: Path) -> float:
-    """The first release's folders do not say, but one that is still used has its counterpart among the checked."""
+    """The first release's folders do not say. There it is when the index was read, or a checked counterpart used."""
     notes = [folder / ABOUT, folder / "index.json", folder]
     checked = folder.parent.glob(f"{CHECKED}/*/{ABOUT}")
     notes += [note for note in checked if read_note(note).get("borrows_from") == folder.name]
-    return max(note.stat().st_mtime for note in notes if note.exists())
+    times = [note.stat().st_mtime for note in notes if note.exists()]
+    if not (folder / ABOUT).exists() and (folder / "index.json").exists():
+        times.append((folder / "index.json").stat().st_atime)
+    return max(times)
 
 
 def why_unused(folder: Path, idle_days: float, unused_days: float) -> str:
@@ -71,9 +74,9 @@ def entries(root: Path, unused_days: float) -> list[Entry]:
 def remove(folder: Path) -> bool:
     """Unless a running job holds it."""
     with ExitStack() as stack:
-        if (folder / ABOUT).exists():
+        if lock_file(folder).exists():
             try:
-                fcntl.flock(stack.enter_context(open(folder / ABOUT, "rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(stack.enter_context(open(lock_file(folder), "rb+")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
                 return False
         (folder / "index.json").unlink(missing_ok=True)  # first, so that what is left never counts as complete

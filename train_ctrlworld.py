@@ -1037,7 +1037,7 @@ class WorldModel:
         wanted = f"({count}, n × {per_latent}, {self.action_dim})"
         require(fits and np.isfinite(raw).all(), f"step takes finite actions {wanted}, not {raw.shape}")
         if self.action_choices:
-            are_known = (raw[..., None, :] == np.array(self.action_choices, np.float32)).all(-1).any(-1).all()
+            are_known = discrete.are_among([raw], np.array(self.action_choices, np.float32))
             require(are_known, f"this model's actions are discrete, and each must be one of {self.action_choices}")
 
         new_actions = self._scaled(raw.reshape(count, -1, per_latent, self.action_dim))

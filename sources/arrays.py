@@ -86,7 +86,6 @@ class Arrays(Tables):
 
     def open(self) -> None:
         self.stores = stores_in(self.files) or [""]
-        self.all_stamps = self.hash_files(3)
         name = (self.stores[0] or self.path.name).lower()
         is_npz = name.endswith(".npz") or "ep_len.npz" in self.files
         self.format = "hdf5" if name.endswith(HDF5) else "npz" if is_npz else "zarr"

@@ -100,6 +100,10 @@ class Source:
     def name(self) -> str:
         return self.title or (self.path.stem if self.path.is_file() else self.path.name)
 
+    def label(self, index: int) -> str:
+        """An episode's name. A dataset of one file has only its own."""
+        return self.names[index] or self.name
+
     def names_of(self, keys: list[str]) -> list[str]:
         """What each number in these columns is called, as far as the dataset says."""
         return [name for key in keys for name in self.column_names.get(key, [])]
@@ -107,7 +111,12 @@ class Source:
     @cached_property
     def fingerprint(self) -> str:
         """Changes whenever a file does. Caches are keyed by it."""
-        return digest([str(self.path.resolve()), self.hash_files(3)])
+        return digest([str(self.path.resolve()), self.all_stamps])
+
+    @cached_property
+    def all_stamps(self) -> str:
+        """Like the fingerprint, but a move leaves it as it is."""
+        return self.hash_files(3)
 
     @cached_property
     def identity(self) -> str:

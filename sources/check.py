@@ -62,7 +62,7 @@ def check(source: Source, limit: int = 0, max_trim: int = 0) -> dict[str, Any]:
             is_scenes = isinstance(source, Scenes)
             found[index] = read_scenes(source, index) if is_scenes else read_episode(source, index, max_trim)
         except (InputError, OSError, MemoryError) as error:
-            found[index] = Item(skipped=[f"{source.names[index] or source.name}: {error}"])
+            found[index] = Item(skipped=[f"{source.label(index)}: {error}"])
 
     in_threads(read, indices, "check", len(indices))
     items = [found[index] for index in indices]
@@ -73,9 +73,7 @@ def check(source: Source, limit: int = 0, max_trim: int = 0) -> dict[str, Any]:
             if item.action_dim != usual:
                 item.lengths = []
                 item.skipped = [f"{name}: it has {item.action_dim} action columns, not {usual}"]
-    notes = source.notes + gathered_notes(
-        [name or source.name for name in source.names], [item.notes for item in items]
-    )
+    notes = source.notes + gathered_notes([source.label(index) for index in indices], [item.notes for item in items])
     if source.no_actions:
         notes.append(f"no actions: {source.no_actions}")
     sizes = sorted({size for item in items for size in item.sizes})

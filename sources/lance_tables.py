@@ -44,7 +44,6 @@ class Lance(Tables):
 
     def open(self) -> None:
         lance = import_extra("lance")
-        self.all_stamps = self.hash_files(3)
         with reading(self.path):
             dataset = lance.dataset(self.path)
             keys = first_named(dataset.schema.names, ("episode_idx", "episode_index", "episode_id"))

@@ -99,7 +99,7 @@ def held_out_starts(
 
 def starts_in(source: Source, dataset: int, rows: list[Any], args: Namespace, saved: Checkpoint) -> list[Start]:
     """Episodes are found by name, or in an older checkpoint by place. One that is no longer the same is left out."""
-    places = {name or source.name: place for place, name in enumerate(source.names)}
+    places = {source.label(place): place for place in range(len(source.names))}
     wanted = {places.get(known[0], -1) if known else item: (first, robot, known) for item, first, robot, known in rows}
     items = [item for item in wanted if 0 <= item < len(source.names)]
     starts = []

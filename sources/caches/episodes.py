@@ -6,7 +6,6 @@ import shutil
 import tempfile
 from argparse import Namespace
 from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -75,6 +74,7 @@ class EpisodeCache(Store):
         self.args = args
         self.size = size
         self.codec = codec
+        self.is_stored = bool(codec and codec.stored)  # whether the latents come with the dataset
         self.only = only
         self.stride = stride_of(source, args)
         self.by_time = source.has_clocks and not args.frame_stride
@@ -154,7 +154,7 @@ class EpisodeCache(Store):
         return self.only or range(len(self.source.names))[: self.args.max_episodes or None]
 
     def label(self, item: int) -> str:
-        return self.source.names[item] or self.source.name
+        return self.source.label(item)
 
     def is_in_place(self, item: int) -> bool:
         """Whether its frames can be read from the source as they are, with no copy."""
@@ -193,21 +193,17 @@ class EpisodeCache(Store):
 
     def stamp(self, item: int, episode: Episode) -> str:
         """It tells, without reading any pixels, that an episode is as it was. A move leaves it so."""
-        if self.codec and self.codec.stored:
+        if self.is_stored:
             versions: list[Any] = [None]
         else:
             versions = [view.version() for view in views_of(self.source, item, episode).values()]
         if None in versions:
-            versions = [self.all_stamps, self.label(item)]
+            versions = [self.source.all_stamps, self.label(item)]
         return checksum(episode, [digest([versions, self.streams and self.label(item)]).encode()])
-
-    @cached_property
-    def all_stamps(self) -> str:
-        return self.source.hash_files(3)
 
     def signature(self, item: int, episode: Episode) -> str:
         """Of what an episode holds. It is the same wherever the episode is, and under any name."""
-        if self.codec and self.codec.stored:
+        if self.is_stored:
             return checksum(episode, [np.ascontiguousarray(episode.latents())] if episode.latents else [])
         if self.is_in_place(item):  # such collections reach terabytes, so a sample has to do
             frames: Any = self.source.in_place(item)
@@ -222,14 +218,14 @@ class EpisodeCache(Store):
         episode = self.source.episode(item)
         yield self.stamp(item, episode)
         if not self.streams:  # then an episode's file names its videos, and serves no other name
-            if not (self.codec and self.codec.stored):
+            if not self.is_stored:
                 align(self.source, item, self.max_trim)  # the same frames may now have other rows to fit
             yield self.signature(item, episode)
 
     def reuse(self, item: int, earlier: str, target: Path) -> bool:
         facts: Any = read_trailer(earlier, self.tables)
         rows = np.load(self.root / facts["borrowed"] if facts["borrowed"] else earlier, mmap_mode="r")
-        if self.codec and self.codec.editable and not self.codec.stored:
+        if self.codec and self.codec.editable and not self.is_stored:
             folder = Path(earlier).parents[1]
             if folder not in self.has_same_code:
                 self.has_same_code[folder] = self.gives(item, rows)
@@ -254,9 +250,8 @@ class EpisodeCache(Store):
         before = self.released.trailer(item) if self.borrows else None
         if not before or "skipped" in before or before["in_place"] or before["length"] != facts["length"]:
             return False
-        is_stored = self.codec and self.codec.stored
         has_same_actions = np.array_equal(before["actions"], facts["actions"])
-        return has_same_actions and bool(is_stored or self.gives(item, self.released.load(item)))
+        return has_same_actions and (self.is_stored or self.gives(item, self.released.load(item)))
 
     def align_stored(self, item: int) -> tuple[Aligned, np.ndarray]:
         """An episode by the latents that come with it. Its videos need not be there."""
@@ -298,7 +293,7 @@ class EpisodeCache(Store):
 
     def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
         stored = None
-        if self.codec and self.codec.stored:
+        if self.is_stored:
             aligned, stored = self.align_stored(item)
         else:
             aligned = align(self.source, item, self.max_trim)
@@ -341,7 +336,7 @@ class EpisodeCache(Store):
         """Build the cache with all ranks, if it is missing, and open it."""
         self.build(ranks.rank(), ranks.size())
         index = self.index
-        is_partial = self.only or (self.codec and self.codec.stored)  # few episodes may come with latents
+        is_partial = self.only or self.is_stored  # few episodes may come with latents
         report_skipped(self.source, len(index["item"]), index["skipped"], 0 if is_partial else self.args.min_usable)
         self.names = [self.label(item) for item in index["item"]]
         self.signatures: list[str] = index["signature"]

@@ -529,7 +529,7 @@ class TextEncoding:
 Encoding = NumericEncoding | TextEncoding
 
 
-def open_encoding(args: Args, saved: Checkpoint | None, scenes: Sequence[Scene]) -> tuple[Encoding, str]:
+def open_encoding(args: Args, saved: Checkpoint | None, caches: list[Any]) -> tuple[Encoding, str]:
     """The encoding, and for text its tokenizer's definition, which travels in the checkpoint."""
     if args.tokenizer == "numeric":
         return NumericEncoding(), ""
@@ -538,7 +538,7 @@ def open_encoding(args: Args, saved: Checkpoint | None, scenes: Sequence[Scene])
     if saved and saved.args["tokenizer"] == args.tokenizer and not rereads_file:
         definition = saved.extra["vocabulary"]
     elif args.tokenizer == "bpe":
-        definition = ranks.on_first(lambda: TextEncoding.train(scenes, args.vocab))
+        definition = ranks.on_first(lambda: TextEncoding.train(example_scenes(caches, args), args.vocab))
     else:
         definition = json.dumps(read_json(Path(args.tokenizer)))
     try:
@@ -843,7 +843,7 @@ def main() -> int:
     if args.cache_only:
         ranks.disconnect()
         return 0
-    encoding, vocabulary = open_encoding(args, saved, example_scenes(caches, args) if caches else [])
+    encoding, vocabulary = open_encoding(args, saved, caches)
     identity.record("encoding", encoding.identity)
 
     # Model and optimizer

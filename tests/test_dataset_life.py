@@ -110,6 +110,22 @@ def test_a_changed_scene_is_named(tmp_path):
         resumed(before, now)
 
 
+def test_deleting_a_scene_moves_no_other_into_the_held_out_set(tmp_path):
+    from test_release import write_scenes
+
+    write_scenes(tmp_path / "s")
+    scene = (tmp_path / "s/0.jsonl").read_text()
+    (tmp_path / "d").mkdir()
+    for number in range(16):
+        (tmp_path / f"d/scene_{number}.jsonl").write_text(scene)
+    args = Namespace(cache=tmp_path / "cache", max_episodes=0, min_usable=0)
+    before = data.SceneCache(data.open_source(str(tmp_path / "d")), args).prepare()
+    assert np.array_equal(before.held_out(), before.held_out_by_place())
+    (tmp_path / "d/scene_1.jsonl").unlink()
+    now = data.SceneCache(data.open_source(str(tmp_path / "d")), args).prepare()
+    assert held_out_names(now) == held_out_names(before) == ["scene_4.jsonl", "scene_14.jsonl"]
+
+
 HARMLESS = {
     "moved": lambda root: root.rename(root.with_name("elsewhere")),
     "copied": lambda root: shutil.copytree(root, root.with_name("copy"), copy_function=shutil.copy),

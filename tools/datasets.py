@@ -11,7 +11,6 @@ They run alone, under torchrun, or in shards.
 """
 
 import json
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -30,12 +29,7 @@ from tools.caches import tidy
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__)
     parser.add_argument("command", choices=["check", "frames", "latents", "text", "caches"])
-    parser.add_argument(
-        "sources",
-        nargs="*" if "caches" in sys.argv[1:] else "+",
-        type=flags.source,
-        help="dataset paths, hf:OWNER/NAME or world:NAME",
-    )
+    parser.add_argument("sources", nargs="*", type=flags.source, help="dataset paths, hf:OWNER/NAME or world:NAME")
     parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
     parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
@@ -50,7 +44,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--unused_days", type=flags.real(), default=30.0, help="caches: and those unused for so long")
     flags.add_video_flags(parser)
     flags.add_cache_flags(parser)
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     require(bool(args.sources) != (args.command == "caches"), "`caches` takes no dataset, and the others need one")
     require(args.command != "text" or args.text_encoder, "`text` needs --text_encoder; hashed words need no cache")
     return args

@@ -398,15 +398,15 @@ class EpisodeCache(Store):
 
     def held_out(self) -> np.ndarray:
         """As a resumed run had it; else by the dataset's own split; else by each episode's own number."""
-        held_out = np.array(self.index["split"]) == "val"
-        if not held_out.any():
-            held_out = splits.by_number([self.source.numbers[item] for item in self.index["item"]], self.names)
-        return splits.with_kept(held_out, self.kept_split)
+        by_number = splits.by_number([self.source.numbers[item] for item in self.index["item"]], self.names)
+        return splits.with_kept(splits.first_choice(self.own_split(), by_number), self.kept_split)
 
     def held_out_by_place(self) -> np.ndarray:
         """As the first release had it."""
-        held_out = np.array(self.index["split"]) == "val"
-        return held_out if held_out.any() else splits.by_number(self.index["item"], None)
+        return splits.first_choice(self.own_split(), splits.is_tenth(self.index["item"]))
+
+    def own_split(self) -> np.ndarray:
+        return np.array(self.index["split"]) == "val"
 
     @property
     def contents(self) -> str:

@@ -2,8 +2,9 @@
 
 import hashlib
 import math
+import re
 from argparse import Namespace
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any
@@ -12,7 +13,7 @@ import numpy as np
 
 from sources import splits
 from sources.align import report_skipped
-from sources.base import HOLD_OUT_EVERY, Source
+from sources.base import HOLD_OUT_EVERY, Source, numbers_in
 from sources.scenes import Scene, Scenes
 from support import ranks
 from support.errors import names_passing_fault
@@ -124,7 +125,17 @@ class SceneCache(Store):
         return Scene(self.kinds[index], *parts)
 
     def held_out(self) -> np.ndarray:
-        return splits.with_kept(self.held_out_by_place(), self.kept_split)
+        """Where a type's files are numbered apart from the others', a scene's own number decides. Else its place."""
+        held_out = self.held_out_by_place()
+        series = defaultdict(list)  # the scenes whose names differ only in their numbers
+        for scene, name in enumerate(self.names):
+            series[re.sub("[0-9]+", "", name)].append(scene)
+        for scenes in series.values():
+            names = [self.names[scene] for scene in scenes]
+            are_files = all(name.lower().endswith(".jsonl") for name in names)
+            if are_files and len(scenes) > 1 and len({self.kinds[scene] for scene in scenes}) == 1:
+                held_out[scenes] = splits.by_number(numbers_in(names), names)
+        return splits.with_kept(held_out, self.kept_split)
 
     def held_out_by_place(self) -> np.ndarray:
         """Every tenth scene of each type."""

@@ -154,13 +154,21 @@ def windows(bench: Namespace) -> Case:
     root = as_lerobot_v3(bench)
     times = {bench.camera: [t * bench.stride / round(bench.fps) for t in range(args.seq_len)]}
     options = {"delta_timestamps": times, "image_transforms": Resize((args.height, args.width))}
+
+    def one_camera(backend: str) -> Any:
+        """It would decode every camera, where our window has one."""
+        dataset = LeRobotDataset("local/bench", root, video_backend=backend, **options)
+        for camera in set(dataset.meta.video_keys) - {bench.camera}:
+            del dataset.meta.info["features"][camera]
+        return dataset
+
     try:
         backend = "torchcodec"
-        dataset = LeRobotDataset("local/bench", root, video_backend=backend, **options)
+        dataset = one_camera(backend)
         dataset[0]  # only decoding shows whether it works
     except (ImportError, RuntimeError, OSError):  # torchcodec needs the system's FFmpeg
         backend = "pyav"
-        dataset = LeRobotDataset("local/bench", root, video_backend=backend, **options)
+        dataset = one_camera(backend)
     from lerobot.datasets import video_utils
 
     video_utils._default_decoder_cache.clear()  # forked workers must not share that trial's open file

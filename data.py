@@ -17,7 +17,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sources import Source, open_source
+from sources import Recorder, Source, open_source
 from sources.base import Files, walk
 from sources.caches.episodes import EpisodeCache as EpisodeCache
 from sources.caches.scenes import SceneCache as SceneCache
@@ -47,7 +47,8 @@ def open_sources(
         needs.append("actions")
     sources = []
     for path in paths:
-        source = open_source(path, getattr(args, "cameras", ()), getattr(args, "action_keys", ()), walk_once)
+        chosen = getattr(args, "cameras", ()), getattr(args, "action_keys", ())
+        source = open_source(path, *chosen, walk_once, Recorder.of(args))
         reason = source.lacks(needs)
         require(not reason, f"this trainer cannot use {path}: {reason}")
         source.refuse_to_hold(Path(args.cache), "--cache")
@@ -91,6 +92,12 @@ class Windows:
     def weigh(self, weights: np.ndarray) -> None:
         """How often each stretch is drawn. By default every window is as likely as any other."""
         self.cumulative = np.cumsum(weights, dtype=np.float64)
+
+    def weigh_datasets(self, weights: Sequence[float]) -> None:
+        """Draw from each dataset in proportion to its weight, whatever its size. With no weights, nothing changes."""
+        if weights:
+            datasets = self.stretches[:, 0]
+            self.weigh(self.counts * np.array(weights)[datasets] / np.bincount(datasets, self.counts)[datasets])
 
     def of_dataset(self, dataset: int) -> np.ndarray:
         return self.stretches[self.stretches[:, 0] == dataset]
@@ -190,6 +197,12 @@ def action_rows(windows: Windows, keep: Callable[[Window], bool] = lambda window
         actions = window.cache.actions(window.episode)[window.first + 1 : window.end]
         rows.append(actions.reshape(-1, actions.shape[-1]))
     return np.concatenate(rows)
+
+
+def share_outside(rows: np.ndarray, low: Any, high: Any) -> float:
+    """Of actions (rows, A), those with a number that is well outside its range: by a tenth of that range."""
+    margin = (np.asarray(high) - low) / 10 + 1e-6
+    return float(((rows < low - margin) | (rows > high + margin)).any(1).mean())
 
 
 # ----------------------------------------------------------------------------------------------------------- batches

@@ -28,7 +28,15 @@ import data
 from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
 from sources import Source, World, discrete
-from sources.base import as_matrix
+from sources.embodiments import (
+    Embodiment,
+    check_known,
+    embodiment_of,
+    find_embodiments,
+    has_outcomes,
+    inherit_embodiments,
+    state_width,
+)
 from sources.frames import fit_all
 from support import (
     aliases,
@@ -47,7 +55,7 @@ from support import (
 )
 from support.checkpoints import Checkpoint, Progress
 from support.errors import import_extra, require, run_main
-from support.files import read_json
+from support.files import digest
 from support.flags import Args, Switch, integer, real
 from support.folder import RunFolder, export
 from support.logger import Logger
@@ -84,6 +92,8 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "sigma_mean":      (2.5,   0.7,     0.7),
     "sample_steps":    (1,     4,       8),
     "sigma_min":       (2.0,   0.3,     0.1),
+    "outcome_steps":   (2000,  10_000,  20_000),
+    "outcome_width":   (128,   256,     512),
     "eval_every":      (0,     2000,    5000),
     "eval_batches":    (16,    8,       16),
     "video_every":     (0,     1000,    1000),
@@ -114,6 +124,7 @@ MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "history_noise":   (0.5,   0.5,     0.5),
     "sigma_mean":      (0.7,   0.0,     0.0),
     "sigma_min":       (0.05,  0.05,    0.05),
+    "state_cond":      (True,  True,    True),
     "keep_detail":     (0.1,   0.1,     0.1),
     "eval_batches":    (6,     8,       16),
 }
@@ -127,16 +138,19 @@ PUBLISHED: dict[str, Any] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip",
+    "max_skip", "state_cond", "outcome_width",
 )
 # fmt: on
 DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
+# Unless they are given, --init brings these.
+INIT_FLAGS = (*NETWORK_FLAGS, "stored_latents", "height", "width", "fit", "text_encoder")
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
+    flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:push_keys"])
     parser.epilog = flags.describe_presets("--backbone mlp", MLP_PRESETS)
 
@@ -187,6 +201,11 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--error", choices=["mse", "l1"], default="mse", help="l1 is swayed less by rare large errors")
     group.add_argument("--ema", type=real(0, 1), default=0.0, help="decay of an average of the weights; 0 keeps none")
 
+    group = parser.add_argument_group("outcomes", "State, reward and success, as far as the data have them.")
+    group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
+    group.add_argument("--outcome_steps", type=integer(), help="that fit their network, up to --max_steps; 0 has none")
+    group.add_argument("--outcome_width", type=integer(1), help="of that network")
+
     group = parser.add_argument_group("outputs")
     group.add_argument(
         "--keep_detail",
@@ -207,17 +226,21 @@ def parse_args(argv: list[str] | None = None) -> Args:
     aliases.add_reference_flags(parser, KIND)
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
     args.prefer(backbone=default_backbone(args))
+    args.prefer_those_of_init(KIND, ["backbone"])
     if args.svd_model_path:
         prefer_published_settings(args)
     aliases.apply_reference_flags(args, KIND)
 
     if args.backbone == "mlp":
         args.prefer_preset(MLP_PRESETS)
+    start = args.prefer_those_of_init(KIND, INIT_FLAGS)
+    if start and start.extra["codec"]["identity"] != codecs.Codec.identity and not args.svd_model_path:
+        args.prefer(vae=args.init)  # a world model's checkpoint holds its codec, or its name
     if args.train_chunks % args.unroll:
         args.prefer(train_chunks=args.unroll * math.ceil(args.train_chunks / args.unroll))
     if args.smoke:
         args.prefer(sample_steps=2, video_num_chunks=2)
-    if args.stored_latents:
+    if args.stored_latents and not start:
         args.prefer(height=192, width=320)
     check_args(args)
     return args
@@ -277,6 +300,7 @@ class Shape(TypedDict):
     action_dim: int
     text_width: int  # of the frozen encoder's vectors; 0 for hashed words
     embodiments: int
+    state_dim: NotRequired[int]
     unet: NotRequired[dict[str, Any]]  # svd's configuration, so that a checkpoint loads without the pretrained folder
 
 
@@ -290,12 +314,13 @@ def per_view(values: Tensor) -> Tensor:
     return values[:, None, :, None, None, None]
 
 
-class Denoiser(nn.Module):
-    """EDM's preconditioning (Karras et al., arXiv 2206.00364) around a backbone."""
+def with_presence(state: Tensor) -> Tensor:
+    """(..., S), with NaN for what is unknown → (..., 2S): the numbers, and which of them are known."""
+    return torch.cat([state.nan_to_num().clamp(-10, 10), state.isfinite()], -1)
 
-    redraws_current = False  # whether the current frame is among the denoised ones
-    mean: Tensor
-    std: Tensor
+
+class Conditioned(nn.Module):
+    """A network that knows which robot it has, and what the instruction is."""
 
     def __init__(self, args: Namespace, shape: Shape, cond_width: int) -> None:
         super().__init__()
@@ -309,18 +334,6 @@ class Denoiser(nn.Module):
         elif self.text_cond and (args.backbone != "svd" or cond_width % text_width):
             self.text_embed = zeroed(Linear(text_width, cond_width))
 
-    @property
-    def sigma_data(self) -> Tensor | float:
-        """The deviation of what is denoised."""
-        return 1.0
-
-    def standardise(self, latents: Tensor, views: Tensor) -> Tensor:
-        """Views that only pad a batch become zeros."""
-        return (latents.float() - self.mean) / self.std * per_view(views)
-
-    def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
-        """From neighbouring frames of the training split, (B, 2, V, C, h, w), with which of their views are real."""
-
     def embed_text(self, instruction: Tensor) -> Tensor:
         """Ids of hashed words (B, L), or a frozen encoder's vectors (B, text_width) → (B, D)."""
         if hasattr(self, "text_embed"):
@@ -333,6 +346,39 @@ class Denoiser(nn.Module):
         if self.text_cond:
             vector = vector + self.embed_text(batch["text"])
         return vector[:, None]
+
+
+class Denoiser(Conditioned):
+    """EDM's preconditioning (Karras et al., arXiv 2206.00364) around a backbone."""
+
+    redraws_current = False  # whether the current frame is among the denoised ones
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, args: Namespace, shape: Shape, cond_width: int) -> None:
+        super().__init__(args, shape, cond_width)
+        self.state_cond = bool(shape.get("state_dim") and args.state_cond)
+        if self.state_cond:
+            self.state_embed = nn.Parameter(torch.zeros(2 * shape["state_dim"], cond_width))
+
+    @property
+    def sigma_data(self) -> Tensor | float:
+        """The deviation of what is denoised."""
+        return 1.0
+
+    def standardise(self, latents: Tensor, views: Tensor) -> Tensor:
+        """Views that only pad a batch become zeros."""
+        return (latents.float() - self.mean) / self.std * per_view(views)
+
+    def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
+        """From neighbouring frames of the training split, (B, 2, V, C, h, w), with which of their views are real."""
+
+    def context(self, batch: data.Batch) -> Tensor:
+        """At a start there is no history to show how things move, so there the state stands in for it."""
+        vector = super().context(batch)
+        if self.state_cond and "start_state" in batch:
+            vector = vector + with_presence(batch["start_state"])[:, None] @ self.state_embed
+        return vector
 
     def forward(self, noisy: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
         """The clean frames. `current` is (B, 1, ...). Of `batch` it reads actions, skip, text, embodiment and keep."""
@@ -566,84 +612,92 @@ def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> De
     return MLP(args, shape) if args.backbone == "mlp" else DiT(args, shape)
 
 
+class Outcomes(Conditioned):
+    """State, reward and success, read off the latents. States and rewards are standardised, and NaN where unknown.
+
+    As in a Kalman filter, each number of the state is a blend of what the frame shows and of the last state moved on
+    by the actions. So it can follow what no camera sees. Reward and success follow from that state, and from the
+    frames too only if the state does not tell enough: with few successes to learn from, frames are learned by heart.
+    """
+
+    reads_frames: Tensor  # for each embodiment, 1 if they do
+
+    def __init__(self, args: Namespace, shape: Shape) -> None:
+        width = args.outcome_width
+        super().__init__(args, shape, width)
+        self.state_dim = max(1, shape["state_dim"])
+        numbers = shape["views"] * math.prod(shape["latent"])
+        self.action_shape = action_shape(args, shape)
+        self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
+        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.state_embed = Linear(2 * self.state_dim, width)
+        self.state_block = SwiGLU(width, width, bias=True)
+        self.state_head = zeroed(Linear(width, 3 * self.state_dim))
+        self.register_buffer("reads_frames", torch.ones(self.embodiment_embed.num_embeddings))
+        self.log_noise = nn.Parameter(torch.full((count_facts(args, shape),), -0.2))  # a tenth of ln σ
+        self.task_embed = Linear(count_facts(args, shape), width)
+        self.task_blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.task_head = zeroed(Linear(width, 2))
+
+    @property
+    def sigmas(self) -> Tensor:
+        """Of the noise on each fact that reward and success follow from. Less noise costs `information`.
+
+        So what they do not depend on is drowned, and cannot be learned by heart (Alemi et al., arXiv 1612.00410).
+        """
+        return (10 * self.log_noise).exp()
+
+    def information(self) -> Tensor:
+        return F.softplus(-20 * self.log_noise).sum() / 2
+
+    def forward(self, latents: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> dict[str, Tensor]:
+        """From the current frame and n more, the n rows of actions that lead to those, and the current state (B, S).
+
+        Returns the "state" (B, n, S), the "reward" (B, n) and the logit of "success" (B, n).
+        """
+        frames = latents.flatten(2)
+        context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
+        x = self.latent_embed(torch.cat([frames[:, 1:], frames.diff(dim=1), actions.flatten(2)], -1)) + context
+        for block in self.blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+
+        states = [state.nan_to_num()]
+        for features in x.unbind(1):
+            y = features + self.state_embed(with_presence(state))
+            y = y + self.state_block(F.layer_norm(y, y.shape[-1:]))
+            seen, change, trust = self.state_head(y).chunk(3, -1)
+            state = torch.lerp(seen, states[-1] + change, trust.sigmoid() * state.isfinite())
+            states.append(state)
+        path = torch.stack(states, 1)
+
+        reads_frames = batch["reads_frames"] if "reads_frames" in batch else self.reads_frames[batch["embodiment"]]
+        facts = torch.cat([path[:, 1:], path.diff(dim=1), actions.flatten(2)], -1)
+        if "jitter" in batch:  # in training
+            facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
+        x = self.task_embed(facts * (1 + self.sigmas**2).rsqrt()) + context + x * reads_frames[:, None, None]
+        for block in self.task_blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        reward, success = self.task_head(x).unbind(-1)
+        return {"state": path[:, 1:], "reward": reward, "success": success}
+
+    def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
+        """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""
+        no_actions = frame.new_zeros(len(frame), 1, *self.action_shape)
+        seen = self(torch.cat([frame, frame], 1), no_actions, torch.full_like(given, math.nan), batch)["state"][:, 0]
+        return torch.where(given.isfinite(), given, seen)
+
+
+def count_facts(args: Namespace, shape: Shape) -> int:
+    """A frame's state, its change, and the actions that led to it."""
+    return 2 * max(1, shape["state_dim"]) + math.prod(action_shape(args, shape))
+
+
+def action_shape(args: Namespace, shape: Shape) -> tuple[int, int]:
+    """Of what leads to one frame: all its actions, or for svd the last pose."""
+    return 1 if args.backbone == "svd" else args.max_skip * shape["action_count"], shape["action_dim"]
+
+
 # -------------------------------------------------------------------------------------------------------------- data
-
-
-class Embodiment(TypedDict):
-    id: int  # its row in the embedding
-    low: list[float]  # the raw actions that become −1
-    high: list[float]  # and 1
-    action_count: int  # actions that lead to one latent
-    cameras: list[str]
-    action_names: NotRequired[list[str]]  # as far as the dataset has them
-    choices: NotRequired[list[list[float]]]  # if its actions are discrete, all that there are
-
-
-def embodiment_of(window: data.Window) -> str:
-    robot = window.fact("embodiment") or f"dataset {window.dataset}"
-    return f"{robot}, {window.fact('action_dim')} actions"
-
-
-def has_embodiment(name: str, window: data.Window) -> bool:
-    return embodiment_of(window) == name
-
-
-def action_range(train: data.Windows, name: str, stats_file: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The 1st and 99th percentiles of an embodiment's actions in the training split, or those in the file."""
-    rows = data.action_rows(train, partial(has_embodiment, name))
-    if stats_file:
-        stats = read_json(Path(stats_file))
-        bounds = [stats.get("state_01"), stats.get("state_99")]
-        fits = all(isinstance(bound, list) and len(bound) == rows.shape[1] for bound in bounds)
-        require(fits, f"{stats_file} needs state_01 and state_99, of {rows.shape[1]} numbers each, for {name}")
-        low, high = as_matrix(bounds, stats_file)
-        return low, high
-    low, high = np.percentile(rows, [1, 99], axis=0)
-    rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
-    rare |= [len(np.unique(column)) <= 32 and (column == column.round()).all() for column in rows.T]  # so would a mode
-    return np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
-
-
-def find_embodiments(
-    train: data.Windows, stats_file: str | None, are_discrete: bool | None = None
-) -> dict[str, Embodiment]:
-    examples: dict[str, data.Window] = {}
-    for window in train.episodes():
-        examples.setdefault(embodiment_of(window), window)
-    # Ctrl-World's folders number their embodiments, and published weights expect those numbers.
-    own_ids = {}
-    for name, window in examples.items():
-        label = window.fact("embodiment")
-        if label.isdecimal() and int(label) < 16:
-            own_ids[name] = int(label)
-    free_ids = (number for number in itertools.count() if number not in own_ids.values())
-    embodiments = {}
-    for name, window in examples.items():
-        low, high = action_range(train, name, stats_file)
-        embodiments[name] = Embodiment(
-            id=own_ids[name] if name in own_ids else next(free_ids),
-            low=low.tolist(),
-            high=high.tolist(),
-            action_count=window.cache.action_count,
-            cameras=window.cache.source.cameras,
-            action_names=window.cache.source.names_of(window.cache.source.action_keys),
-        )
-        own = data.episode_actions(train.caches, partial(has_embodiment, name))
-        choices = None if stats_file else discrete.find_choices(own, are_discrete, name)
-        if choices is not None:
-            embodiments[name]["choices"] = choices.tolist()
-    return embodiments
-
-
-def check_known(train: data.Windows, embodiments: dict[str, Embodiment]) -> None:
-    """A run that resumes on changed data has no weights for a new embodiment, or for a new discrete action."""
-    remedy = "start a new run in another --out, with --init"
-    for window in train.episodes():
-        require(embodiment_of(window) in embodiments, f"{embodiment_of(window)} is new to this run: {remedy}")
-    for name, embodiment in embodiments.items():
-        if "choices" in embodiment:
-            own = data.episode_actions(train.caches, partial(has_embodiment, name))
-            require(discrete.are_among(own, np.array(embodiment["choices"])), f"{name} has a new action: {remedy}")
 
 
 def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: float, text_width: int) -> Shape:
@@ -656,8 +710,27 @@ def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: flo
         action_count=max(cache.action_count for cache in caches),
         action_dim=max(len(embodiment.get("choices") or embodiment["low"]) for embodiment in embodiments.values()),
         text_width=text_width,
-        embodiments=len(embodiments),
+        embodiments=max(len(embodiments), *(embodiment["id"] + 1 for embodiment in embodiments.values())),
+        state_dim=max(map(state_width, embodiments.values())),
     )
+
+
+def describe_data(
+    args: Args, train: data.Windows, codec: codecs.Codec, text_width: int, start: Checkpoint | None
+) -> tuple[dict[str, Embodiment], Shape]:
+    """For a new run, which may `start` from another's weights."""
+    embodiments = find_embodiments(train, args.action_stats, args.discrete_actions)
+    knows_any = False
+    if start:
+        embodiments, knows_any = inherit_embodiments(embodiments, start.extra["embodiments"], train, args)
+    shape: Any = find_shape(list(train.caches), embodiments, codec.scale, text_width)
+    if start:
+        before = start.extra["shape"]
+        sizes = ["embodiments", "views", "action_count", "action_dim"] if knows_any else ["embodiments"]
+        shape |= {name: max(shape[name], before[name]) for name in sizes}
+        if "unet" in before:
+            shape["unet"] = before["unet"]
+    return embodiments, shape
 
 
 def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, shape: Shape) -> np.ndarray:
@@ -669,9 +742,16 @@ def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, 
         low = np.array(embodiment["low"], np.float32)
         high = np.array(embodiment["high"], np.float32)
         scaled = np.clip((2 * actions - low - high) / np.maximum(high - low, 1e-8), -1, 1).astype(np.float32)
-    if args.backbone == "svd":
-        return data.pad_to(scaled[..., -1:, :], shape["action_dim"])
-    return data.pad_to(scaled, args.max_skip * shape["action_count"], shape["action_dim"])
+    return data.pad_to(scaled[..., -1:, :] if args.backbone == "svd" else scaled, *action_shape(args, shape))
+
+
+def scale_state(state: np.ndarray, embodiment: Embodiment, shape: Shape) -> np.ndarray:
+    """Raw (..., S) → standardised, and as wide as the widest embodiment's. NaN stands for what is unknown."""
+    scaled = np.full((*state.shape[:-1], max(1, shape.get("state_dim", 0))), np.nan, np.float32)
+    if state.shape[-1] == state_width(embodiment) > 0:
+        mean, deviation = embodiment["state"]
+        scaled[..., : len(mean)] = np.where(np.isfinite(state), (state - mean) / deviation, np.nan)
+    return scaled
 
 
 def example_pairs(train: data.Windows, views: int) -> tuple[Tensor, Tensor]:
@@ -684,7 +764,8 @@ def example_pairs(train: data.Windows, views: int) -> tuple[Tensor, Tensor]:
     return batch["pair"].float(), batch["views"]
 
 
-PER_CHUNK = ("latents", "actions", "inside", "noise", "sigma", "context_sigmas")
+PER_CHUNK = ("latents", "actions", "inside", "noise", "sigma", "context_sigmas", "start_state")
+OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
 
 
 class Reader:
@@ -715,6 +796,30 @@ class Reader:
             "embodiment": embodiment["id"],
         }
 
+    def labels(self, window: data.Window, frames: np.ndarray) -> data.Sample:
+        """The outcomes in these frames, with NaN for what is unknown, and after the episode's end."""
+        embodiment = self.embodiments[embodiment_of(window)]
+        rows = frames.clip(window.first, window.end - 1)
+        inside = np.where(frames < window.end, np.float32(1), np.float32(np.nan))
+        mean, deviation = embodiment.get("reward", [math.nan, 1])
+        return {
+            "state": scale_state(window.cache.state(window.episode)[rows], embodiment, self.shape) * inside[:, None],
+            "reward": (window.cache.reward(window.episode)[rows] - mean) / deviation * inside,
+            "success": window.cache.success(window.episode)[rows] * inside,
+        }
+
+    def outcomes(self, window: data.Window, rng: np.random.Generator) -> data.Sample:
+        """Frames with some noise, as imagined ones have. Half of the windows are given their first state."""
+        frames = window.start + np.arange(OUTCOME_FRAMES)
+        sample = self.rows(window, np.minimum(frames, window.end - 1)) | self.labels(window, frames)
+        return sample | {
+            "noise": rng.uniform(0, 0.1) * rng.standard_normal(sample["latents"].shape, np.float32),
+            "given": sample["state"][0] * (1 if rng.random() < 0.5 else math.nan),
+            "reads_frames": np.float32(rng.random() < 0.5 or np.isnan(sample["state"]).all()),
+            "jitter": rng.standard_normal((OUTCOME_FRAMES - 1, count_facts(self.args, self.shape)), np.float32),
+            "weight": np.float32(1),
+        }
+
     def training(self, window: data.Window, rng: np.random.Generator) -> data.Sample:
         """Chunks that follow one another, each with its past and current frames and all that is random about its loss.
 
@@ -742,6 +847,10 @@ class Reader:
         context_sigmas = np.concatenate([history_sigmas, current_sigmas], 1)
         if args.noise_skew:  # little noise teaches precision, and much of it teaches the way back from a bad state
             context_sigmas *= (current_sigmas / max(args.current_noise, 1e-9)) ** args.noise_skew
+        if self.shape.get("state_dim") and args.state_cond:  # half of the windows that have no history get it
+            sample["start_state"] = np.full((chunks, self.shape["state_dim"]), np.nan, np.float32)
+            if gap * args.num_history == 0 and start % 2 == 0:
+                sample["start_state"] = self.labels(window, frames[:, args.num_history])["state"]
         return sample | {
             "latents": sample["latents"].reshape(*frames.shape, *latent_shape),
             "actions": sample["actions"].reshape(*frames.shape, *sample["actions"].shape[1:]),
@@ -855,11 +964,84 @@ def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Arg
     own_frames: list[Tensor] = []
     losses = []
     for place in range(unroll):
-        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK}
+        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK if name in batch}
+        if place and "start_state" in chunk:
+            del chunk["start_state"]
         loss, predicted = chunk_loss(net, model, chunk, args, own_frames)
         own_frames += predicted.unbind(1)
         losses.append(loss)
     return torch.stack(losses, 1).view(-1, args.train_chunks).mean(1)
+
+
+def outcome_losses(outcomes: Outcomes, model: Denoiser, batch: data.Batch) -> tuple[Tensor, Tensor]:
+    """For each window, that of the state, and that of reward and success."""
+    latents = model.standardise(batch["latents"], batch["views"]) + batch["noise"] * per_view(batch["views"])
+    first = outcomes.begin(latents[:, :1], batch["given"], batch)
+    predicted = outcomes(latents, batch["actions"][:, 1:], first, batch)
+    states = torch.cat([first[:, None], predicted["state"]], 1)
+
+    def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
+        return (error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()).flatten(1).mean(1)
+
+    state = where_known(partial(F.smooth_l1_loss, beta=0.02), states, batch["state"])
+    reward = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
+    success = where_known(F.binary_cross_entropy_with_logits, predicted["success"], batch["success"][:, 1:])
+    return state, (reward + success) * batch["weight"]
+
+
+def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.Generator], data.Sample]:
+    """Successes are rare, so half of the windows are drawn from those that have one, and weigh that much less."""
+    with_success = []
+    for stretch, window in enumerate(train.episodes()):
+        is_success = window.cache.success(window.episode)[window.first + 1 : window.end] > 0
+        ahead = np.convolve(is_success, np.ones(OUTCOME_FRAMES - 1))[OUTCOME_FRAMES - 2 :]
+        with_success += [(stretch, offset) for offset in np.flatnonzero(ahead[: train.counts[stretch]]).tolist()]
+    share = len(with_success) / len(train)
+
+    def sample(rng: np.random.Generator) -> data.Sample:
+        if not share:
+            return reader.outcomes(train.draw(rng), rng)
+        window = train.window(*with_success[rng.integers(len(with_success))]) if rng.random() < 0.5 else train.draw(rng)
+        drawn = reader.outcomes(window, rng)
+        return drawn | {"weight": np.float32(2 / (1 + (drawn["success"][1:] > 0).any() / share))}
+
+    return sample
+
+
+def fit_outcomes(outcomes: Outcomes, model: Denoiser, batches: data.Batches, steps: int) -> None:
+    """It learns from true latents alone, so this comes before the denoiser's training, and leaves that as it is."""
+    say(f"fitting state, reward and success, as far as the data have them, in {steps} steps")
+    lr = min(4e-3, 0.5 / outcomes.latent_embed.out_features)
+    recipe = Namespace(optimizer="muon", lr=lr, min_lr=0.0, warmup_steps=50, max_steps=steps, weight_decay=0.01)
+    optimizer = MuonAdamW(outcomes, recipe, NOT_HIDDEN)
+    for step in range(steps):
+        optimizer.set_lr(cosine(step, recipe))
+        micro_batches = next(batches)
+        for batch in micro_batches:
+            state_loss, task_loss = outcome_losses(outcomes, model, batch)
+            loss = (state_loss + task_loss).mean() + 5e-4 * outcomes.information()
+            (loss / len(micro_batches)).backward()
+        for parameter in outcomes.parameters():
+            if parameter.grad is not None:
+                parameter.grad = ranks.mean(parameter.grad).nan_to_num_(0, 0, 0)
+        nn.utils.clip_grad_norm_(outcomes.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+@torch.no_grad()
+def choose_what_outcomes_read(outcomes: Outcomes, model: Denoiser, val: data.Windows, reader: Reader) -> None:
+    """For each embodiment, whether the frames add to the state, by the loss on held-out windows."""
+    device = outcomes.reads_frames.device
+    gain = torch.zeros_like(outcomes.reads_frames)
+    for _, batch in data.eval_batches(val.spread(2000), reader.outcomes, reader.args.batch_size, device):
+        ones = torch.ones_like(batch["reads_frames"])
+        _, without = outcome_losses(outcomes, model, batch | {"reads_frames": 0 * ones})
+        _, with_frames = outcome_losses(outcomes, model, batch | {"reads_frames": ones})
+        has_no_state = batch["state"].isnan().flatten(1).all(1)
+        gain.index_add_(0, batch["embodiment"], torch.where(has_no_state, 1, without - with_frames))
+    gain = ranks.mean(gain)
+    outcomes.reads_frames.copy_(torch.where(gain == 0, outcomes.reads_frames, gain > 0))
 
 
 # ---------------------------------------------------------------------------------------------------------- sampling
@@ -911,6 +1093,7 @@ def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -
         noise = (noise if model.redraws_current else noise[:, :count]).to(past.device)
         chunk = sample_chunk(model, timeline[:, context_rows], noise, batch | {"actions": actions}, args)
         timeline = torch.cat([timeline, chunk], 1)
+        batch = {name: value for name, value in batch.items() if name != "start_state"}
     return timeline[:, known:total] * model.std + model.mean
 
 
@@ -939,6 +1122,7 @@ class WorldModel:
     >>> world = WorldModel.load("out/ctrlworld/best.pt")
     >>> world.reset(frames, "push the block to the left")  # (B, V, 3, H, W) uint8
     >>> frames = world.step(actions)  # (B, n × world.actions_per_latent, A) → (B, n, V, 3, H, W) uint8
+    >>> world.state, world.reward, world.success  # (B, S), (B,) and (B,), or None where the data had no such thing
     """
 
     def __init__(
@@ -951,8 +1135,13 @@ class WorldModel:
         self._shape: Shape = saved.extra["shape"]
         self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
         require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
-        self._model = make_denoiser(self.args, self._shape).to(device).eval()
+        self._model = make_denoiser(self.args, self._shape).to(device).eval().requires_grad_(False)
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
+        self.latent_identity = digest([self._codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
+        self._outcomes = None
+        if "outcomes" in saved.extra:
+            self._outcomes = Outcomes(self.args, self._shape).to(device).eval().requires_grad_(False)
+            checkpoints.load_weights(self._outcomes, saved.extra["outcomes"], "the checkpoint")
         self._text = None
         if self._shape["text_width"]:
             self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
@@ -986,9 +1175,36 @@ class WorldModel:
         self.action_dim = len(self._embodiment["low"])
         self.action_choices = self._embodiment.get("choices")  # None, unless the actions are discrete
         self.actions_per_latent = self._embodiment["action_count"]
+        self.size = self._codec.size
+        self.state_dim = state_width(self._embodiment) if self._outcomes else 0
+        self.predicts = [name for name in ("state", "reward", "success") if self._outcomes and name in self._embodiment]
+        self.outcomes: dict[str, Tensor] = {}  # those that it predicts, for each latent of the last step: (B, n, ...)
+        self.state: Tensor | None = None
+        self.reward: Tensor | None = None  # of the last step: its rewards' sum, or with none in the data its success
+        self.success: Tensor | None = None  # the highest probability, among the last step's frames, of a done task
 
     def _scaled(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy(scale_actions(actions, self._embodiment, self.args, self._shape)).to(self.device)
+
+    def _fit(self, frames: Any) -> Tensor:
+        views = len(self.cameras)
+        require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
+        return fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        """(B, V, 3, H, W) → (B, 1, V, C, h, w), with the views that pad them."""
+        latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
+        latents = rearrange(latents, "(b v) 1 c h w -> b 1 v c h w", b=len(pixels))
+        return F.pad(latents, (0, 0, 0, 0, 0, 0, 0, self._shape["views"] - len(self.cameras)))
+
+    def conditions(self, instructions: list[str], embodiment: str | None = None) -> data.Batch:
+        """What the networks take beside frames and actions. Naming an embodiment makes it the current one."""
+        if embodiment:
+            self._choose(embodiment)
+        vectors = self._text(instructions) if self._text else [text.hashed_words(words) for words in instructions]
+        views = np.arange(self._shape["views"]) < len(self.cameras)
+        samples = [{"views": views, "skip": 1, "embodiment": self._embodiment["id"], "text": row} for row in vectors]
+        return data.to_device(data.collate(samples), self.device)
 
     def reset(
         self,
@@ -997,34 +1213,89 @@ class WorldModel:
         embodiment: str | None = None,
         pose: Any = None,
         seed: int = 0,
+        state: Any = None,
     ) -> None:
-        """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too."""
+        """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too.
+
+        `state` is (B, S), in raw units. Without it, or where it is NaN, the model reads it off the frames.
+        """
         self._choose(embodiment)
-        views = len(self.cameras)
-        require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
-        count = len(frames)
+        self._batch = {}
+        pixels = self._fit(frames)
+        count = len(pixels)
         texts = [instruction] * count if isinstance(instruction, str) else instruction
         require(len(texts) == count, f"there are {len(texts)} instructions for {count} starts")
 
-        pixels = fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
-        latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
-        latents = rearrange(latents, "(b v) 1 c h w -> b v c h w", b=count)
+        latents = self._encode(pixels)
         if self.args.keep_detail:
+            real = latents[:, :, : len(self.cameras)]
             self._start = pixels[:, None] / 255
-            self._decoded_start = decode_views(self._codec, latents[:, None], latents[:, None])[:, :1]
-        padding = latents.new_zeros(count, self._shape["views"] - views, *latents.shape[2:])
+            self._decoded_start = decode_views(self._codec, real, real)[:, :1]
         length = self.args.num_history * self.args.history_gap + 1
-        self._past = repeat(torch.cat([latents, padding], 1), "b ... -> b t ...", t=length)
-        self._actions: Tensor | None = None  # those of the past frames, and of an unfinished chunk
+        self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
+        self._ahead = self._past[:, :0]  # an unfinished chunk
+        self._actions: Tensor | None = None  # those that led to all of these
         if pose is not None:
             require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
             self._actions = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, length, 1, 1)))
 
-        vectors = self._text(texts) if self._text else [text.hashed_words(words) for words in texts]
         seeds = np.random.default_rng(seed).integers(2**31, size=count)
-        shared = {"views": np.arange(self._shape["views"]) < views, "skip": 1, "embodiment": self._embodiment["id"]}
-        samples = [shared | {"text": vector, "seed": own_seed} for vector, own_seed in zip(vectors, seeds)]
-        self._batch = data.to_device(data.collate(samples), self.device)
+        batch = self.conditions(texts) | {"seed": torch.from_numpy(seeds).to(self.device)}
+        batch["start_state"] = self._given(state, count)
+        if self._outcomes:
+            frame = self._model.standardise(latents, batch["views"])
+            self._state = self._outcomes.begin(frame, batch["start_state"], batch)
+            self.state = self._raw_state(self._state) if self.state_dim else None
+        self._batch = batch
+
+    def restart(self, rows: list[int], *starts: Any, **options: Any) -> None:
+        """Reset only these episodes of the batch. The other arguments are `reset`'s, for as many starts as rows."""
+        require(self._batch, "call reset before restart")
+        fresh = copy.copy(self)
+        fresh.reset(*starts, **options)
+        require(len(fresh._past) == len(rows), f"there are {len(fresh._past)} starts for {len(rows)} rows")
+        require(fresh._embodiment is self._embodiment, "the episodes of a batch share one embodiment")
+
+        def merged(ours: Tensor, theirs: Tensor) -> Tensor:
+            return ours.index_copy(0, torch.tensor(rows, device=self.device), theirs.to(ours.dtype))
+
+        if self._actions is not None:
+            self._settle(self._ahead.shape[1])
+            self._actions = merged(self._actions, self._actions[rows] if fresh._actions is None else fresh._actions)
+        self._batch.setdefault("start_state", self._given(None, len(self._past)))
+        self._batch = {name: merged(value, fresh._batch[name]) for name, value in self._batch.items()}
+        for name in ("_past", "_start", "_decoded_start", "_state", "state"):
+            if getattr(self, name, None) is not None:
+                setattr(self, name, merged(getattr(self, name), getattr(fresh, name)))
+
+    def _given(self, state: Any, count: int) -> Tensor:
+        raw = np.full((count, self.state_dim), np.nan)
+        if state is not None:
+            require(self.state_dim, "this model takes no state: it was trained without one")
+            raw = torch.as_tensor(state).detach().double().cpu().numpy()
+            wanted = (count, self.state_dim)
+            require(raw.shape == wanted and not np.isinf(raw).any(), f"state must be finite {wanted}, not {raw.shape}")
+        return torch.from_numpy(scale_state(raw, self._embodiment, self._shape)).to(self.device)
+
+    def _raw_state(self, state: Tensor) -> Tensor:
+        mean, deviation = state.new_tensor(self._embodiment["state"])
+        return state[..., : self.state_dim] * deviation + mean
+
+    def _read_outcomes(self, outcomes: Outcomes, latents: Tensor, actions: Tensor) -> None:
+        predicted = outcomes(self._model.standardise(latents, self._batch["views"]), actions, self._state, self._batch)
+        self._state = predicted["state"][:, -1]
+        self.outcomes = {}
+        if "state" in self.predicts:
+            self.outcomes["state"] = self._raw_state(predicted["state"])
+            self.state = self.outcomes["state"][:, -1]
+        if "success" in self.predicts:
+            self.outcomes["success"] = predicted["success"].sigmoid()
+            self.success = self.outcomes["success"].amax(1)
+            self.reward = self.success
+        if "reward" in self.predicts:
+            mean, deviation = self._embodiment["reward"]
+            self.outcomes["reward"] = predicted["reward"] * deviation + mean
+            self.reward = self.outcomes["reward"].sum(1)
 
     def step(self, actions: Any) -> Tensor:
         """The frames that these actions lead to: one for each `actions_per_latent` of them (Wan's VAE gives four)."""
@@ -1048,6 +1319,8 @@ class WorldModel:
         with ranks.autocast(self.device, precision):
             future = imagine(self._model, self._past, self._batch | {"actions": all_actions}, self.args)
         timeline = torch.cat([self._past, future], 1)
+        if self._outcomes:
+            self._read_outcomes(self._outcomes, timeline[:, -1 - new_actions.shape[1] :], new_actions)
         shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
         frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
         if self.args.keep_detail:
@@ -1055,11 +1328,42 @@ class WorldModel:
 
         # dit makes an unfinished chunk again next time, so that many short steps give the frames of one long one.
         unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
-        settled = future.shape[1] - unfinished
-        self._past = timeline[:, settled : settled + length]
-        self._actions = all_actions[:, settled:]
-        self._batch["seed"] += settled
+        self._ahead = future
+        self._actions = all_actions
+        self._settle(future.shape[1] - unfinished)
         return frames.mul(255).round().byte()
+
+    def _settle(self, count: int) -> None:
+        """So many of the latents ahead become the past."""
+        assert self._actions is not None
+        self._past = torch.cat([self._past, self._ahead[:, :count]], 1)[:, count:]
+        self._ahead = self._ahead[:, count:]
+        self._actions = self._actions[:, count:]
+        self._batch["seed"] += count
+        if count:
+            self._batch.pop("start_state", None)
+
+    # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.
+
+    def perceive(self, frames: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
+        """Frames (B, V, 3, H, W) under these `conditions` → the past (B, T, ...) and the state of a start there."""
+        require(self._outcomes, "this model predicts no reward or success")
+        assert self._outcomes
+        frame = self._model.standardise(self._encode(self._fit(frames)), batch["views"])
+        past = repeat(frame, "b 1 ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
+        return past, self._outcomes.begin(frame, self._given(None, len(frame)), batch)
+
+    def dream(self, past: Tensor, state: Tensor, actions: Tensor, batch: data.Batch) -> tuple[Tensor, data.Batch]:
+        """One frame on, by scaled actions (B, actions_per_latent, A). Returns the new past and the outcomes."""
+        require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
+        assert self._outcomes
+        rows, width = action_shape(self.args, self._shape)
+        actions = F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
+        context = past[:, :: self.args.history_gap]
+        inputs = batch | {"actions": actions.expand(-1, context.shape[1] + 1, -1, -1)}
+        frame = sample_chunk(self._model, context, torch.randn_like(past[:, -1:]), inputs, self.args)
+        predicted = self._outcomes(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
+        return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}
 
 
 # -------------------------------------------------------------------------------------------------------- evaluation
@@ -1127,6 +1431,7 @@ class Evaluator:
                 other = drawn
                 break
         other_actions = self.reader.rollout(future, other, rng)["actions"]
+        sample |= self.reader.labels(window, window.start + np.arange(future + 1))
         sample["shuffled"] = np.concatenate([sample["actions"][: self.now + 1], other_actions[self.now + 1 :]])
         if self.codec.decodes:
             cache = self.pixels[window.dataset]
@@ -1149,11 +1454,13 @@ class Evaluator:
         current = batch["latents"][:, self.now : self.now + 1]
         return decode_views(self.codec, current, current)[:, :1]
 
-    def predict(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
+    def imagined(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
         past = batch["latents"][:, : self.now + 1]
         with ranks.autocast(self.device, self.args.precision):
-            future = imagine(model, past, batch | {"actions": actions}, self.args)
-        return self.show(batch, future)
+            return imagine(model, past, batch | {"actions": actions}, self.args)
+
+    def predict(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
+        return self.show(batch, self.imagined(model, batch, actions))
 
     def truth(self, batch: data.Batch) -> Tensor:
         """The current frame and those after it."""
@@ -1194,13 +1501,30 @@ class Evaluator:
             for view, camera in enumerate(window.cache.source.cameras):
                 self.add_errors(scores, errors[:, view], prefix=f"view/{camera}/")
 
-    def score_rollout(self, scores: metrics.Averages, model: Denoiser, batch: data.Batch) -> None:
+    def score_rollout(self, scores: metrics.Averages, batch: data.Batch, imagined: Tensor) -> None:
         truth = self.truth(batch)
         future = truth[:, 1:]
         real = batch["views"][:, None].expand(future.shape[:3])
-        guesses = {"": self.predict(model, batch, batch["actions"]), "_copy": truth[:, :1]}
+        guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]}
         for suffix, guess in guesses.items():
             self.add_errors(scores, metrics.squared_error(guess, future)[real], "rollout/", suffix)
+
+    def score_outcomes(
+        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
+    ) -> None:
+        """Squared errors, in standardised units, beside those of the first state and of the training split's means."""
+        rates = [self.reader.embodiments[embodiment_of(window)].get("success", 0.0) for window in windows]
+        guesses = {
+            "state_mse": predicted["state"],
+            "state_mse_copy": batch["state"][:, :1].nan_to_num(),
+            "reward_mse": predicted["reward"],
+            "reward_mse_mean": torch.zeros_like(predicted["reward"]),
+            "success_brier": predicted["success"].sigmoid(),
+            "success_brier_mean": torch.tensor(rates, device=self.device)[:, None],
+        }
+        for name, guess in guesses.items():
+            truth = batch[name.partition("_")[0]][:, 1:]
+            scores.add(name, (guess - truth).square()[truth.isfinite()])
 
     def score_in_world(self, scores: metrics.Averages, model: Denoiser, windows: list[data.Window]) -> None:
         """A built-in world's own measures, from each episode's first frame alone.
@@ -1261,15 +1585,22 @@ class Evaluator:
                 )
 
     @torch.no_grad()
-    def scores(self, model: Denoiser) -> dict[str, float]:
+    def scores(self, model: Denoiser, outcomes: Outcomes | None = None) -> dict[str, float]:
         args = self.args
         scores = metrics.Averages()
         count = args.eval_batches * args.batch_size
         batches = partial(data.eval_batches, size=args.batch_size, device=self.device)
         for windows, batch in batches(self.val.spread(count), partial(self.sample, self.val)):
             self.score_chunk(scores, model, windows, batch)
-        for _, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
-            self.score_rollout(scores, model, batch)
+        for windows, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
+            imagined = self.imagined(model, batch, batch["actions"])
+            self.score_rollout(scores, batch, imagined)
+            if outcomes:  # they are read off imagined frames, from the true first state on
+                latents = torch.cat([batch["latents"][:, self.now : self.now + 1], imagined], 1)
+                latents = model.standardise(latents, batch["views"])
+                state = outcomes.begin(latents[:, :1], batch["state"][:, 0], batch)
+                predicted = outcomes(latents, batch["actions"][:, self.now + 1 :], state, batch)
+                self.score_outcomes(scores, windows, batch, predicted)
         for _, batch in batches(self.episodes.spread(count), self.reader.training):
             with ranks.autocast(self.device, args.precision):
                 scores.add("loss", diffusion_loss(model, model, batch, args))
@@ -1278,7 +1609,7 @@ class Evaluator:
                 episodes = [window for window in self.held_out.episodes() if window.cache is cache]
                 for first in ranks.share(range(0, len(episodes), args.batch_size)):
                     self.score_in_world(scores, model, episodes[first : first + args.batch_size])
-        return scores.result()
+        return metrics.headlines_first(scores.result())
 
     @torch.no_grad()
     def video(self, model: Denoiser) -> np.ndarray:
@@ -1301,7 +1632,70 @@ class Evaluator:
 
 NOT_HIDDEN = ("embed", "head", "adaln", "conv_in", "conv_out")  # matrices with such names get AdamW, not Muon
 # --init skips these where the new data give them another shape.
-DATA_SHAPED = ("action_embed", "action_encoder.action_encode.0", "embodiment_embed", "view_embed", "text_embed")
+DATA_SHAPED = (
+    "action_embed",
+    "action_encoder.action_encode.0",
+    "embodiment_embed",
+    "view_embed",
+    "text_embed",
+    "state_embed",
+)
+
+
+def widen_actions(weights: dict[str, Tensor], model: Denoiser, before: int, now: int) -> dict[str, Tensor]:
+    """A wider robot has joined a known one. Each action's new columns get zeros, so the known robot's stay right."""
+    widened = dict(weights)
+    for name, ours in model.state_dict().items():
+        if name in ("action_embed.weight", "action_encoder.action_encode.0.weight") and name in weights:
+            columns = weights[name].shape[1] - (name == "action_embed.weight")  # its last one is for the skip
+            actions = F.pad(weights[name][:, :columns].unflatten(1, (-1, before)), (0, now - before))
+            weight = torch.cat([actions.flatten(1), weights[name][:, columns:]], 1)
+            widened[name] = weight if weight.shape == ours.shape else weights[name]
+    return widened
+
+
+def start_from(
+    start: Checkpoint, model: Denoiser, args: Args, identity: resume.Identity, extra: dict[str, Any]
+) -> None:
+    """Take the weights of --init that were evaluated."""
+    raw = resume.initial_weights(args, KIND, NETWORK_FLAGS, identity)
+    weights = start.extra.get("ema") or raw
+    before = start.extra["shape"]["action_dim"]
+    known_ids = {embodiment["id"] for embodiment in start.extra["embodiments"].values()}
+    knows_any = any(embodiment["id"] in known_ids for embodiment in extra["embodiments"].values())
+    if knows_any and extra["shape"]["action_dim"] > before:
+        weights = widen_actions(weights, model, before, extra["shape"]["action_dim"])
+    resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED, weights)
+
+
+def open_outcomes(
+    args: Args,
+    model: Denoiser,
+    train: data.Windows,
+    val: data.Windows,
+    reader: Reader,
+    before: Checkpoint | None,
+    resumes: bool,
+) -> tuple[Outcomes | None, int]:
+    """The network for state, reward and success, and the steps that this run has fitted it for."""
+    device = model.mean.device
+    weights = before.extra.get("outcomes") if before else None
+    if not (has_outcomes(reader.embodiments) and args.outcome_steps) or (args.eval_only and resumes and not weights):
+        return None, 0
+    ranks.seed(device, args.seed)
+    outcomes = Outcomes(args, reader.shape).to(device)
+    done = 0
+    if before and weights:
+        skipped = checkpoints.load_weights(outcomes, weights, "the checkpoint", () if resumes else ("",))
+        done = before.extra["outcome_steps"] if resumes else 0
+        if skipped:
+            say(f"of the outcomes' network, these start anew: {', '.join(skipped)}")
+    steps = min(args.outcome_steps, args.max_steps) - done
+    if steps > 0 and not args.eval_only:
+        fit_outcomes(outcomes, model, data.Batches(outcome_sampler(train, reader), args, device, done), steps)
+        choose_what_outcomes_read(outcomes, model, val, reader)
+        done += steps
+    return outcomes.eval(), done
 
 
 def main() -> int:
@@ -1324,6 +1718,7 @@ def main() -> int:
         require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
         if not args.action_stats:
             say("WARNING: published weights hold no action statistics. Give --action_stats, or actions change meaning.")
+    start = checkpoints.load(args.init, KIND, mmap=True) if args.init and not (saved or published) else None
 
     # Frozen models
     codec = open_codec(args, saved, device)
@@ -1345,10 +1740,11 @@ def main() -> int:
         ranks.disconnect()
         return 0
     train, val = data.split(caches, args.num_frames)
-    embodiments = (
-        saved.extra["embodiments"] if saved else find_embodiments(train, args.action_stats, args.discrete_actions)
-    )
-    shape = saved.extra["shape"] if saved else find_shape(caches, embodiments, codec.scale, text_width)
+    train.weigh_datasets(args.data_weights)
+    if saved:
+        embodiments, shape = saved.extra["embodiments"], saved.extra["shape"]
+    else:
+        embodiments, shape = describe_data(args, train, codec, text_width, start)
     check_known(train, embodiments)
     known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
     require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
@@ -1364,18 +1760,23 @@ def main() -> int:
         model.fit_statistics(*example_pairs(train, shape["views"]))
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
+    extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
+    extra["held_out_names"] = [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in val.episodes()]
     if saved:
         checkpoints.load_weights(model, saved.model, "the checkpoint")
         optimizer.load_state_dict(saved.optimizer)
         guard.load_state_dict(saved.guard)
-    elif args.init:
+    elif start:
+        start_from(start, model, args, identity, extra)
+    elif published:
         resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED, published)
     averaged = copy.deepcopy(model).requires_grad_(False) if args.ema else model  # this is what is evaluated and used
     if args.ema and saved and "ema" in saved.extra:
         checkpoints.load_weights(averaged, saved.extra["ema"], "the checkpoint")
-    del saved, published  # each is at least as large as the model
-    extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
-    extra["held_out_names"] = [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in val.episodes()]
+    outcomes, outcome_steps = open_outcomes(args, model, train, val, reader, saved or start, resumes=bool(saved))
+    if outcomes:
+        extra |= {"outcomes": outcomes.state_dict(), "outcome_steps": outcome_steps}
+    del saved, start, published  # each is at least as large as the model
 
     # Logs
     facts = summary.introduce(KIND, model, args, device)
@@ -1404,7 +1805,7 @@ def main() -> int:
         is_best = False
         if eval_due and not stop.signal:
             with evaluating(averaged):
-                scores = evaluator.scores(averaged)
+                scores = evaluator.scores(averaged, outcomes)
             log.scores(step, scores, is_last)
             is_best = progress.record(step, scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
         if (eval_due or video_due) and codec.decodes and not args.no_sample_video and not stop.signal:

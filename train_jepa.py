@@ -3,13 +3,16 @@
 python train_jepa.py --data world:tworoom --trm hybrid
 torchrun --nproc_per_node=8 train_jepa.py --data /my/episodes --preset full
 
-`JEPA.load(path).get_cost` serves stable-worldmodel's solvers. See docs/jepa.md.
+`JEPA.load(path).plan(frame, goal)` gives actions, and `.get_cost` serves stable-worldmodel's solvers.
+See docs/jepa.md.
 """
 
 import colorsys
+import copy
 import math
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -39,10 +42,11 @@ from model import (
     zeroed,
 )
 from optim import MuonAdamW, NanGuard, cosine, every
-from sources import World, discrete
+from sources import Environment, Source, World, discrete
+from sources.environment import Simulator, State
 from sources.frames import fit_all
-from sources.world import Canvas, Simulator
-from support import aliases, checkpoints, flags, hardware, metrics, ranks, resume, scripts, summary, video
+from sources.world import Canvas
+from support import aliases, checkpoints, flags, hardware, metrics, policies, ranks, resume, scripts, summary, video
 from support.checkpoints import Checkpoint, Progress
 from support.errors import require, run_main
 from support.flags import Args, Switch, integer, real
@@ -107,6 +111,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
+    flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:tworoom"], frame_stride=5, min_lr_ratio=0.02, weight_decay=1e-3, eval_batches=8)
 
     group = parser.add_argument_group("network")
@@ -165,6 +170,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--eval_episodes", type=integer(), default=100, help="goals in an evaluation; 0 plans none")
     group.add_argument("--goal_steps", type=integer(1), default=25, help="a goal is this many steps after its start")
     group.add_argument("--budget", type=integer(1), default=50, help="steps allowed")
+    group.add_argument("--goal_rule", type=flags.function, help="FILE.py:FUNCTION(state, goal): whether it is reached")
     group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
     group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
     group.add_argument("--replan_every", type=integer(1), default=5, help="blocks carried out before the next plan")
@@ -189,6 +195,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     aliases.add_reference_flags(parser, KIND)
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
 
+    if args.data[0].startswith("gym:"):  # its things may have momentum, which one frame does not show
+        args.prefer(frame_stride=0, history_size=max(2, args.history_size), replan_every=1)
+    args.prefer_those_of_init(KIND, (*NETWORK_FLAGS, "frame_stride", "fit"))
     if args.preset == "full" and "batch_size" not in args.given and not args.smoke:
         args.batch_size = max(1, PRESETS["batch_size"][2] // ranks.size())
     if args.geometry == "lewm":
@@ -214,6 +223,13 @@ def check_args(args: Args) -> None:
         whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
         require(whole_patches, "--height and --width must be multiples of --patch")
         require(args.encoder_width % args.encoder_heads == 0, "--encoder_width must be a multiple of --encoder_heads")
+
+
+def fit_protocol(args: Args, source: Source) -> None:
+    """Where the stride is the source's own, goals and budgets stay as many frames away."""
+    if not args.frame_stride and source.format == "Gymnasium":
+        stride = source.usual_stride
+        args.prefer(frame_stride=stride, goal_steps=5 * stride, budget=10 * stride)
 
 
 def window_length(args: Namespace) -> int:
@@ -375,6 +391,14 @@ class JEPA(nn.Module):
     def action_width(self) -> int:
         return self.action_stats.shape[1]
 
+    @property
+    def frameskip(self) -> int:
+        """The actions in a block. If the data chose it, it shows in the statistics, which repeat for each."""
+        width = self.action_width
+        periods = [size for size in range(1, width + 1) if width % size == 0]
+        period = next(size for size in periods if self.action_stats.equal(self.action_stats.roll(size, 1)))
+        return self.args.frame_stride or width // period
+
     def encode(self, pixels: Tensor) -> Tensor:
         """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
         if video.white_level(pixels) == 1:
@@ -512,6 +536,22 @@ class JEPA(nn.Module):
         costs = self.cost(embeddings[:, :-1], past, candidates.to(self.device).float(), embeddings[:, -1], args.trm)
         return costs["total"].to(candidates.device)
 
+    @torch.no_grad()
+    def plan(self, frame: Any, goal: Any, seed: int = 0) -> np.ndarray:
+        """Raw actions (horizon × frameskip, actions) from one image to another, or (B, ...) for B pairs.
+
+        Images have any size, channels first or last, and are uint8 or in [0, 1].
+        """
+        args = self.args
+        start, end = (fit_all(image, args.height, args.width, args.fit).to(self.device) for image in (frame, goal))
+        fits = start.shape == end.shape and start.ndim <= 4
+        require(fits, "plan takes an image and a goal image, or as many of the one as of the other")
+        context = self.encode(start.view(-1, 1, *start.shape[-3:]))
+        past = context.new_zeros(len(context), 0, self.action_width)
+        generator = torch.Generator(self.device).manual_seed(seed)
+        blocks = plan(self, context, past, self.encode(end.view(-1, *end.shape[-3:])), args.trm, generator)
+        return blocks.reshape(*start.shape[:-3], args.horizon * self.frameskip, -1).cpu().numpy()
+
 
 def last_actions(actions: Tensor, args: Namespace) -> Tensor:
     """Of (B, T, A), those between the frames that the predictor can still see."""
@@ -544,15 +584,37 @@ def action_stats(train: data.Windows) -> Tensor:
     return torch.tensor(np.tile(stats, train.caches[0].action_count))
 
 
-def action_choices(caches: list[Any], args: Args, saved: Checkpoint | None) -> Tensor | None:
-    """A resumed run keeps those that it began with."""
-    if not saved:
-        found = discrete.find_choices(data.episode_actions(caches), args.discrete_actions, caches[0].source.name)
+def action_choices(
+    caches: list[Any], args: Args, saved: Checkpoint | None, known: Checkpoint | None = None
+) -> Tensor | None:
+    """A resumed run keeps those that it began with, and a run that starts from a `known` robot keeps its."""
+    before = saved or known
+    if not before:
+        declared = discrete.declared(args.discrete_actions, caches[0].source)
+        found = discrete.find_choices(data.episode_actions(caches), declared, caches[0].source.name)
         return None if found is None else torch.from_numpy(found)
-    choices = saved.model.get("action_choices")
+    choices = before.model.get("action_choices")
     fits = choices is None or discrete.are_among(data.episode_actions(caches), choices.cpu().numpy())
     require(fits, "the data have a discrete action that is new to this run: start a new one, with --init")
     return choices
+
+
+def init_if_same_robot(args: Args, train: data.Windows, action_width: int) -> Checkpoint | None:
+    """--init, if these actions are of the kind that it knows. Then they must go on meaning what they did."""
+    start = checkpoints.load(args.init, KIND, mmap=True)
+    stats = start.model["action_stats"]
+    choices = start.model.get("action_choices")
+    rows = data.action_rows(train)
+    is_same = not args.new_embodiment and stats.shape[1] == action_width
+    if is_same and choices is not None:
+        is_same = choices.shape[1] == rows.shape[1]
+        is_same = is_same and discrete.are_among(data.episode_actions(train.caches), choices.numpy())
+    elif is_same:
+        _, _, least, greatest = stats[:, : rows.shape[1]].numpy()
+        is_same = data.share_outside(rows, least, greatest) <= 0.5
+    if is_same:
+        say("the action statistics of --init are kept; --new_embodiment takes them from the data")
+    return start if is_same else None
 
 
 # -------------------------------------------------------------------------------------------------------------- loss
@@ -754,7 +816,7 @@ def fit_trm(model: JEPA, train: data.Windows) -> None:
         parameter.copy_(ranks.mean(parameter))  # GPUs do not add in a fixed order
 
 
-def walk(world: World, step: Simulator, path: list[np.ndarray], actions: np.ndarray, goal: np.ndarray) -> None:
+def walk(world: Environment, step: Simulator, path: list[State], actions: np.ndarray, goal: State) -> None:
     """Extend a path of states by these actions, until it reaches the goal."""
     for action in actions:
         if not world.reached(path[-1], goal):
@@ -763,14 +825,14 @@ def walk(world: World, step: Simulator, path: list[np.ndarray], actions: np.ndar
 
 def act(
     model: JEPA,
-    world: World,
-    pairs: np.ndarray,
+    world: Environment,
+    pairs: Sequence[tuple[State, State]],
     budget: int,
     trm: str,
     seed: int,
     scores: metrics.Averages | None = None,
-) -> list[list[np.ndarray]]:
-    """Carry out plans, from starts to goals (N, 2, state). Each path ends at its goal, or when the budget does."""
+) -> list[list[State]]:
+    """Carry out plans, from starts to goals. Each path ends at its goal, or when the budget does."""
     args = model.args
     frameskip = model.action_width // world.action_dim
 
@@ -778,10 +840,10 @@ def act(
         frames = np.stack([world.render(state, args.height, args.width, args.fit)[0] for state in states])
         return model.encode(torch.from_numpy(frames).to(model.device))
 
-    goals = pairs[:, 1]
+    goals = [goal for _, goal in pairs]
     goal_embeddings = see(goals)
-    paths = [[start] for start in pairs[:, 0]]
-    simulators = [world.simulator(start) for start in pairs[:, 0]]
+    paths = [[start] for start, _ in pairs]
+    simulators = [world.simulator(start) for start, _ in pairs]
     generator = torch.Generator(model.device).manual_seed(seed)
     past = goal_embeddings.new_zeros(len(pairs), 0, model.action_width)
     for _ in range(math.ceil(budget / (frameskip * args.replan_every))):
@@ -811,35 +873,60 @@ def act(
 # -------------------------------------------------------------------------------------------------------- evaluation
 
 
-def goal_pairs(val: data.Windows, world: World, args: Args, hard: bool) -> np.ndarray:
-    """Held-out starts and goals (N, 2, state), always the same. A hard goal comes from any held-out frame."""
+def goal_pairs(val: data.Windows, world: Environment, args: Args, hard: bool) -> list[tuple[State, State]]:
+    """Held-out starts and goals, always the same. A hard goal comes from any held-out frame."""
     cache = val.caches[0]
     gap = 0 if hard else max(1, round(args.goal_steps / cache.stride))
     windows = data.Windows(val.caches, val.of_dataset(0), gap + 1)
-    require(len(windows), f"--goal_steps {args.goal_steps} is longer than the world's episodes")
+    if not len(windows) or (hard and not isinstance(world, World)):
+        return []
+
+    def state_at(window: data.Window, row: int) -> State:
+        return world.state_at(window.fact("item"), row * cache.stride, cache.state(window.episode)[row])
+
     counts = world.is_hard if hard else world.is_task
     rng = np.random.default_rng(0)
-    pairs: list[tuple[np.ndarray, np.ndarray]] = []
+    pairs = []
     for _ in range(100 * args.eval_episodes):
         first = windows.draw(rng)
         second = windows.draw(rng) if hard else first
-        start = cache.state(first.episode)[first.start]
-        goal = cache.state(second.episode)[second.start + gap]
+        start = state_at(first, first.start)
+        goal = state_at(second, second.start + gap)
         if counts(start, goal):
             pairs.append((start, goal))
         if len(pairs) == args.eval_episodes:
             break
-    return np.array(pairs)
+    return pairs
 
 
-def reaches_by_chance(world: World, start: np.ndarray, goal: np.ndarray, budget: int, seed: int) -> bool:
+def world_to_plan_in(val: data.Windows, args: Args) -> Environment | None:
+    """The first dataset, if it can be stepped and has goals, under its own rule for reaching one or --goal_rule."""
+    source = val.caches[0].source
+    if not (isinstance(source, Environment) and args.eval_episodes):
+        require(not args.goal_rule, "--goal_rule needs --eval_episodes, and a world:NAME or gym:ID as the first --data")
+        return None
+    world: Any = source
+    if args.goal_rule:
+        rule = policies.named_in_file(args.goal_rule)
+        require(callable(rule), f"--goal_rule {args.goal_rule} is not a function")
+        world = copy.copy(source) if isinstance(source, World) else source  # a world's episodes may use its own rule
+        world.reached = lambda state, goal: bool(rule(source.observe(state), source.observe(goal)))
+    if goal_pairs(val, world, args, hard=False):
+        return world
+    problem = f"no held-out episode has a goal that is --goal_steps {args.goal_steps} away, and not reached at once"
+    require("goal_steps" not in args.given, problem)
+    say(f"no plans are carried out: {problem}")
+    return None
+
+
+def reaches_by_chance(world: Environment, start: State, goal: State, budget: int, seed: int) -> bool:
     path = [start]
-    actions = np.random.default_rng(seed).uniform(-1, 1, (budget, world.action_dim))
+    actions = world.random_actions(budget, np.random.default_rng(seed))
     walk(world, world.simulator(start), path, actions, goal)
     return world.reached(path[-1], goal)
 
 
-def planning_scores(model: JEPA, val: data.Windows, world: World, args: Args) -> dict[str, float]:
+def planning_scores(model: JEPA, val: data.Windows, world: Environment, args: Args) -> dict[str, float]:
     usual = goal_pairs(val, world, args, hard=False)
     trials = {"success": (usual, args.budget, args.trm)}
     if args.trm != "none":
@@ -889,7 +976,9 @@ def probe_r2(model: JEPA, train: data.Windows, val: data.Windows) -> float:
 
 
 @torch.no_grad()
-def evaluate(model: JEPA, args: Args, train: data.Windows, val: data.Windows, world: World | None) -> dict[str, float]:
+def evaluate(
+    model: JEPA, args: Args, train: data.Windows, val: data.Windows, world: Environment | None
+) -> dict[str, float]:
     device = model.device
     history = args.history_size
     if args.trm != "none":
@@ -923,14 +1012,13 @@ def evaluate(model: JEPA, args: Args, train: data.Windows, val: data.Windows, wo
 
 
 @torch.no_grad()
-def plan_video(model: JEPA, val: data.Windows, world: World, args: Args) -> np.ndarray:
+def plan_video(model: JEPA, val: data.Windows, world: Environment, args: Args) -> np.ndarray:
     """Four plans as they are carried out, each beside its goal, which is framed in green."""
-    hard = [] if args.trm == "none" else list(goal_pairs(val, world, args, hard=True)[:2])
-    usual = list(goal_pairs(val, world, args, hard=False)[: 4 - len(hard)])
-    pairs = np.array(usual + hard)
+    hard = [] if args.trm == "none" else goal_pairs(val, world, args, hard=True)[:2]
+    pairs = goal_pairs(val, world, args, hard=False)[: 4 - len(hard)] + hard
     paths = act(model, world, pairs, args.hard_budget if hard else args.budget, args.trm, seed=0)
 
-    def framed(state: np.ndarray, colour: tuple[int, int, int]) -> np.ndarray:
+    def framed(state: State, colour: tuple[int, int, int]) -> np.ndarray:
         return np.asarray(ImageOps.expand(world.draw(state, world.cameras[0], 128), 4, colour))
 
     frames = []
@@ -990,6 +1078,7 @@ def main() -> int:
     args = parse_args()
     device = hardware.set_up(args)
     sources = data.open_sources(args, args.data, needs=NEEDS)
+    fit_protocol(args, sources[0])
 
     # The run's folder, and the checkpoint to continue from. What does not fit is refused before any long work.
     folder = RunFolder(args)
@@ -1013,12 +1102,14 @@ def main() -> int:
         return 0
     action_width = find_action_width(caches)
     train, val = data.split(caches, window_length(args))
+    train.weigh_datasets(args.data_weights)
     batches = data.Batches(lambda rng: read_window(train.span, train.draw(rng), rng), args, device, step)
-    world = sources[0] if isinstance(sources[0], World) and args.eval_episodes else None  # to carry plans out in
+    world = world_to_plan_in(val, args)
 
     # Model and optimizer
     ranks.seed(device, args.seed)
-    choices = action_choices(caches, args, saved)
+    known = init_if_same_robot(args, train, action_width) if args.init and not saved else None
+    choices = action_choices(caches, args, saved, known)
     model = JEPA(args, action_width, choices).to(device)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
@@ -1029,10 +1120,11 @@ def main() -> int:
     else:
         if args.init:
             resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED)
-        model.action_stats.copy_(action_stats(train))
+        if not known:
+            model.action_stats.copy_(action_stats(train))
         if choices is not None:  # --init may have brought another dataset's
             model.get_buffer("action_choices").copy_(choices)
-    del saved  # it is as large as the model and the optimizer together
+    del saved, known  # it is as large as the model and the optimizer together
 
     # Logs
     facts = summary.introduce(KIND, model, args, device)

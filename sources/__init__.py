@@ -7,6 +7,8 @@ from sources import hub
 from sources.arrays import Arrays
 from sources.base import Episode, Files, Source, walk
 from sources.ctrlworld import CtrlWorld
+from sources.environment import Environment
+from sources.gym import Gym, Recorder
 from sources.lance_tables import Lance
 from sources.lerobot import LeRobot
 from sources.physics import Physics
@@ -19,7 +21,7 @@ from sources.videos import Videos
 from sources.world import World
 from support.errors import InputError, require
 
-__all__ = ["Episode", "Scenes", "Source", "World", "open_source"]
+__all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_source"]
 
 FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
 Hdf5 = Arrays  # its name in version 0.1.0
@@ -32,11 +34,17 @@ WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
 
 
 def open_source(
-    text: str, cameras: Sequence[str] = (), action_keys: Sequence[str] = (), list_files: Callable[[Path], Files] = walk
+    text: str,
+    cameras: Sequence[str] = (),
+    action_keys: Sequence[str] = (),
+    list_files: Callable[[Path], Files] = walk,
+    recorder: Recorder | None = None,
 ) -> Source:
-    """A dataset's path, a folder above it, `hf:OWNER/NAME`, `world:NAME` or `world:NAME:EPISODES`."""
+    """A dataset's path, a folder above it, `hf:OWNER/NAME`, `world:NAME[:EPISODES]` or `gym:ID[:EPISODES]`."""
     if text.startswith("world:"):
         source = open_world(text)
+    elif text.startswith("gym:"):
+        source = Gym(text, recorder)
     elif text.startswith("hf:"):
         folder, title = hub.download(text)
         source = detect(folder, list_files)

@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from sources.base import Episode, Frame, Source
+from sources.base import USUAL_RATE, Episode, Frame, Source
 from sources.views import View, views_of
 from support.errors import InputError, require
 from support.logs import say, some_of
-
-USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 
 
 @dataclass
@@ -101,6 +99,22 @@ def reward_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray
         return np.full(kept, np.nan, np.float32)
     steps = np.asarray(episode.reward, np.float32)[: (kept - 1) * stride]
     return np.concatenate([np.zeros(1, np.float32), steps.reshape(kept - 1, stride).sum(1)])
+
+
+def success_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray:
+    """(kept frames,): 1 if the task was done at any time since the frame before, else 0. NaN where that is unknown.
+
+    Of a success that has no time, it is known that the last frame shows it, and taken that the first half does not.
+    """
+    kept = (length - 1) // stride + 1
+    success = np.full(kept, np.nan if episode.success is None else 0, np.float32)
+    if episode.solved is not None:
+        success[:] = 0
+        success[np.minimum(np.ceil(np.flatnonzero(episode.solved) / stride).astype(int), kept - 1)] = 1
+    elif episode.success:
+        success[kept // 2 :] = np.nan
+        success[-1] = 1
+    return success
 
 
 def require_enough(source: Source, usable: int, skipped: list[str], min_usable: float) -> None:

@@ -17,6 +17,7 @@ from support.errors import InputError, require
 from support.files import digest
 
 HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
+USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
 COLOUR_WORDS = ("rgb", "rgba", "color", "colour")
 NOT_COLOUR_WORDS = dict.fromkeys(["depth", "depths", "depthmap", "disparity", "pointcloud"], "depth")
@@ -42,6 +43,7 @@ class Episode:
     may_lack: int = 0  # frames that its format is known to leave out at the end
     clock: Callable[[], tuple[np.ndarray, float]] | None = None  # → each frame's second and the usual gap, if its own
     notes: list[str] = field(default_factory=list)
+    solved: np.ndarray | None = None  # (length,): whether the task is done in each frame, if the dataset says when
 
 
 @dataclass
@@ -59,12 +61,14 @@ class Source:
     state_keys: list[str] = field(default_factory=list)
     column_names: dict[str, list[str]] = field(default_factory=dict)  # for each vector column, its numbers' names
     title: str = ""  # its name, where the path's last part is none
+    discrete_actions: bool | None = None  # if its format says
 
     format = ""
     has_clocks = False  # whether each episode has a rate of its own
     code = ""  # a digest of the code that makes it, if it has no files
     holds = "video"  # or "scenes"
     has_latents = False  # whether it comes with its own
+    is_threadsafe = True  # whether several threads may read its episodes
     suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case
 
     @staticmethod
@@ -99,6 +103,11 @@ class Source:
     @property
     def name(self) -> str:
         return self.title or (self.path.stem if self.path.is_file() else self.path.name)
+
+    @property
+    def usual_stride(self) -> int:
+        """Every how many frames one is kept, unless the user says."""
+        return max(1, round(self.fps / USUAL_RATE))
 
     def label(self, index: int) -> str:
         """An episode's name. A dataset of one file has only its own."""
@@ -259,6 +268,17 @@ def walk(root: Path) -> Files:
             else:
                 files[prefix + entry.name] = stamp(entry)
     return {name: files[name] for name in sorted(files)}
+
+
+def solved_frames(successes: np.ndarray | None, length: int, follow_their_row: bool) -> np.ndarray | None:
+    """`Episode.solved`, from a success column. One that is true throughout labels the episode, and says no more."""
+    if successes is None or successes.ndim != 2 or len(successes) < length - 1 or (successes > 0).all():
+        return None
+    solved = successes.max(1) > 0
+    if follow_their_row or len(solved) < length:
+        solved = np.concatenate([[False], solved])
+    solved[length - 1] = solved[length - 1 :].any()  # the last action's frame is not recorded
+    return solved[:length]
 
 
 def numbered_names(column: str, width: int) -> list[str]:

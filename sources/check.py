@@ -64,7 +64,7 @@ def check(source: Source, limit: int = 0, max_trim: int = 0) -> dict[str, Any]:
         except (InputError, OSError, MemoryError) as error:
             found[index] = Item(skipped=[f"{source.label(index)}: {error}"])
 
-    in_threads(read, indices, "check", len(indices))
+    in_threads(read, indices, "check", len(indices), source.is_threadsafe)
     items = [found[index] for index in indices]
     action_dims: dict[str, int] = {}  # by embodiment, of its first episode
     for name, item in zip(source.names, items):

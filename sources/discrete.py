@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
+from sources.base import Source
 from support.errors import require
 from support.logs import say
 
@@ -34,6 +35,11 @@ def find_choices(episodes: Iterable[np.ndarray], declared: bool | None, what: st
         return None
     say(f"{what}: {len(choices)} discrete actions; --discrete_actions false takes them as numbers")
     return np.array(sorted(choices), np.float32)
+
+
+def declared(flag: bool | None, source: Source) -> bool | None:
+    """Whether the user, or else the format, says that the actions are discrete."""
+    return source.discrete_actions if flag is None else flag
 
 
 def nearest(actions: np.ndarray, choices: np.ndarray) -> np.ndarray:

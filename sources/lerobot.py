@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from sources.base import Episode, Files, Source, natural, numbered_names, other_than_colour
+from sources.base import Episode, Files, Source, natural, numbered_names, other_than_colour, solved_frames
 from sources.frames import VIDEOS
 from sources.lerobot_clips import Claim, Claims, EpisodeClip
 from sources.parquet import ParquetImages, numbers, open_parquet, read_columns
@@ -282,6 +282,7 @@ class LeRobot(Source):
             embodiment=str(self.info.get("robot_type") or ""),
             reward=None if reward is None else reward[:, 0],
             success=None if success is None else bool((success > 0).any()),
+            solved=solved_frames(success, length, follow_their_row=self.success_keys == ["next.success"]),
         )
 
     def rows_of(self, number: int, table: Any) -> tuple[int, int]:

@@ -4,6 +4,7 @@ The state is the disc's x and y, then the block's x, y and angle. An action is t
 """
 
 import math
+import re
 
 import numpy as np
 from PIL import Image
@@ -25,11 +26,13 @@ BLOCK_COLOUR = (222, 110, 60)
 DISC_COLOUR = (50, 100, 210)
 KEYS = np.array([(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y], np.float32)  # one arrow, or two at once
 TARGETS = {"left": (130, 256), "right": (382, 256), "top": (256, 130), "bottom": (256, 382)}
+NEAR = 40  # px from its target, within which the block's centre counts as there
 
 
 class Push(World):
     count = 600
     views = ("top", "follow")
+    state_names = ("disc x", "disc y", "block x", "block y", "block angle")
     medians = ("disc_error_px",)
     arena = ARENA
     radius = RADIUS
@@ -128,6 +131,11 @@ class Push(World):
             canvas.polygon(place(part, *block), BLOCK_COLOUR)
         canvas.disc(x, y, RADIUS, DISC_COLOUR)
         return canvas.finish()
+
+    def success(self, state: np.ndarray, instruction: str) -> float:
+        """By the one side that the instruction names."""
+        sides = TARGETS.keys() & re.findall("[a-z]+", instruction.lower())
+        return float(math.dist(state[2:4], TARGETS[sides.pop()]) <= NEAR) if len(sides) == 1 else math.nan
 
     def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
         """The block's pose alone, within PushT's tolerances of 20 px and 20 degrees."""

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from sources.array_files import Columns, reading
-from sources.base import Episode, Source, as_matrix, numbered_names
+from sources.base import Episode, Source, as_matrix, numbered_names, solved_frames
 from sources.pictures import Pictures, Reading, frame_shape, is_encoded, why_left_out
 from sources.views import View
 from support.errors import InputError, raise_if_passing, require
@@ -167,6 +167,7 @@ class Tables(Source):
             split=table.split,
             reward=None if reward is None else reward[:, 0],
             success=None if successes is None else bool((successes > 0).any()),
+            solved=solved_frames(successes, len(rows), follow_their_row=False),
             may_lack=table.may_lack,
         )
 

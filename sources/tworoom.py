@@ -41,6 +41,7 @@ def floor(side: int) -> np.ndarray:
 class TwoRoom(World):
     count = 600
     views = ("pixels",)
+    state_names = ("x", "y")
 
     def simulator(self, state: np.ndarray) -> Simulator:
         x, y = state.tolist()

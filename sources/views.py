@@ -110,7 +110,7 @@ def checksum(episode: Episode, pixels: Iterable[Any]) -> str:
     """Of an episode's rows and words, and of `pixels`, which are bytes or contiguous arrays."""
     words = [episode.instruction, episode.task, episode.embodiment, episode.split, episode.success]
     hashed = hashlib.sha256(ascii(words).encode())
-    for table in (episode.actions, episode.state, episode.reward, episode.first_pose):
+    for table in (episode.actions, episode.state, episode.reward, episode.first_pose, episode.solved):
         numbers = np.asarray([] if table is None else table, np.float32)
         hashed.update(repr(numbers.shape).encode() + numbers.tobytes())
     for part in pixels:

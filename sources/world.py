@@ -1,45 +1,26 @@
 """What the built-in worlds share: episodes from a seed, a simulator to carry plans out in, and a canvas."""
 
-import inspect
-from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property, partial
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from functools import partial
 
 import numpy as np
 from PIL import Image, ImageDraw
 
-from sources.base import Episode, Source
-from sources.frames import fit
-from support.files import digest
+from sources.base import Episode
+from sources.environment import Environment
+from sources.environment import Generated as Generated
+from sources.environment import Simulator as Simulator
 
 Colour = tuple[int, int, int]
-Simulator = Callable[[np.ndarray], np.ndarray]  # takes an action, and returns the state after it
 
 
-class Generated(Source):
-    """Data that a seed decides. Editing a world's file changes its fingerprint, and so its cache."""
-
-    count = 0
-
-    @cached_property
-    def fingerprint(self) -> str:
-        return digest([self.count, self.code])
-
-    @cached_property
-    def code(self) -> str:  # type: ignore[override]
-        return digest([type(self).__name__, Path(inspect.getfile(type(self))).read_text(), Path(__file__).read_text()])
-
-    @cached_property
-    def identity(self) -> str:
-        return f"{self.path.name} of {self.count}"
-
-
-class World(Generated):
-    """Actions are two numbers in [−1, 1]."""
+class World(Environment):
+    """Actions are numbers in [−1, 1]. A world gives `play`, `simulator`, `draw` and `reached`."""
 
     format = "world"
     views: tuple[str, ...] = ()
     action_dim = 2
+    state_names: tuple[str, ...] = ()
     medians: tuple[str, ...] = ()  # those of its measures that are summed up by their median, not their mean
 
     @property
@@ -49,32 +30,27 @@ class World(Generated):
     def open(self) -> None:
         self.choose_cameras(list(self.views))
         self.choose_actions(["action"])
-        self.column_names = {"action": ["x", "y"]}
-
-    @cached_property
-    def names(self) -> list[str]:
-        return [f"episode_{index:06d}" for index in range(self.count)]
+        self.state_keys = ["state"]
+        self.column_names = {"action": ["x", "y"] if self.action_dim == 2 else [], "state": list(self.state_names)}
 
     def episode(self, index: int) -> Episode:
         states, actions, instruction = self.trajectory(index)
         views: dict[str, Iterable] = {c: [partial(self.draw, state, c) for state in states] for c in self.cameras}
-        return Episode(views, len(states), np.array(actions), np.array(states), instruction, instruction)
+        episode = Episode(views, len(states), np.array(actions), np.array(states), instruction, instruction)
+        successes = np.array([self.success(state, instruction) for state in states])
+        if not np.isnan(successes).any():
+            episode.solved = successes > 0
+            episode.success = bool(successes.any())
+        return episode
 
     def trajectory(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray], str]:
         return self.play(np.random.default_rng(index))
 
-    def render(self, state: np.ndarray, height: int, width: int, how: str = "crop") -> np.ndarray:
-        """(V, 3, height, width) uint8, just as a cache holds it."""
-        return np.stack([fit(partial(self.draw, state, camera), height, width, how) for camera in self.cameras])
+    def random_actions(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return rng.uniform(-1, 1, (count, self.action_dim))
 
     def play(self, rng: np.random.Generator) -> tuple[list[np.ndarray], list[np.ndarray], str]:
         """One episode of a scripted, noisy policy: its states, the actions between them, and its instruction."""
-        raise NotImplementedError
-
-    def simulator(self, state: np.ndarray) -> Simulator:
-        raise NotImplementedError
-
-    def draw(self, state: np.ndarray, camera: str, side: int) -> Image.Image:
         raise NotImplementedError
 
     def steer(self, state: np.ndarray, steps: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
@@ -84,17 +60,6 @@ class World(Generated):
     def measure(self, views: np.ndarray, state: np.ndarray) -> dict[str, float]:
         """A world's own scores for predicted views (V, 3, H, W) uint8 of a true state, if it `has_measures`."""
         raise NotImplementedError
-
-    def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
-        raise NotImplementedError
-
-    def is_task(self, start: np.ndarray, goal: np.ndarray) -> bool:
-        """Whether this pair counts in the planning score."""
-        return True
-
-    def is_hard(self, start: np.ndarray, goal: np.ndarray) -> bool:
-        """Whether heading straight for the goal fails."""
-        return False
 
 
 class Canvas:

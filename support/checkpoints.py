@@ -195,7 +195,8 @@ def load_weights(
             f"{ours.get(name, 'absent')} here ({len(wrong)} tensors differ). "
             "Use the script and the flags that it was made with."
         )
-    model.load_state_dict({name: tensor for name, tensor in weights.items() if name not in unfit}, strict=False)
+    fitting = {name: tensor.to_dense() for name, tensor in weights.items() if name not in unfit}  # the demo has sparse
+    model.load_state_dict(fitting, strict=False)
     return unfit
 
 

@@ -8,6 +8,7 @@ import os
 import pickle
 import re
 import uuid
+import warnings
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -156,6 +157,7 @@ def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:
                 expanded = sum(member.file_size for member in archive.infolist())
                 require(expanded <= 2 * path.stat().st_size + (1 << 20), f"{path} is compressed; torch.save's are not")
                 require(not verify or archive.testzip() is None, f"{path} is damaged: a checksum is wrong")
+        warnings.filterwarnings("ignore", "Validating sparse tensor")  # the demo model has two, which are small
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap and zipped)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is not a .pt file of tensors and plain values; we never run code from one") from error

@@ -14,12 +14,16 @@ from typing import Any, NamedTuple, NoReturn
 from support import checkpoints, ranks, released
 from support.errors import InputError, require
 from support.files import digest, read_json, slug
+from support.logs import say
 
 __getattr__ = released.forward(__name__)
 
 # These describe one command and not the run, so they are never taken from a checkpoint.
-ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt", "script"}
+ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt"}
 ONE_COMMAND |= {"device", "precision", "compile", "wandb_project", "accept_data_changes"}
+# These name code to run, which only the command line may do.
+CODE = {"script", "gym_policy", "policy_python", "goal_rule"}
+ONE_COMMAND |= CODE
 # These describe where training takes place. An evaluation takes them from the checkpoint, and a resumed run does not.
 ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours", "stream_frames"}
 
@@ -32,7 +36,17 @@ def path(text: str) -> str:
 
 
 def source(text: str) -> str:
-    return text if text.startswith(("world:", "hf:")) else path(text)
+    return path(text) if is_local(text) else text
+
+
+def is_local(source: str) -> bool:
+    return not source.startswith(("world:", "hf:", "gym:"))
+
+
+def function(text: str) -> str:
+    """FILE.py:NAME, or a folder, from anywhere."""
+    file, colon, name = text.rpartition(":")
+    return f"{path(file)}:{name}" if colon and not os.path.isdir(text) else path(text)
 
 
 def folder_or_name(text: str) -> str:
@@ -124,6 +138,14 @@ class Args(argparse.Namespace):
         if self.smoke:
             self.prefer_smoke()
 
+    def prefer_those_of_init(self, kind: str, names: Sequence[str]) -> checkpoints.Checkpoint | None:
+        """Take these defaults from --init, and return it, if it is a checkpoint of this kind."""
+        start = checkpoints.peek(Path(self.init)) if self.init else None
+        if start is None or start.kind != kind:
+            return None
+        self.prefer(**{name: start.args[name] for name in names if name in start.args})
+        return start
+
     def prefer_smoke(self) -> None:
         self.prefer(max_steps=2, batch_size=min(self.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
 
@@ -157,7 +179,12 @@ class ArgumentParser(argparse.ArgumentParser):
         return super().parse_known_args(words, namespace)
 
     def parse_args(self, args: Any = None, namespace: Any = None) -> Any:
-        parsed, unknown = self.parse_known_args(args, namespace)
+        return self.without_unknown(*self.parse_known_args(args, namespace))
+
+    def parse_intermixed_args(self, args: Any = None, namespace: Any = None) -> Any:
+        return self.without_unknown(*self.parse_known_intermixed_args(args, namespace))
+
+    def without_unknown(self, parsed: Any, unknown: list[str]) -> Any:
         if unknown:
             close = difflib.get_close_matches(unknown[0].partition("=")[0], self.spellings(), 1)
             hint = f" (did you mean {close[0]}?)" if close else ""
@@ -179,7 +206,7 @@ class ArgumentParser(argparse.ArgumentParser):
 
 def add_run_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("run")
-    group.add_argument("--data", nargs="+", type=source, default=[], help="dataset paths, hf:OWNER/NAME or world:NAME")
+    group.add_argument("--data", nargs="+", type=source, default=[], help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
     group.add_argument("--out", type=path, help="the run's folder; by default out/ and the script's name")
     group.add_argument("--preset", choices=Preset._fields, help="by default tiny on CPU and MPS, else small")
     group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
@@ -229,6 +256,14 @@ def add_video_flags(parser: ArgumentParser) -> None:
         help="whether actions are a few distinct choices; by default that is detected",
     )
     group.add_argument("--fit", choices=["crop", "pad", "stretch"], default="crop", help="for frames of another shape")
+    group.add_argument("--gym_policy", type=function, help="FILE.py:FUNCTION that acts in gym:ID; by default at random")
+    group.add_argument("--policy_python", help="the Python to run that policy in, if it needs other packages")
+
+
+def add_mixing_flags(parser: ArgumentParser) -> None:
+    group = parser.add_argument_group("mixing and fine-tuning")
+    group.add_argument("--data_weights", nargs="+", type=real(1e-9), default=[], help="one for each of --data")
+    group.add_argument("--new_embodiment", action=Switch, help="keep none of --init's action statistics")
 
 
 def add_optimizer_flags(parser: ArgumentParser) -> None:
@@ -285,8 +320,9 @@ def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[
         name = key.replace("-", "_")
         name = parser.aliases.get(name, name)
         default = parser.get_default(name)
-        # Only the command line may name code to import, or accept a change.
-        if value is None or name in ("config", "script", "accept_data_changes"):
+        if value and name in CODE - {"script"}:
+            say(f"{file} has {name}, which counts only on the command line, since it runs code")
+        if value is None or name in CODE or name in ("config", "accept_data_changes"):
             continue
         # Not every flag has words for an empty list, or for false.
         if value == []:
@@ -378,5 +414,9 @@ def parse(
         setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
     if args.smoke:
         args.prefer_smoke()
+    weights = getattr(args, "data_weights", None)
+    if weights and len(weights) != len(args.data):
+        require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")
+        args.data_weights = []  # they were for the stored datasets
     require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     return args

@@ -38,7 +38,9 @@ def mapped(load: Callable[[int], np.ndarray], item: int) -> np.ndarray:
     return load(item)
 
 
-def in_threads(work: Callable[[int], Any], items: Iterable[int], description: str, total: int) -> None:
+def in_threads(
+    work: Callable[[int], Any], items: Iterable[int], description: str, total: int, is_threadsafe: bool = True
+) -> None:
     """Use all cores: decoders release the GIL. Items are taken one at a time, so memory stays flat."""
     queue = iter(items)
     taking = threading.Lock()
@@ -58,6 +60,8 @@ def in_threads(work: Callable[[int], Any], items: Iterable[int], description: st
             raise
 
     with progress(total=total, desc=description) as bar, ThreadPoolExecutor(ranks.cores()) as pool:
+        if not is_threadsafe:
+            return worker()
         try:
             for future in [pool.submit(worker) for _ in range(ranks.cores())]:
                 future.result()
@@ -139,6 +143,7 @@ class Store:
     """A subclass gives `items`, `label`, `write` and `estimate`. After `build`, `index` has its facts as columns."""
 
     tables: tuple[str, ...] = ()  # small arrays of each item, which are joined into one file for each name
+    is_threadsafe = True  # whether items may be written by several threads
 
     def __init__(self, root: str, name: str, key: dict[str, Any]) -> None:
         self.key = {"format": FORMAT, **key}
@@ -303,11 +308,11 @@ class Store:
                 if not read_note(self.folder / ABOUT):
                     write_text(self.folder / ABOUT, json.dumps({"key": self.key, **self.about}))
             hold(self.folder)
-            in_threads(self.make, mine, self.key["kind"], len(mine))
+            in_threads(self.make, mine, self.key["kind"], len(mine), self.is_threadsafe)
             if alone and not all(os.path.exists(self.file(item)) for item in items):
                 return
             if shards > 1:
-                in_threads(self.make, reversed(items), "other shards", len(items))
+                in_threads(self.make, reversed(items), "other shards", len(items), self.is_threadsafe)
             with filelock.FileLock(self.folder / "index.lock"):
                 if not self.open():
                     self.write_index(items)

@@ -35,7 +35,7 @@ SMALL = {
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
     ["torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image", "av", "pyarrow.parquet", "pytest"]
-    + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock"]
+    + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock", "gymnasium"]
     + ["diffusers.models.autoencoders", "diffusers.models.unets", "transformers.models.auto.tokenization_auto"]
 )
 

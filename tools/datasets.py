@@ -15,7 +15,7 @@ from argparse import Namespace
 from pathlib import Path
 
 from data import EpisodeCache, SceneCache, TextCache
-from sources import Scenes, Source, open_source
+from sources import Recorder, Scenes, Source, open_source
 from sources.check import check, print_findings, require_force, require_usable
 from support import flags, ranks, scripts
 from support.codecs import load_codec
@@ -29,7 +29,7 @@ from tools.caches import tidy
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__)
     parser.add_argument("command", choices=["check", "frames", "latents", "text", "caches"])
-    parser.add_argument("sources", nargs="*", type=flags.source, help="dataset paths, hf:OWNER/NAME or world:NAME")
+    parser.add_argument("sources", nargs="*", type=flags.source, help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
     parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
     parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
@@ -101,7 +101,7 @@ def main() -> None:
     if args.command == "caches":
         return tidy(Path(args.cache), args.unused_days, args.remove)
     ranks.follow_launcher()
-    sources = [open_source(path, args.cameras, args.action_keys) for path in args.sources]
+    sources = [open_source(path, args.cameras, args.action_keys, recorder=Recorder.of(args)) for path in args.sources]
     for source in sources:
         if args.command == "check":
             check_source(source, args)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from PIL import Image
+from torch import Tensor
 
 from support import checkpoints, flags, video
 from support.checkpoints import Checkpoint
@@ -30,16 +31,24 @@ def portable(saved: Checkpoint) -> Checkpoint:
     return Checkpoint(saved.kind, saved.step, saved.model, args, identity=identity)
 
 
+def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Matrices in float16, and of the hashed words only the few that were seen."""
+    halved = {name: tensor.half() if tensor.ndim == 2 else tensor for name, tensor in weights.items()}
+    return {name: tensor.to_sparse(1) if name == "text_embed.weight" else tensor for name, tensor in halved.items()}
+
+
 def slim(saved: Checkpoint) -> dict[str, Any]:
-    """The averaged weights, with their matrices in float16. The codec stays exact, since its weights identify it."""
+    """The averaged weights, made compact. The codec stays exact, since its weights identify it."""
     require(all(name.startswith("world:") for name in saved.args["data"]), "the demo model needs a built-in world")
     codec = saved.extra["codec"]
     require("tokenizer" in codec, "the demo model needs our tokenizer as its codec")
     tokenizer = portable(Checkpoint.from_dict(codec["tokenizer"]))
     weights = saved.extra.get("ema") or saved.model
     demo = portable(saved)
-    demo.model = {name: tensor.half() if tensor.ndim == 2 else tensor for name, tensor in weights.items()}
+    demo.model = compact(weights)
     demo.extra = {name: value for name, value in saved.extra.items() if name != "ema"}
+    if "outcomes" in saved.extra:
+        demo.extra["outcomes"] = compact(saved.extra["outcomes"])
     demo.extra["codec"] = codec | {"tokenizer": tokenizer.to_dict()}
     return demo.to_dict()
 

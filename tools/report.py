@@ -24,6 +24,7 @@ from support.released.formats import KINDS
 # A score's baselines are the keys that add one of these to its name.
 BASELINES = (
     "mean_image",
+    "mean",
     "downsampled",
     "copy",
     "copy_codec",
@@ -34,7 +35,7 @@ BASELINES = (
     "no_trm",
     "untrained",
 )
-LOWER_IS_BETTER = ("error_px", "latent_mse")
+LOWER_IS_BETTER = ("error_px", "latent_mse", "state_mse", "reward_mse", "success_brier")
 COLOURS = ("#2a6fdb", "#de6e3c", "#2f9e6e", "#9b59b6", "#c9a227", "#d1495b")
 STYLE = """:root{color-scheme:light dark;font:15px/1.5 system-ui,sans-serif}
 body{max-width:70rem;margin:2rem auto;padding:0 1rem}

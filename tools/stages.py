@@ -38,6 +38,7 @@ PICTURE_FLAGS = {"tokenizer": "viz_every", "ctrlworld": "video_every"}
 # These decide what the data are, or where and how large a run is, so the other stages get them too.
 SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device", "accept_data_changes")
 SHARED_VIDEO_FLAGS = ("cameras", "action_keys", "fit", "max_trim", "stream_frames", "discrete_actions")
+SHARED_GYM_FLAGS = ("gym_policy", "policy_python")
 SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys")
 
 
@@ -108,7 +109,7 @@ def stock_stage(kind: str, given: dict[str, Any], parent: Path) -> Stage:
     declaration = scripts.declaration_in(script)
     if declaration is None:
         raise InputError(f"{script} declares no KIND and NEEDS")
-    names = [*SHARED_FLAGS, *SHARED_VIDEO_FLAGS] if "video" in declaration.needs else SHARED_FLAGS
+    names = [*SHARED_FLAGS, *SHARED_VIDEO_FLAGS, *SHARED_GYM_FLAGS] if "video" in declaration.needs else SHARED_FLAGS
     folder = parent / flags.run_name(script, given.get("smoke", False))
     shared = {name: given[name] for name in names if name in given}
     return Stage(script, declaration, words_from_variables(kind, False) + as_words(shared | {"out": folder}), folder)

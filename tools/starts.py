@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 import data
-from sources import Source, open_source
+from sources import Recorder, Source, open_source
 from support import checkpoints, flags
 from support.checkpoints import Checkpoint
 from support.cluster import variable
 from support.errors import require
 from support.logs import say
-from train_ctrlworld import WorldModel
+from train_ctrlworld import WorldModel, embodiment_of
 
 DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
 
@@ -41,9 +41,33 @@ class Start:
         """(steps, A): what the robot did from the start on."""
         return np.concatenate(self.window.cache.actions(self.window.episode)[self.window.start + 1 :])
 
+    @property
+    def pose(self) -> np.ndarray:
+        return self.window.cache.actions(self.window.episode)[self.window.start, -1]
+
+    @property
+    def state(self) -> np.ndarray:
+        return self.window.cache.state(self.window.episode)[self.window.start]
+
     def reset(self, model: WorldModel, instruction: str) -> None:
-        pose = self.window.cache.actions(self.window.episode)[self.window.start, -1]
-        model.reset(self.frames(0)[None], instruction, self.embodiment, pose[None])
+        """From the frame alone."""
+        model.reset(self.frames(0)[None], instruction, self.embodiment, self.pose[None])
+
+
+def reset_to(
+    model: WorldModel, starts: list[Start], instructions: list[str], seed: int, rows: list[int] | None = None
+) -> None:
+    """A batch of one embodiment, or these `rows` of it, with the states if the model takes them."""
+    frames = np.stack([start.frames(0) for start in starts])
+    arguments = frames, instructions, starts[0].embodiment, np.stack([start.pose for start in starts]), seed
+    options: dict[str, Any] = {}
+    if width := getattr(model, "state_dim", 0):  # a copy of an earlier trainer takes none
+        states = np.array([start.state if len(start.state) == width else [np.nan] * width for start in starts])
+        options["state"] = np.where(np.isfinite(states), states, np.nan)
+    if rows is None:
+        model.reset(*arguments, **options)
+    else:
+        model.restart(rows, *arguments, **options)
 
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:
@@ -75,8 +99,14 @@ def results_folder(checkpoint: Path, name: str) -> Path:
     return (flags.output_dir() / "demo" if checkpoint == DEMO else checkpoint.parent) / name
 
 
+def spread(items: list[Any], count: int) -> list[Any]:
+    """So many, evenly spaced from the first on. 0 gives them all."""
+    count = min(count or len(items), len(items))
+    return [items[place * len(items) // count] for place in range(count)]
+
+
 def held_out_starts(
-    file: Path, limit: int = 64, paths: list[str] | None = None, cache: str | None = None
+    file: Path, limit: int = 64, paths: list[str] | None = None, cache: str | None = None, robot: str | None = None
 ) -> list[Start]:
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
@@ -88,11 +118,12 @@ def held_out_starts(
     starts = []
     for dataset, path in enumerate(paths):
         rows = [(*row[1:], name) for row, name in zip(saved.extra["held_out"], names) if row[0] == dataset]
+        rows = [row for row in rows if robot in (None, row[2])]
         if rows:
-            has_moved = not (path.startswith(("world:", "hf:")) or Path(path).exists())
+            has_moved = flags.is_local(path) and not Path(path).exists()
             require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
-            source = open_source(path, args.cameras, args.action_keys)
-            starts += starts_in(source, dataset, data.thinned(rows, limit) if limit else rows, args, saved)
+            source = open_source(path, args.cameras, args.action_keys, recorder=Recorder.of(args, may_run=False))
+            starts += starts_in(source, dataset, spread(rows, limit), args, saved)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts
 
@@ -126,3 +157,34 @@ def open_run(
 ) -> tuple[Path, WorldModel, list[Start]]:
     file = find_checkpoint(run)
     return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit, paths, cache)
+
+
+def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, WorldModel, list[Start]]:
+    """A run by `add_model_flags`, with up to `count` starts of --embodiment, which the model is set to."""
+    file = find_checkpoint(args.run)
+    model = WorldModel.load(file, args.device, script=args.script)
+    robots = list(dict.fromkeys(row[3] for row in checkpoints.load(file, mmap=True).extra["held_out"]))
+    robot = args.embodiment or robots[0]
+    require(robot in robots, f"--embodiment {robot}: the held-out episodes have {'; '.join(robots)}")
+    starts = spread(held_out_starts(file, count, args.data, args.cache, robot), count)
+    starts[0].reset(model, "")
+    return file, model, starts
+
+
+def training_episodes(file: Path, like: Start, count: int, having: str) -> list[Start]:
+    """Up to `count` of those in a held-out start's dataset that have its embodiment, and a "reward" or a "success"."""
+    saved = checkpoints.load(file, mmap=True)
+    window = like.window
+    source = window.cache.source
+    rows = zip(saved.extra["held_out"], saved.extra["held_out_names"])
+    held_out = {name: row[2] for row, (name, _) in rows if row[0] == window.dataset}  # from which frame on
+    items = range(len(source.names))[: window.cache.args.max_episodes or None]
+    chosen = spread([item for item in items if held_out.get(source.label(item)) != 0], count)
+    cache = data.EpisodeCache(source, window.cache.args, window.cache.size, only=chosen).prepare()
+    episodes = []
+    for episode, name in enumerate(cache.names):
+        own = data.Window(cache, window.dataset, episode, 0, 0, held_out.get(name, cache.lengths[episode]))
+        if embodiment_of(own) == like.embodiment and np.isfinite(getattr(cache, having)(episode)).any():
+            episodes.append(Start(own, like.embodiment))
+    require(episodes, f"no training episode of {source.name} has a {having}")
+    return episodes

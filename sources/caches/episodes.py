@@ -13,13 +13,13 @@ import numpy as np
 
 from sources import splits
 from sources.align import (
-    USUAL_RATE,
     Aligned,
     actions_into_frames,
     align,
     gathered_notes,
     report_skipped,
     reward_into_frames,
+    success_into_frames,
 )
 from sources.base import Episode, Source
 from sources.caches.streamed import StreamedFrames, addresses
@@ -32,14 +32,13 @@ from support.files import digest
 from support.logs import say
 from support.store import RowWriter, Store, mapped, read_trailer, write_trailer
 
-READER = 2  # how datasets are read. The first release's caches have no such number, and may hold a misreading
+READER = 3  # how datasets are read. The first release's caches have no such number, and may hold a misreading
 CHECKED = "checked"  # the subfolder for what is known about those
 FRAMES_TO_COMPARE = 8  # of an episode, with a cache that may be out of date
 
 
 def stride_of(source: Source, args: Namespace) -> int:
-    """By default about 5 frames a second, as in Ctrl-World."""
-    return args.frame_stride or max(1, round(source.fps / USUAL_RATE))
+    return args.frame_stride or source.usual_stride
 
 
 def writable(root: str) -> str:
@@ -60,7 +59,7 @@ class EpisodeCache(Store):
     the first release, or with --stream_frames in the source's videos.
     """
 
-    tables = ("actions", "state", "reward")
+    tables = ("actions", "state", "reward", "solved")
 
     def __init__(
         self,
@@ -79,7 +78,8 @@ class EpisodeCache(Store):
         self.stride = stride_of(source, args)
         self.by_time = source.has_clocks and not args.frame_stride
         self.max_trim = getattr(args, "max_trim", 0)
-        self.streams = getattr(args, "stream_frames", False) and not (codec or only)
+        self.is_threadsafe = source.is_threadsafe
+        self.streams = getattr(args, "stream_frames", False) and self.is_threadsafe and not (codec or only)
         self.time_factor = codec.time_factor if codec else 1  # kept frames in one row of the cache
         self.action_count = self.stride * self.time_factor  # actions that lead to one row
         self.action_widths: dict[str, int] = {}  # by embodiment, of the first episode that was accepted
@@ -289,6 +289,7 @@ class EpisodeCache(Store):
             "actions": actions.ravel(),
             "state": state[:: self.action_count].ravel(),
             "reward": reward_into_frames(episode, length, self.action_count),
+            "solved": success_into_frames(episode, length, self.action_count),
         }
 
     def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
@@ -395,6 +396,11 @@ class EpisodeCache(Store):
         """(T,): row t has the summed reward of the actions that led to frame t, or NaN if the dataset has none."""
         start, end = self.offsets["reward"][episode : episode + 2]
         return self.flat["reward"][start:end]
+
+    def success(self, episode: int) -> np.ndarray:
+        """(T,): 1 where the task is done, 0 where it is not, and NaN where the dataset does not say."""
+        start, end = self.offsets["reward"][episode : episode + 2]
+        return self.flat["solved"][start:end]
 
     def held_out(self) -> np.ndarray:
         """As a resumed run had it; else by the dataset's own split; else by each episode's own number."""

@@ -1,0 +1,190 @@
+"""The robots in a mix of datasets, with the statistics that give their actions, states and rewards a scale."""
+
+import itertools
+from argparse import Namespace
+from functools import partial
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict
+
+import numpy as np
+
+import data
+from sources import discrete
+from sources.base import as_matrix
+from support.errors import require
+from support.files import read_json
+from support.logs import say
+
+
+class Embodiment(TypedDict):
+    id: int  # its row in the embedding
+    low: list[float]  # the raw actions that become −1
+    high: list[float]  # and 1
+    action_count: int  # actions that lead to one latent
+    cameras: list[str]
+    action_names: NotRequired[list[str]]  # as far as the dataset has them
+    choices: NotRequired[list[list[float]]]  # if its actions are discrete, all that there are
+    dataset: NotRequired[str]  # the name of the first that has it
+    # These are there if its episodes have such outcomes.
+    state: NotRequired[list[list[float]]]  # the mean and the deviation of each number
+    state_names: NotRequired[list[str]]
+    reward: NotRequired[list[float]]  # the mean and the deviation
+    success: NotRequired[float]  # the share of frames that show one
+
+
+def embodiment_of(window: data.Window) -> str:
+    robot = window.fact("embodiment") or f"dataset {window.dataset}"
+    return f"{robot}, {window.fact('action_dim')} actions"
+
+
+def has_embodiment(name: str, window: data.Window) -> bool:
+    return embodiment_of(window) == name
+
+
+def action_range(train: data.Windows, name: str, stats_file: str | None) -> tuple[np.ndarray, np.ndarray]:
+    """The 1st and 99th percentiles of an embodiment's actions in the training split, or those in the file."""
+    rows = data.action_rows(train, partial(has_embodiment, name))
+    if stats_file:
+        stats = read_json(Path(stats_file))
+        bounds = [stats.get("state_01"), stats.get("state_99")]
+        fits = all(isinstance(bound, list) and len(bound) == rows.shape[1] for bound in bounds)
+        require(fits, f"{stats_file} needs state_01 and state_99, of {rows.shape[1]} numbers each, for {name}")
+        low, high = as_matrix(bounds, stats_file)
+        return low, high
+    low, high = np.percentile(rows, [1, 99], axis=0)
+    rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
+    rare |= [len(np.unique(column)) <= 32 and (column == column.round()).all() for column in rows.T]  # so would a mode
+    return np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
+
+
+def moments(rows: np.ndarray) -> list[Any]:
+    """The mean and the deviation of each column's finite numbers. A constant gets a deviation of 1."""
+    finite = np.ma.masked_invalid(rows.astype(np.float64))
+    deviation = np.ma.filled(finite.std(0), 0)
+    return [np.ma.filled(finite.mean(0), 0).tolist(), np.where(deviation > 1e-6, deviation, 1).tolist()]
+
+
+def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) -> None:
+    """Its state is that of its first episode that has one. A state of another width counts as unknown."""
+
+    def rows(table: str, windows: list[data.Window]) -> np.ndarray:
+        return np.concatenate([getattr(w.cache, table)(w.episode)[w.first + 1 : w.end] for w in windows])
+
+    with_state = [window for window in episodes if window.fact("state_dim")]
+    if with_state:
+        first = with_state[0]
+        alike = [window for window in with_state if window.fact("state_dim") == first.fact("state_dim")]
+        embodiment["state"] = moments(rows("state", data.thinned(alike, 2000)))
+        embodiment["state_names"] = first.cache.source.names_of(first.cache.source.state_keys)
+    rewards = rows("reward", episodes)
+    if np.isfinite(rewards).any():
+        embodiment["reward"] = moments(rewards)
+    successes = rows("success", episodes)
+    if np.isfinite(successes).any():
+        embodiment["success"] = float(np.nanmean(successes))
+
+
+def state_width(embodiment: Embodiment) -> int:
+    return len(embodiment["state"][0]) if "state" in embodiment else 0
+
+
+def has_outcomes(embodiments: dict[str, Embodiment]) -> bool:
+    return any(embodiment.keys() & {"state", "reward", "success"} for embodiment in embodiments.values())
+
+
+def find_embodiments(
+    train: data.Windows, stats_file: str | None, are_discrete: bool | None = None
+) -> dict[str, Embodiment]:
+    examples: dict[str, data.Window] = {}
+    for window in train.episodes():
+        examples.setdefault(embodiment_of(window), window)
+    # Ctrl-World's folders number their embodiments, and published weights expect those numbers.
+    own_ids = {}
+    for name, window in examples.items():
+        label = window.fact("embodiment")
+        if label.isdecimal() and int(label) < 16:
+            own_ids[name] = int(label)
+    free_ids = (number for number in itertools.count() if number not in own_ids.values())
+    embodiments = {}
+    for name, window in examples.items():
+        low, high = action_range(train, name, stats_file)
+        embodiments[name] = Embodiment(
+            id=own_ids[name] if name in own_ids else next(free_ids),
+            low=low.tolist(),
+            high=high.tolist(),
+            action_count=window.cache.action_count,
+            cameras=window.cache.source.cameras,
+            action_names=window.cache.source.names_of(window.cache.source.action_keys),
+            dataset=window.cache.source.name,
+        )
+        add_outcome_statistics(embodiments[name], [each for each in train.episodes() if has_embodiment(name, each)])
+        declared = discrete.declared(are_discrete, window.cache.source)
+        own = data.episode_actions(train.caches, partial(has_embodiment, name))
+        choices = None if stats_file else discrete.find_choices(own, declared, name)
+        if choices is not None:
+            embodiments[name]["choices"] = choices.tolist()
+    return embodiments
+
+
+def same_robot(name: str, new: Embodiment, known: dict[str, Embodiment], train: data.Windows) -> str | None:
+    """Which known embodiment this is. One that has no name goes by its dataset's, or its place, if its actions fit."""
+    has_name = not name.startswith("dataset ")
+    alike = [old for old in known if old.startswith("dataset ") and len(known[old]["low"]) == len(new["low"])]
+    by_dataset = [old for old in alike if known[old].get("dataset") == new["dataset"] and not has_name]
+    old_name = by_dataset[0] if by_dataset and name not in by_dataset else name
+    if old_name not in known:
+        return None
+    old = known[old_name]
+    rows = data.action_rows(train, partial(has_embodiment, name))
+    if "choices" in old:
+        return old_name if "choices" in new or discrete.are_among([rows], np.array(old["choices"])) else None
+    outside = data.share_outside(rows, old["low"], old["high"])
+    if outside > 0.5 and not has_name:
+        return None
+    if outside > 0.05:
+        say(f"WARNING: {outside:.0%} of the actions of {name} are outside the range of --init, and are clipped")
+    return old_name
+
+
+def inherit_embodiments(
+    found: dict[str, Embodiment], known: dict[str, Embodiment], train: data.Windows, args: Namespace
+) -> tuple[dict[str, Embodiment], bool]:
+    """What --init's weights know stays as they know it. Returns also whether they know any of these robots."""
+    taken = {embodiment["id"] for embodiment in known.values()}
+    free_ids = (number for number in itertools.count() if number not in taken)
+    embodiments: dict[str, Embodiment] = {}
+    absent = dict(known)
+    for name, new in found.items():
+        old_name = None if args.new_embodiment else same_robot(name, new, absent, train)
+        if old_name is None:
+            say(f"{name} is new to --init, so its statistics come from the data")
+            embodiments[name] = new | {"id": next(free_ids)}
+            continue
+        say(f"{name} keeps the statistics of --init; --new_embodiment takes them from the data")
+        old = absent.pop(old_name)
+        if (old["cameras"], old["action_count"]) != (new["cameras"], new["action_count"]):
+            say(f"WARNING: --init saw {name} through {', '.join(old['cameras'])}, every {old['action_count']} steps")
+        kept: Any = new | old | {"cameras": new["cameras"], "action_count": new["action_count"]}
+        if args.action_stats:
+            kept |= {"low": new["low"], "high": new["high"]}
+        if state_width(new) not in (0, state_width(old)):
+            kept |= {"state": new["state"], "state_names": new["state_names"]}
+        kept.pop("choices", None)
+        if "choices" in old:
+            kept["choices"] = old["choices"] + [row for row in new.get("choices", []) if row not in old["choices"]]
+        embodiments[name] = kept
+    knows_any = len(absent) < len(known)
+    if knows_any:  # then the weights stay whole, and still serve the robots that these data lack
+        embodiments |= {name: old for name, old in absent.items() if name not in embodiments}
+    return embodiments, knows_any
+
+
+def check_known(train: data.Windows, embodiments: dict[str, Embodiment]) -> None:
+    """A run that resumes on changed data has no weights for a new embodiment, or for a new discrete action."""
+    remedy = "start a new run in another --out, with --init"
+    for window in train.episodes():
+        require(embodiment_of(window) in embodiments, f"{embodiment_of(window)} is new to this run: {remedy}")
+    for name, embodiment in embodiments.items():
+        if "choices" in embodiment:
+            own = data.episode_actions(train.caches, partial(has_embodiment, name))
+            require(discrete.are_among(own, np.array(embodiment["choices"])), f"{name} has a new action: {remedy}")

@@ -1,0 +1,286 @@
+"""Users' policies behind one interface: functions, objects with `reset`, and LeRobot's, here or in another Python.
+
+In another Python this file is run as a module, so it imports little.
+"""
+
+import base64
+import copy
+import hashlib
+import inspect
+import io
+import json
+import os
+import runpy
+import subprocess
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from support.errors import InputError, require
+
+
+class Question(NamedTuple):
+    episode: int  # its place in the batch
+    frames: np.ndarray  # (V, 3, H, W) uint8
+    instruction: str
+    state: np.ndarray | None  # (S,) in raw units
+
+
+class Policy:
+    """It acts in a batch of episodes at once."""
+
+    one_at_a_time = False  # whether a batch may have only one
+
+    def reset(self, count: int) -> None:
+        """A batch of so many episodes begins."""
+
+    def act(self, questions: list[Question]) -> list[Any]:
+        """For each, raw actions (n, A), or (A,)."""
+        raise NotImplementedError
+
+
+def checked(answer: Any, width: int) -> np.ndarray:
+    """A policy's answer as (n, A). A lone number counts as one action of width 1."""
+    wanted = f"the policy must return finite actions (n, {width})"
+    try:
+        actions = np.asarray(answer.detach().cpu().float() if hasattr(answer, "detach") else answer, np.float32)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"{wanted}, not a {type(answer).__name__}") from error
+    actions = np.atleast_2d(actions)
+    fits = actions.ndim == 2 and len(actions) and actions.shape[1] == width and np.isfinite(actions).all()
+    require(fits, f"{wanted}, not {actions.shape}")
+    return actions
+
+
+def named_in_file(spec: str) -> Any:
+    """What FILE.py:NAME names. The file is run, and may import its neighbours."""
+    file, _, name = spec.rpartition(":")
+    require(Path(file).is_file(), f"{spec} is not FILE.py:FUNCTION, with a file that exists")
+    sys.path.append(str(Path(file).resolve().parent))
+    found = runpy.run_path(file).get(name)
+    require(found is not None, f"{file} has no function {name}")
+    return found
+
+
+def with_state(function: Callable[..., Any], name: str) -> Callable[[Question], Any]:
+    """Calls `function(frames, instruction)`, with `state=` if it has a parameter of that name."""
+    require(callable(function), f"{name} is not a function, and has no act or select_action")
+    try:
+        parameter = inspect.signature(getattr(function, "forward", function)).parameters.get("state")
+    except ValueError:  # a compiled function does not say
+        parameter = None
+
+    def call(question: Question) -> Any:
+        if parameter is None:
+            return function(question.frames.copy(), question.instruction)
+        if question.state is None:
+            require(parameter.default is not parameter.empty, f"{name} asks for the state, and this model has none")
+            return function(question.frames.copy(), question.instruction)
+        return function(question.frames.copy(), question.instruction, state=question.state.copy())
+
+    return call
+
+
+def sharing_weights(policy: Any) -> dict[int, Any]:
+    """A memo for `deepcopy`, under which a copy shares the weights of the networks that it is or holds."""
+    networks = [
+        part for part in (policy, *getattr(policy, "__dict__", {}).values()) if hasattr(part, "named_parameters")
+    ]
+    return {id(weight): weight for network in networks for _, weight in network.named_parameters()}
+
+
+class UserPolicy(Policy):
+    """A function, or an object that is called or has `act`. One with `reset` remembers, so each episode gets a copy."""
+
+    def __init__(self, policy: Any, name: str) -> None:
+        self.name = name
+        self.remembers = hasattr(policy, "reset")
+        self.copies = [policy]
+        self.calls = [self.call_of(policy)]
+        if self.remembers:
+            try:
+                self.one_at_a_time = inspect.isfunction(policy) or self.another() is policy
+            except (TypeError, RuntimeError, copy.Error):  # it holds a socket, a lock or the like
+                self.one_at_a_time = True
+
+    def call_of(self, policy: Any) -> Callable[[Question], Any]:
+        return with_state(getattr(policy, "act", policy), self.name)
+
+    def another(self) -> Any:
+        return copy.deepcopy(self.copies[0], sharing_weights(self.copies[0]))
+
+    def reset(self, count: int) -> None:
+        if self.remembers:
+            while len(self.copies) < count:
+                self.copies.append(self.another())
+                self.calls.append(self.call_of(self.copies[-1]))
+            for policy in self.copies[:count]:
+                policy.reset()
+
+    def act(self, questions: list[Question]) -> list[Any]:
+        return [self.calls[question.episode if self.remembers else 0](question) for question in questions]
+
+
+class LeRobotPolicy:
+    """Gives a LeRobot policy its inputs by their names. It is asked once for each of a frame's `steps` actions."""
+
+    def __init__(self, policy: Any, cameras: Sequence[str], steps: int, before: Any = None, after: Any = None) -> None:
+        self.policy = policy.eval()
+        self.before = before
+        self.after = after
+        self.steps = steps
+        features = policy.config.input_features
+        self.state_keys = {key: feature.shape[0] for key, feature in features.items() if len(feature.shape) == 1}
+        pictures = {key: tuple(feature.shape[1:]) for key, feature in features.items() if len(feature.shape) == 3}
+        self.views = {}  # by the policy's name for a camera: its place among ours, and its size
+        for key, size in pictures.items():
+            places = [place for place, camera in enumerate(cameras) if f".{key}".endswith(f".{camera}")]
+            is_the_only = len(cameras) == len(pictures) == 1
+            require(places or is_the_only, f"the policy wants {key}, and the cameras are {', '.join(cameras)}")
+            self.views[key] = (places[0] if places else 0, size)
+
+    @classmethod
+    def from_folder(cls, folder: str, cameras: Sequence[str], steps: int) -> "LeRobotPolicy":
+        """A `pretrained_model` folder, with the processors that normalise its inputs and outputs."""
+        try:
+            from lerobot.configs.policies import PreTrainedConfig
+            from lerobot.policies.factory import get_policy_class, make_pre_post_processors
+        except ImportError as error:
+            remedy = "give --policy_python, the Python that has it"
+            raise InputError(f"{folder} is a LeRobot policy, and lerobot cannot be imported: {remedy}") from error
+        config = PreTrainedConfig.from_pretrained(folder)
+        policy = get_policy_class(config.type).from_pretrained(folder, config=config)
+        here = {"device_processor": {"device": str(config.device)}}
+        before, after = make_pre_post_processors(config, pretrained_path=folder, preprocessor_overrides=here)
+        return cls(policy, cameras, steps, before, after)
+
+    def reset(self) -> None:
+        for part in (self.policy, self.before, self.after):
+            if hasattr(part, "reset"):
+                part.reset()
+
+    def act(self, frames: np.ndarray, instruction: str, state: np.ndarray | None = None) -> np.ndarray:
+        import torch
+
+        batch: dict[str, Any] = {}
+        for key, (place, size) in self.views.items():
+            picture = torch.from_numpy(frames[place])[None] / 255
+            batch[key] = torch.nn.functional.interpolate(picture, size, mode="bilinear", antialias=True)
+        for key, width in self.state_keys.items():
+            ours = 0 if state is None else len(state)
+            require(ours == width, f"the policy wants {width} numbers as {key}, and the state has {ours}")
+            batch[key] = torch.tensor(state, dtype=torch.float32)[None]
+        device = next(self.policy.parameters()).device
+        batch = {key: value.to(device) for key, value in batch.items()} | {"task": [instruction]}
+        batch = self.before(batch) if self.before else batch
+        with torch.no_grad():
+            actions = [self.policy.select_action(dict(batch)) for _ in range(self.steps)]
+        actions = [self.after(action) if self.after else action for action in actions]
+        return torch.cat(actions).float().cpu().numpy()
+
+
+def is_lerobot(spec: str) -> bool:
+    return os.path.isfile(f"{spec}/config.json") and os.path.isfile(f"{spec}/model.safetensors")
+
+
+def load(spec: str, cameras: Sequence[str], steps: int, python: str | None = None) -> Policy:
+    """FILE.py:NAME, or a LeRobot policy's folder. `steps` actions lead from one frame to the next."""
+    if python:
+        return Elsewhere(python, spec, cameras, steps)
+    if is_lerobot(spec):
+        return UserPolicy(LeRobotPolicy.from_folder(spec, cameras, steps), spec)
+    policy = named_in_file(spec)
+    if inspect.isclass(policy):
+        policy = policy()
+    parts = policy if isinstance(policy, tuple) else (policy,)  # a LeRobot policy may come with its two processors
+    if parts and hasattr(parts[0], "select_action"):
+        policy = LeRobotPolicy(parts[0], cameras, steps, *parts[1:3])
+    return UserPolicy(policy, spec)
+
+
+def version_of(spec: str) -> str:
+    """It changes when the policy's file does. Nothing is run."""
+    file, _, name = spec.rpartition(":")
+    if Path(spec).is_dir():
+        files = sorted(path for path in Path(spec).iterdir() if path.is_file())
+        return repr([(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files])
+    return name + hashlib.sha256(Path(file).read_bytes()).hexdigest() if Path(file).is_file() else ""
+
+
+# ------------------------------------------------------------------------------------------------- in another Python
+# The two sides exchange lines of JSON, and arrays as .npy files, which every version of numpy reads.
+
+
+def to_line(message: Any) -> str:
+    def packed(value: Any) -> dict[str, str]:
+        file = io.BytesIO()
+        np.save(file, np.asarray(value.detach().cpu().float() if hasattr(value, "detach") else value), False)
+        return {"npy": base64.b64encode(file.getvalue()).decode()}
+
+    return json.dumps(message, default=packed)
+
+
+def from_line(line: str) -> Any:
+    def unpacked(value: dict[str, Any]) -> Any:
+        return np.load(io.BytesIO(base64.b64decode(value["npy"]))) if "npy" in value else value
+
+    return json.loads(line, object_hook=unpacked)
+
+
+class Elsewhere(Policy):
+    """A policy in a process of another Python, whose packages need not go with ours."""
+
+    def __init__(self, python: str, spec: str, cameras: Sequence[str], steps: int) -> None:
+        self.spec = spec
+        serve = "import sys; sys.path.insert(0, sys.argv[1]); from support import policies; policies.serve()"
+        command = [python, "-c", serve, str(Path(__file__).resolve().parents[1])]
+        env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        try:
+            self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
+        except OSError as error:
+            raise InputError(f"--policy_python {python} cannot be run: {error.strerror}") from error
+        self.one_at_a_time = self.ask("load", spec, list(cameras), steps)
+
+    def ask(self, *message: Any) -> Any:
+        assert self.process.stdout
+        try:
+            print(to_line(message), file=self.process.stdin, flush=True)
+            line = self.process.stdout.readline()
+        except BrokenPipeError:
+            line = ""
+        require(line, f"the process of {self.spec} has ended; its error is above")
+        refusal, answer = from_line(line)
+        require(not refusal, refusal)
+        return answer
+
+    def reset(self, count: int) -> None:
+        self.ask("reset", count)
+
+    def act(self, questions: list[Question]) -> list[Any]:
+        return self.ask("act", *questions)
+
+
+def serve() -> None:
+    """The other side of `Elsewhere`. It ends when its input does."""
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # what the policy prints is not an answer
+    sys.path.pop(0)  # our folder, whose data.py and model.py would hide the user's
+    policy = Policy()
+    for line in sys.stdin:
+        command, *values = from_line(line)
+        refusal = ""
+        answer: Any = None
+        try:
+            if command == "load":
+                policy = load(*values)
+                answer = policy.one_at_a_time
+            elif command == "reset":
+                policy.reset(*values)
+            else:
+                answer = policy.act([Question(*question) for question in values])
+        except InputError as error:
+            refusal = str(error)
+        print(to_line([refusal, answer]), file=answers, flush=True)

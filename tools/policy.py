@@ -1,72 +1,144 @@
-"""Run a policy inside a world model, from held-out starts, and write a video of each rollout.
+"""Score policies inside a world model, from the same held-out starts, and film them.
 
-bash run.sh policy my_policy.py:act [RUN]
+bash run.sh policy A.py:act B.py:act random recorded [RUN]
 
+A policy is FILE.py:NAME, a LeRobot policy's folder, agent:FILE from `run.sh agent`, `random` or `recorded`.
 `act(frames, instruction)` gets uint8 frames (V, 3, H, W) and returns raw actions: (n, A), or (A,) to hold for a frame.
+It may also ask for `state`, and may be an object with `reset`. See docs/policies.md.
 """
 
-import runpy
+import itertools
 import sys
-from collections.abc import Callable
+from argparse import Namespace
+from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from support import flags, video
+from support import flags, policies
 from support.errors import require, run_main
-from support.files import make_folder, slug
-from tools.starts import Start, add_model_flags, open_run, results_folder
-from train_ctrlworld import WorldModel
+from support.files import make_folder, slug, to_json, write_text
+from support.logs import say
+from support.store import read_note
+from tools import lerobot_export
+from tools.agent import AgentPolicy
+from tools.rollouts import Random, Recorded, Trial, agreement, film, scores_of, table
+from tools.starts import add_model_flags, open_for_one_robot, results_folder
+
+BUILT_IN = ("random", "recorded")
+OWNERS = ".policies.json"  # in the videos' folder: which policy each name there belongs to
 
 
-def ask(policy: Callable[..., Any], model: WorldModel, frames: Tensor, instruction: str) -> Tensor:
-    """The policy's actions (n, A), with the last one held until a frame is complete."""
-    actions = torch.as_tensor(np.asarray(policy(frames.numpy().copy(), instruction), dtype=np.float32))
-    if actions.ndim == 1:
-        actions = actions[None]
-    fits = actions.ndim == 2 and len(actions) and actions.shape[1] == model.action_dim and actions.isfinite().all()
-    require(fits, f"the policy must return finite actions (n, {model.action_dim}), not {tuple(actions.shape)}")
-    missing = -len(actions) % model.actions_per_latent
-    return torch.cat([actions, actions[-1:].expand(missing, -1)])
+def is_policy(word: str) -> bool:
+    return word in BUILT_IN or word.startswith("agent:") or ".py:" in word or policies.is_lerobot(word)
 
 
-def roll_out(model: WorldModel, start: Start, policy: Callable[..., Any], instruction: str, count: int) -> np.ndarray:
-    start.reset(model, instruction)
-    frames = [torch.tensor(start.frames(0))]
-    while len(frames) <= count:
-        actions = ask(policy, model, frames[-1], instruction)
-        frames.extend(model.step(actions[None])[0].cpu())
-    return video.side_by_side(video.to_uint8(torch.stack(frames[: count + 1])))
+def parse_args() -> Namespace:
+    parser = flags.ArgumentParser(__doc__, "run.sh policy")
+    parser.add_argument("policies", nargs="+", metavar="POLICY", help="one or more")
+    add_model_flags(parser)
+    parser.add_argument("--episodes", type=flags.integer(1), help="held-out starts; by default up to 64")
+    parser.add_argument("--frames", type=flags.integer(1), default=32, help="in each rollout")
+    parser.add_argument("--embodiment", help="of a model that has several; by default its first")
+    parser.add_argument("--instruction", help="in place of each episode's own")
+    parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
+    parser.add_argument("--true_world", action=flags.Switch, default=True, help="also run in it, if it can be stepped")
+    parser.add_argument("--policy_python", help="the Python to run the policies in, if they need other packages")
+    parser.add_argument("--batch_size", type=flags.integer(1), default=64, help="episodes at once")
+    parser.add_argument("--seed", type=flags.integer(), default=0, help="of the model's noise, and of `random`")
+    parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write the scores there, or print them")
+    parser.add_argument("--videos", type=flags.integer(), help="for each policy; by default --episodes, or else 4")
+    parser.add_argument("--out", type=flags.path, help="folder for the videos; by default policy/ in the run")
+    parser.add_argument("--save_dataset", type=flags.path, help="a new folder for the imagined episodes, as LeRobot v3")
+    parser.add_argument("--only_successes", action=flags.Switch, help="save only the episodes that succeed")
+    args = parser.parse_intermixed_args()
+    if len(args.policies) > 1 and not is_policy(args.policies[-1]):
+        args.run = args.policies.pop()
+    if args.videos is None:
+        args.videos = args.episodes or 4
+    if args.json not in (None, "-"):
+        is_free = Path(args.json).parent.is_dir() and not (Path(args.json).is_dir() or args.json.endswith(".pt"))
+        require(is_free, f"--json {args.json} cannot be written: give a .json file in a folder that exists")
+    if args.save_dataset:
+        lerobot_export.require_new(Path(args.save_dataset))
+    return args
+
+
+def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
+    if spec == "random":
+        return Random(trial.model, trial.starts[0].embodiment, args.seed)
+    if spec == "recorded":
+        return Recorded()
+    if spec.startswith("agent:"):
+        return AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model, trial.starts[0].embodiment)
+    return policies.load(spec, trial.model.cameras, trial.model.actions_per_latent, args.policy_python)
+
+
+def video_names(specs: list[str], folder: Path) -> list[str]:
+    """A function's name, or more of its path if another policy has that, in this command or an earlier one."""
+    owners = read_note(folder / OWNERS)
+    shorts = [slug(Path(spec.rpartition(":")[2]).stem) for spec in specs]
+    names: list[str] = []
+    for spec, short in zip(specs, shorts):
+        file = spec.rpartition(":")[0]
+        owner = spec if spec in BUILT_IN else flags.function(spec.removeprefix("agent:"))
+        longer = f"{slug(Path(file or spec).stem)}-{short}"
+        numbered = (f"{longer}-{number}" for number in itertools.count(2))
+        candidates = itertools.chain([short] if shorts.count(short) == 1 else [], [longer], numbered)
+        name = next(name for name in candidates if owners.get(name.lower(), owner) == owner and name not in names)
+        owners[name.lower()] = owner
+        names.append(name)
+    write_text(folder / OWNERS, to_json(owners))
+    return names
+
+
+def score_all(args: Namespace) -> dict[str, Any]:
+    judge = policies.with_state(policies.named_in_file(args.success), "--success") if args.success else None
+    checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
+    trial = Trial(model, starts, args.frames, args.batch_size, args.seed, args.instruction, judge)
+    opened = [open_policy(spec, trial, args) for spec in args.policies]
+    has_success = judge or "success" in getattr(model, "predicts", ())
+    require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
+    folder = Path(args.out or results_folder(checkpoint, "policy"))
+    make_folder(folder, "--out")
+    cache = starts[0].window.cache
+
+    rows = []
+    to_save = []
+    for spec, name, policy in zip(args.policies, video_names(args.policies, folder), opened):
+        imagined = trial.run(policy, in_true_world=False)
+        true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
+        rows.append({"policy": spec} | scores_of(imagined) | scores_of(true, "true_"))
+        for index, rollout in enumerate(imagined[: args.videos]):
+            film(folder / f"{name}_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
+        if args.save_dataset:
+            to_save += [rollout for rollout in imagined if rollout.succeeded == 1 or not args.only_successes]
+
+    result = {"model": str(checkpoint), "frames": args.frames, "starts": [start.name for start in starts]}
+    result |= {"policies": rows} | agreement(rows)
+    say(f"{len(starts)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")
+    if not rows[0].keys() & {"success", "return"}:
+        say("this model predicts no success or reward, since its data had none: give --success FILE.py:FUNCTION")
+    if "compared" in result:
+        gap = result["mean_gap"]
+        words = f"{100 * gap:.1f} points" if result["compared"] == "success" else f"{gap:.3g}"
+        say(f"against the true world: rank correlation {result['rank_correlation']:.2f}, mean gap {words}")
+    if args.save_dataset and to_save:
+        lerobot_export.write(
+            Path(args.save_dataset), to_save, cache.source, cache.stride, starts[0].window.fact("embodiment")
+        )
+    if args.save_dataset:
+        say(f"{len(to_save)} imagined episodes are saved" + (f" in {args.save_dataset}" if to_save else ""))
+    return result
 
 
 def main() -> None:
-    parser = flags.ArgumentParser(__doc__, "run.sh policy")
-    parser.add_argument("policy", help="FILE.py:FUNCTION")
-    add_model_flags(parser)
-    parser.add_argument("--episodes", type=flags.integer(1), default=4, help="held-out starts")
-    parser.add_argument("--frames", type=flags.integer(1), default=32, help="in each rollout")
-    parser.add_argument("--instruction", help="in place of each episode's own")
-    parser.add_argument("--out", type=flags.path, help="folder for the videos; by default policy/ in the run")
-    args = parser.parse_args()
-
-    policy_file, _, name = args.policy.rpartition(":")
-    require(Path(policy_file).is_file(), f"{args.policy} is not FILE.py:FUNCTION, with a file that exists")
-    sys.path.append(str(Path(policy_file).resolve().parent))
-    policy: Any = runpy.run_path(policy_file).get(name)
-    require(callable(policy), f"{policy_file} has no function {name}")
-    checkpoint, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
-    folder = Path(args.out or results_folder(checkpoint, "policy"))
-    make_folder(folder, "--out")
-    for index, start in enumerate(starts[: args.episodes]):
-        instruction = start.instruction if args.instruction is None else args.instruction
-        frames = roll_out(model, start, policy, instruction, args.frames)
-        cache = start.window.cache
-        path = folder / f"{slug(name)}_{index}.mp4"
-        video.write_mp4(path, frames, cache.source.fps / cache.stride)
-        print(path)
+    args = parse_args()
+    with redirect_stdout(sys.stderr) if args.json == "-" else nullcontext():
+        result = score_all(args)
+    if args.json == "-":
+        print(to_json(result))
+    elif args.json:
+        write_text(Path(args.json), to_json(result, indent=2))
 
 
 if __name__ == "__main__":

@@ -1,0 +1,266 @@
+"""Train a policy inside a frozen world model, and then try it in the true world, from pixels.
+
+bash run.sh agent [RUN]
+
+It is Dreamer's actor and critic (Hafner et al., arXiv 1912.01603): the actor climbs the gradient of λ-returns, through
+the model. As in SHAC (Xu et al., arXiv 2204.07137), each short rollout goes on where the last one ended.
+"""
+
+import copy
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+from model import Linear, SwiGLU, zeroed
+from optim import MuonAdamW, cosine, update_average
+from support import checkpoints, cpu, flags, ranks, text
+from support.errors import require, run_main
+from support.files import load_pt, make_folder, to_json, write_text
+from support.flags import integer, real
+from support.logs import progress, say
+from support.policies import Policy, Question
+from tools.rollouts import Random, Recorded, Trial, film, scores_of, table
+from tools.starts import Start, add_model_flags, open_for_one_robot, results_folder, training_episodes
+from train_ctrlworld import WorldModel
+
+FORMAT = 1
+
+
+class Network(nn.Module):
+    """From the last two frames' latents and the instruction, `outputs` numbers."""
+
+    def __init__(self, numbers: int, text_width: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.latent_embed = Linear(2 * numbers, width)
+        words = nn.EmbeddingBag(text.BUCKETS, width, mode="sum", padding_idx=0)
+        self.text_embed = Linear(text_width, width) if text_width else words
+        nn.init.zeros_(self.text_embed.weight)
+        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(3))
+        self.head = zeroed(Linear(width, outputs))
+
+    def forward(self, seen: Tensor, instruction: Tensor) -> Tensor:
+        """`seen` is (..., B, 2 × numbers), and `instruction` is `text_embed` of each episode's text, (B, width)."""
+        x = self.latent_embed(seen) + instruction
+        for block in self.blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        return self.head(x)
+
+
+def features(previous: Tensor, current: Tensor) -> Tensor:
+    return torch.cat([current.flatten(1), (current - previous).flatten(1)], 1)
+
+
+def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
+    """The actor's outputs → an action as the model takes it: in [−1, 1], or one-hot."""
+    if is_discrete:
+        return F.gumbel_softmax(outputs, hard=True)
+    return (outputs + noise * torch.randn_like(outputs)).tanh()
+
+
+class AgentPolicy(Policy):
+    """The actor, which sees frames through the model's codec. It holds one action for each frame."""
+
+    def __init__(self, saved: dict[str, Any], model: WorldModel) -> None:
+        self.model = model
+        self.embodiment = model.embodiments[saved["embodiment"]]
+        self.actor = Network(*saved["sizes"]).to(model.device)
+        checkpoints.load_weights(self.actor, saved["actor"], "the agent")
+
+    @classmethod
+    def load(cls, path: Path, model: WorldModel, embodiment: str) -> "AgentPolicy":
+        saved = load_pt(path / "agent.pt" if path.is_dir() else path)
+        require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
+        require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
+        is_its_own = hasattr(model, "perceive") and saved["sees"] == view_of(model, embodiment)
+        require(is_its_own, f"{path} was trained in a model with another codec, robot or statistics")
+        return cls(saved, model)
+
+    def reset(self, count: int) -> None:
+        self.previous: Tensor | None = None
+
+    @torch.no_grad()
+    def act(self, questions: list[Question]) -> list[Any]:
+        if self.previous is None:
+            self.batch = self.model.conditions([question.instruction for question in questions])
+        past, _ = self.model.perceive(np.stack([question.frames for question in questions]), self.batch)
+        seen = features(past[:, -1] if self.previous is None else self.previous, past[:, -1])
+        outputs = self.actor(seen, self.actor.text_embed(self.batch["text"])).cpu().numpy()
+        self.previous = past[:, -1]
+        if "choices" in self.embodiment:
+            return [self.embodiment["choices"][choice] for choice in outputs.argmax(1)]
+        low, high = np.array(self.embodiment["low"]), np.array(self.embodiment["high"])
+        return list(low + (np.tanh(outputs) + 1) / 2 * (high - low))
+
+
+def view_of(model: WorldModel, embodiment: str) -> str:
+    """What gives an agent's inputs and outputs their meaning."""
+    own: Any = model.embodiments[embodiment]
+    return to_json([model.latent_identity, embodiment, *(own.get(name) for name in ("low", "high", "choices"))])
+
+
+# ---------------------------------------------------------------------------------------------------------- training
+
+
+@torch.no_grad()
+def encode_starts(model: WorldModel, episodes: list[Start], each: int) -> data.Batch:
+    """The first frame of each training episode and some others, as the model starts from them."""
+    rng = np.random.default_rng(0)
+    chosen = [(start, row) for start in episodes for row in [0, *rng.integers(start.window.end, size=each - 1)]]
+    parts = []
+    for first in range(0, len(chosen), 64):
+        some = chosen[first : first + 64]
+        batch = model.conditions([start.instruction for start, _ in some])
+        past, state = model.perceive(np.stack([start.frames(row) for start, row in some]), batch)
+        parts.append(batch | {"past": past, "previous": past[:, -1], "state": state})
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tensor:
+    """The data's reward, or the chance of success. Its logarithm has a slope even where the chance is nil."""
+    if args.objective == "reward":
+        return outcomes["reward"]
+    return outcomes["success"].sigmoid() + args.shaping * F.logsigmoid(outcomes["success"])
+
+
+def lambda_returns(rewards: Tensor, values: Tensor, discount: float, mix: float) -> Tensor:
+    """Both are (T, B), with the value of the frame that each reward came in. A return is a weighted mean of rewards."""
+    returns = [values[-1]]
+    for reward, value in zip(rewards.flip(0), values.flip(0)):
+        returns.append((1 - discount) * reward + discount * torch.lerp(value, returns[-1], mix))
+    return torch.stack(returns[:0:-1])
+
+
+def without_outliers(gradient: Tensor) -> Tensor:
+    """A glancing contact gives one episode a gradient that would drown the others', so none may pass their mean."""
+    norms = gradient.norm(dim=(1, 2), keepdim=True)
+    return gradient * (norms.mean() / norms.clamp_min(1e-20)).clamp_max(1)
+
+
+def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespace) -> Network:
+    actor = Network(*sizes).to(model.device)
+    numbers, text_width, width, _ = sizes
+    critic = Network(numbers, text_width, width, 1).to(model.device)
+    slow_critic = copy.deepcopy(critic).requires_grad_(False)
+    optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
+    is_discrete = bool(model.action_choices)
+    episodes = {name: value[: args.batch_size] for name, value in starts.items()}
+    for step in progress(range(args.max_steps), desc="agent"):
+        # Episodes start anew at random, so that they last --frames on average.
+        drawn = torch.randint(len(starts["past"]), (args.batch_size,), device=model.device)
+        goes_on = torch.rand(args.batch_size, device=model.device) > (args.horizon / args.frames if step else 1)
+        for name, value in starts.items():
+            mask = goes_on.view(-1, *[1] * (value.ndim - 1))
+            episodes[name] = torch.where(mask, episodes[name].detach(), value[drawn]) if step else value[drawn]
+
+        # Imagine
+        instruction = actor.text_embed(episodes["text"])
+        seen = [features(episodes["previous"], episodes["past"][:, -1])]
+        rewards = []
+        outputs = []
+        for _ in range(args.horizon):
+            blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
+            outputs.append(actor(blurred, instruction))
+            actions = choose(outputs[-1], is_discrete, args.action_noise)[:, None].expand(
+                -1, model.actions_per_latent, -1
+            )
+            actions.register_hook(without_outliers)
+            episodes["previous"] = episodes["past"][:, -1]
+            episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
+            episodes["state"] = outcomes["state"]
+            seen.append(features(episodes["previous"], episodes["past"][:, -1]))
+            rewards.append(reward_in(outcomes, model, args))
+
+        # The actor climbs the returns, and the critic learns them.
+        path = torch.stack(seen)
+        values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
+        returns = lambda_returns(torch.stack(rewards), values, args.discount, args.return_lambda)
+        actor_loss = args.saturation * torch.stack(outputs).square().mean() - returns.mean()
+        guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
+        (actor_loss + F.mse_loss(guesses, returns.detach())).backward()
+        for network, optimizer in zip((actor, critic), optimizers):
+            optimizer.set_lr(cosine(step, args))
+            nn.utils.clip_grad_norm_(network.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+        update_average(slow_critic, critic, args.critic_ema, step)
+    require(all(weight.isfinite().all() for weight in actor.parameters()), "the agent diverged: lower --lr")
+    return actor
+
+
+def parse_args() -> Namespace:
+    parser = flags.ArgumentParser(__doc__, "run.sh agent")
+    add_model_flags(parser)
+    parser.add_argument("--out", type=flags.path, help="a new folder; by default agent-SEED/ in the run")
+    parser.add_argument("--embodiment", help="of a model that has several; by default its first")
+    parser.add_argument("--seed", type=integer(), default=0, help="decides the weights and every draw")
+    parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
+    parser.add_argument("--frames", type=integer(1), default=25, help="in an episode")
+    parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
+    parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
+
+    group = parser.add_argument_group("learning")
+    group.add_argument("--max_steps", type=integer(), default=2000, help="updates")
+    group.add_argument("--batch_size", type=integer(1), default=192, help="episodes at once")
+    group.add_argument("--horizon", type=integer(1), default=6, help="frames that an update's gradient flows through")
+    group.add_argument("--width", type=integer(1), default=128, help="of the actor and the critic")
+    group.add_argument("--lr", type=real(), default=3e-3, help="peak learning rate")
+    group.add_argument("--discount", type=real(0, 0.999), default=0.92, help="for each frame")
+    group.add_argument("--return_lambda", type=real(0, 1), default=0.8, help="0 trusts the critic, and 1 the rollout")
+    group.add_argument("--critic_ema", type=real(0, 1), default=0.8, help="decay of the critic that gives the values")
+    group.add_argument("--shaping", type=real(), default=0.05, help="weight of the logarithm of the chance of success")
+    group.add_argument("--action_noise", type=real(), default=0.4, help="for exploring, before the tanh")
+    group.add_argument("--latent_noise", type=real(), default=0.05, help="on what the actor sees")
+    group.add_argument("--saturation", type=real(), default=1e-3, help="penalty on large outputs, where tanh is flat")
+    parser.set_defaults(optimizer="muon", weight_decay=0.01, warmup_steps=20, min_lr=None, min_lr_ratio=0.05)
+    return parser.parse_args()
+
+
+def main() -> None:
+    args = parse_args()
+    checkpoint, model, held_out = open_for_one_robot(args, args.episodes)
+    embodiment = held_out[0].embodiment
+    objectives = [name for name in ("reward", "success") if name in getattr(model, "predicts", ())]
+    require(objectives, f"{checkpoint} predicts no reward or success to learn from: train it on data that have one")
+    args.objective = args.objective or objectives[0]
+    require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
+    folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
+    require(not (folder / "agent.pt").exists(), f"{folder} holds an agent already: give another --out or --seed")
+    make_folder(folder, "--out")
+
+    episodes = training_episodes(checkpoint, held_out[0], args.train_episodes, args.objective)
+    starts = encode_starts(model, episodes, each=8)
+    text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
+    sizes = [starts["previous"][0].numel(), text_width, args.width, len(model.action_choices or []) or model.action_dim]
+    cpu.keep_freed_memory()
+    ranks.seed(model.device, args.seed)
+    began = time.monotonic()
+    actor = train(model, starts, sizes, args)
+    seconds = time.monotonic() - began
+    saved = {"kind": "agent", "format": FORMAT, "actor": actor.state_dict(), "sizes": sizes, "args": vars(args)}
+    saved |= {"embodiment": embodiment, "sees": view_of(model, embodiment)}
+    checkpoints.write(folder / "agent.pt", saved)
+    say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
+
+    trial = Trial(model, held_out, args.frames, seed=args.seed)
+    cache = held_out[0].window.cache
+    rows = []
+    rivals = {"random": Random(model, embodiment, args.seed), "recorded": Recorded()}
+    for name, policy in {"agent": AgentPolicy(saved, model), **rivals}.items():
+        imagined = trial.run(policy, in_true_world=False)
+        true = trial.run(policy, in_true_world=True) if trial.has_true_world else []
+        rows.append({"policy": name} | scores_of(imagined) | scores_of(true, "true_"))
+        for index, rollout in enumerate(imagined[:4] if name == "agent" else []):
+            film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
+    write_text(folder / "scores.json", to_json({"train_seconds": seconds, "policies": rows}, indent=2))
+    say(f"{len(held_out)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -92,7 +92,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "sigma_mean":      (2.5,   0.7,     0.7),
     "sample_steps":    (1,     4,       8),
     "sigma_min":       (2.0,   0.3,     0.1),
-    "outcome_steps":   (2000,  10_000,  20_000),
+    "outcome_steps":   (1000,  10_000,  20_000),
     "outcome_width":   (128,   256,     512),
     "eval_every":      (0,     2000,    5000),
     "eval_batches":    (16,    8,       16),

@@ -26,6 +26,7 @@ BLOCK_COLOUR = (222, 110, 60)
 DISC_COLOUR = (50, 100, 210)
 KEYS = np.array([(x, y) for x in (-1, 0, 1) for y in (-1, 0, 1) if x or y], np.float32)  # one arrow, or two at once
 TARGETS = {"left": (130, 256), "right": (382, 256), "top": (256, 130), "bottom": (256, 382)}
+LATE = 1500  # the first episode of world:push_keys that begins late in a game
 NEAR = 40  # px from its target, within which the block's centre counts as there
 
 
@@ -149,14 +150,18 @@ class Push(World):
 class PushKeys(Push):
     """world:push_keys. The same world with more episodes, three in ten of them steered as a person would in `play`.
 
-    The others, and so all that are held out, are world:push's own.
+    The others, and so all that are held out, are world:push's own. From episode LATE on, all but the held-out ones are
+    steered, and begin after up to 20 s of that, by when the block is often against a wall.
     """
 
-    count = 1500
+    count = 1800
 
     def trajectory(self, index: int) -> tuple[list[np.ndarray], list[np.ndarray], str]:
+        is_late = index >= LATE and index % 10 != 4
         states, actions, instruction = super().trajectory(index)
-        if index % 10 not in (2, 6, 9):
+        if index % 10 not in (2, 6, 9) and not is_late:
             return states, actions, instruction
-        keys, steered = self.steer(states[0], len(actions), np.random.default_rng([index, 1]), hold=(2, 12))
-        return [states[0], *steered], list(keys), ""
+        rng = np.random.default_rng([index, 1])
+        skipped = int(rng.integers(60, 200)) if is_late else 0
+        keys, steered = self.steer(states[0], skipped + len(actions), rng, hold=(2, 12))
+        return [states[0], *steered][skipped:], list(keys[skipped:]), ""

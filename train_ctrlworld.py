@@ -373,6 +373,10 @@ class Denoiser(Conditioned):
     def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
         """From neighbouring frames of the training split, (B, 2, V, C, h, w), with which of their views are real."""
 
+    def confine(self, latents: Tensor) -> Tensor:
+        """Sampled latents, kept within the codec's range if the backbone does not keep them there itself."""
+        return latents
+
     def context(self, batch: data.Batch) -> Tensor:
         """At a start there is no history to show how things move, so there the state stands in for it."""
         vector = super().context(batch)
@@ -498,6 +502,7 @@ class MLP(Denoiser):
     """
 
     change_std: Tensor
+    limit: Tensor
 
     def __init__(self, args: Namespace, shape: Shape) -> None:
         super().__init__(args, shape, args.d_model)
@@ -507,6 +512,7 @@ class MLP(Denoiser):
         self.register_buffer("mean", torch.zeros(frame_shape))
         self.register_buffer("std", torch.ones(()))  # one for all, so that a point that hardly moves stays unimportant
         self.register_buffer("change_std", torch.ones(()))
+        self.register_buffer("limit", torch.ones(()))  # of a latent's size; our tokenizer's are within ±1
         self.latent_embed = Linear(numbers * (2 + args.num_history) + 1, width)
         self.action_embed = Linear(args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
         self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
@@ -520,6 +526,11 @@ class MLP(Denoiser):
         self.mean.copy_(pairs[:, 0].sum(0) / views.sum(0).clamp_min(1)[:, None, None, None])
         self.std.copy_((pairs[:, 0] - self.mean.cpu())[views].std() + 1e-4)
         self.change_std.copy_(((pairs[:, 1] - pairs[:, 0])[views].std() + 1e-4) / self.std.cpu())
+        self.limit.copy_(pairs.abs().max().clamp_min(1))
+
+    def confine(self, latents: Tensor) -> Tensor:
+        """Else a rollout that has gone astray can grow without bound."""
+        return latents.clamp((-self.limit - self.mean) / self.std, (self.limit - self.mean) / self.std)
 
     def forward(self, noisy: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
         change = (noisy - current).flatten(1) / self.change_std
@@ -1067,7 +1078,7 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
         if args.guidance != 1:
             unconditioned = model(x, sigma * ones, history, current, batch | {"keep": torch.zeros_like(ones)})
             clean = torch.lerp(unconditioned, clean, guidance[: x.shape[1]])
-        clean = clean * per_view(batch["views"])
+        clean = model.confine(clean) * per_view(batch["views"])
         x = torch.lerp(clean, x, next_sigma / sigma)
     return x[:, 1:] if model.redraws_current else x
 

@@ -138,9 +138,9 @@ def lambda_returns(rewards: Tensor, values: Tensor, discount: float, mix: float)
 
 
 def without_outliers(gradient: Tensor) -> Tensor:
-    """A glancing contact gives one episode a gradient that would drown the others', so none may pass their mean."""
+    """A glancing contact gives one episode a gradient that would drown the others, so each is cut to 3 medians."""
     norms = gradient.norm(dim=(1, 2), keepdim=True)
-    return gradient * (norms.mean() / norms.clamp_min(1e-20)).clamp_max(1)
+    return gradient * (3 * norms.median() / norms.clamp_min(1e-20)).clamp_max(1)
 
 
 def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespace) -> Network:

@@ -176,6 +176,26 @@ def test_push_keys_adds_steered_episodes_and_holds_out_pushs_own():
     np.testing.assert_allclose([step(action) for action in steered.actions], steered.state[1:], atol=1e-3)
 
 
+def test_push_keys_ends_with_games_that_begin_late():
+    push = open_source("world:push:1505")
+    keys = open_source("world:push_keys:1505")
+    np.testing.assert_array_equal(keys.episode(1504).state, push.episode(1504).state)
+    late = keys.episode(1500)
+    assert late.state.shape == push.episode(1500).state.shape
+    assert np.abs(late.state[0] - push.episode(1500).state[0]).max() > 20
+    step = push.simulator(late.state[0])
+    np.testing.assert_allclose([step(action) for action in late.actions], late.state[1:], atol=0.1)
+
+
+def test_a_rollout_that_has_gone_astray_stays_within_the_codecs_range():
+    world = WorldModel.load(DEMO)
+    batch = world.conditions([""])
+    past, state = world.perceive(open_source("world:push:1").render(STATE, 64, 64)[None], batch)
+    past, _ = world.dream(past + 1000, state, torch.zeros(1, world.actions_per_latent, 2), batch)
+    latents = past[:, -1] * world._model.std + world._model.mean
+    assert latents.abs().max().item() == pytest.approx(1, abs=1e-4)
+
+
 class Doubling(train_ctrlworld.Denoiser):
     """Predicts twice the current frame, and keeps the contexts that it was shown."""
 

@@ -25,7 +25,7 @@ class Counter:
         self.calls = 0
     def __call__(self, frames, instruction):
         self.calls += 1
-        return [[self.calls / 10, 0]] * (3 if "left" in instruction else 2)
+        return [[self.calls / 10, 0]] * (3 if "top" in instruction else 2)
 class Locked(Counter):
     def __init__(self):
         self.lock = threading.Lock()
@@ -104,10 +104,10 @@ def test_no_video_is_written_over_by_another_policy(policy, tmp_path):
 def test_each_episode_has_its_own_memory_and_its_own_chunks(words, policy, cached, tmp_path):
     policy(*words, "--save_dataset=imagined", "--episodes=8", "--true_world=false")
     cache = cached(tmp_path / "imagined", size=(64, 64), frame_stride=2)
-    lefts = ["left" in instruction for instruction in cache.index["instruction"]]
-    assert 0 < sum(lefts) < 8
-    for episode, is_left in enumerate(lefts):
-        np.testing.assert_allclose(cache.actions(episode)[1:, 0, 0], [0.1, 0.1, 0.2] if is_left else [0.1, 0.2, 0.3])
+    tops = ["top" in instruction for instruction in cache.index["instruction"]]
+    assert 0 < sum(tops) < 8
+    for episode, is_top in enumerate(tops):
+        np.testing.assert_allclose(cache.actions(episode)[1:, 0, 0], [0.1, 0.1, 0.2] if is_top else [0.1, 0.2, 0.3])
     assert cache.source.names_of(cache.source.state_keys)[0] == "disc x" and not np.isnan(cache.success(0)).any()
 
 
@@ -160,7 +160,7 @@ def test_lerobot_loads_imagined_episodes_and_its_policy_acts_in_the_model(policy
 
 
 def test_an_agent_that_learns_in_the_model_does_better_in_the_true_world(policy, world_model, tmp_path, cache_dir):
-    words = ["--max_steps=200", "--batch_size=96", "--train_episodes=40", "--episodes=30", "--cache", cache_dir]
+    words = ["--max_steps=350", "--horizon=4", "--train_episodes=100", "--episodes=30", "--cache", cache_dir]
     run_sh("agent", "demo", *words, cwd=tmp_path)
     agent, random, _ = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())["policies"]
     assert agent["true_success"] >= random["true_success"] + 0.2

@@ -13,6 +13,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import support.openmp
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,6 +28,7 @@ from sources.check import check as check
 from support import ranks
 from support.errors import require, run_main
 from support.logs import say
+from support.workers import Workers
 
 Batch = dict[str, Tensor]
 Sample = dict[str, Any]  # arrays and numbers, which `collate` stacks into a Batch
@@ -236,7 +239,7 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
 
 
 class Batches:
-    """This rank's micro-batches for each step, prepared ahead by threads.
+    """This rank's micro-batches for each step, prepared ahead by threads, or with --worker_processes by processes.
 
     `sample` gets a generator seeded by (seed, step, place in the total batch), and makes every draw with it. So there
     is no loader state to save, and a step's windows do not depend on how ranks and accumulation divide it.
@@ -250,28 +253,51 @@ class Batches:
         self.device = device
         self.steps = itertools.count(start)
         self.pool = ThreadPoolExecutor(max(1, args.num_workers))
-        self.ahead: deque[Future[list[Batch]]] = deque()
-        self.waited = 0.0  # seconds, for the last step
+        self.workers: Workers | None = None
+        self.ahead: deque[Future[tuple[list[Batch], float]]] = deque()
+        self.waited = 0.0  # seconds that the last step lost to its batches
 
-    def make(self, step: int, micro: int = 0) -> Batch:
+    def samples(self, step: int, micro: int) -> list[Sample]:
         first = (micro * ranks.size() + ranks.rank()) * self.args.batch_size
         places = range(first, first + self.args.batch_size)
-        samples = [self.sample(np.random.default_rng([self.args.seed, step, place])) for place in places]
-        return pinned(collate(samples), self.device)
+        return [self.sample(np.random.default_rng([self.args.seed, step, place])) for place in places]
 
-    def make_step(self, step: int) -> list[Batch]:
-        return [self.make(step, micro) for micro in range(self.args.grad_accum)]
+    def make(self, step: int, micro: int = 0) -> Batch:
+        if self.workers is None:
+            return pinned(collate(self.samples(step, micro)), self.device)
+        with self.workers.batch(step, micro) as arrays:
+            return pinned({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, self.device)
+
+    def make_step(self, step: int) -> tuple[list[Batch], float]:
+        """With the seconds that it took from the training loop, if it had to share this process's lock and cores."""
+        began = time.thread_time()
+        micro_batches = [self.make(step, micro) for micro in range(self.args.grad_accum)]
+        return micro_batches, 0.0 if self.workers else time.thread_time() - began
 
     def example(self) -> Batch:
         return to_device(self.make(0), self.device)
 
+    def start_workers(self) -> None:
+        wanted = getattr(self.args, "worker_processes", False)
+        if self.args.num_workers and (not ranks.is_laptop(self.device) if wanted is None else wanted):
+            example = {name: tensor.numpy() for name, tensor in collate(self.samples(0, 0)).items()}
+            self.workers = Workers(self.args.num_workers, self.samples, example)
+
     def __next__(self) -> list[Batch]:
         began = time.perf_counter()
+        if not self.ahead:
+            self.start_workers()
         while len(self.ahead) <= 2 * self.args.num_workers:
             self.ahead.append(self.pool.submit(self.make_step, next(self.steps)))
-        micro_batches = [to_device(batch, self.device) for batch in self.ahead.popleft().result()]
-        self.waited = time.perf_counter() - began
+        made, taken = self.ahead.popleft().result()
+        micro_batches = [to_device(batch, self.device) for batch in made]
+        self.waited = max(time.perf_counter() - began, taken)
         return micro_batches
+
+    def close(self) -> None:
+        self.pool.shutdown(cancel_futures=True)
+        if self.workers:
+            self.workers.close()
 
 
 def eval_batches(

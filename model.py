@@ -39,8 +39,18 @@ class SwiGLU(nn.Module):
         self.fc_out = Linear(hidden, width, bias)
 
     def forward(self, x: Tensor) -> Tensor:
+        if self.fc_out.in_features % 8 and not x.is_cpu:
+            return self.padded(x)
         value, gate = self.fc_in(x).chunk(2, -1)
         return self.fc_out(value * F.silu(gate))
+
+    def padded(self, x: Tensor) -> Tensor:
+        """The same numbers, with zeros up to a multiple of 64. A GPU's quick kernels do not take mmbench2's 1,365."""
+        extra = -self.fc_out.in_features % 64
+        weight = F.pad(self.fc_in.weight.unflatten(0, (2, -1)), (0, 0, 0, extra)).flatten(0, 1)
+        bias = None if self.fc_in.bias is None else F.pad(self.fc_in.bias.view(2, -1), (0, extra)).flatten()
+        value, gate = F.linear(x, weight, bias).chunk(2, -1)
+        return F.linear(value * F.silu(gate), F.pad(self.fc_out.weight, (0, extra)), self.fc_out.bias)
 
 
 def rope_angles(positions: Tensor, width: int) -> Tensor:

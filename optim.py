@@ -176,7 +176,8 @@ class NanGuard:
         self.good_steps = 0  # in a row
         self.bad_steps = 0  # in a row
         self.culprits = ""  # of the last bad step
-        self.buffers: dict[str, Tensor] = {}
+        self.buffers: dict[str, Tensor] = {}  # as they were before the step that is under way
+        self.is_updating = False
 
     def remember_buffers(self, model: nn.Module) -> None:
         """Call this before a step. Running statistics move in its forward pass, before anyone knows if it is good."""
@@ -193,6 +194,7 @@ class NanGuard:
 
     def unscale_and_clip(self, module: nn.Module, grad_norm: float, clip: float) -> None:
         """Divide the gradients by the loss scale and bring their norm down to `clip`, in one pass. 0 does not clip."""
+        self.is_updating = True
         factor = min(1.0, clip / (grad_norm + 1e-6)) if clip else 1.0
         grads = gradients(module)
         if grads and factor != self.loss_scale:
@@ -201,8 +203,20 @@ class NanGuard:
     def count_good_step(self) -> None:
         self.good_steps += 1
         self.bad_steps = 0
+        self.buffers = {}
+        self.is_updating = False
         if self.fp16 and self.good_steps % 200 == 0:
             self.loss_scale = min(2 * self.loss_scale, 2.0**16)
+
+    @torch.no_grad()
+    def restore_buffers(self, model: nn.Module) -> None:
+        for name, before in self.buffers.items():
+            model.get_buffer(name).copy_(before)
+
+    def abandon_step(self, model: nn.Module) -> bool:
+        """After an error, go back to before the step. Returns whether the model is then fit to be saved."""
+        self.restore_buffers(model)
+        return not (self.is_updating or self.bad_steps)
 
     @torch.no_grad()
     def undo_bad_step(self, model: nn.Module, stats: dict[str, float]) -> None:
@@ -211,8 +225,7 @@ class NanGuard:
         self.bad_steps += 1
         if math.isfinite(stats["loss"]):  # a smaller scale cannot mend the forward pass
             self.loss_scale = max(self.loss_scale / 2, 1.0)
-        for name, before in self.buffers.items():
-            model.get_buffer(name).copy_(before)
+        self.restore_buffers(model)
         bad_stats = [name for name, value in stats.items() if not math.isfinite(value)]
         bad_grads = [
             f"gradient of {name}"

@@ -2,6 +2,8 @@
 # Sets up, then runs the stages on one node or many: check, caches, training, report.
 # docs/clusters.md lists the variables. Paths are relative to where you stand, so training never changes folder.
 set -eo pipefail
+true 3>&2 || exec 2>/dev/null # a stream that is closed would give its number to the next file that is opened
+true 2>/dev/null 3>&1 || exec >/dev/null
 root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 
 usage="usage: bash run.sh                      every stage, on built-in worlds or on DATA_ROOT, then a report

@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
 
+import support.openmp
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -55,6 +57,7 @@ from support import (
 )
 from support.checkpoints import Checkpoint, Progress
 from support.errors import import_extra, require, run_main
+from support.export import published_form
 from support.files import digest
 from support.flags import Args, Switch, integer, real
 from support.folder import RunFolder, export
@@ -134,6 +137,7 @@ PUBLISHED: dict[str, Any] = {
     "history_repeat": 0.15, "current_noise": 0.2, "history_noise": 0.3, "sigma_mean": 0.7, "cond_dropout": 0.05,
     "sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002, "guidance": 2.0,
     "optimizer": "adamw", "lr": 1e-5, "min_lr_ratio": 1.0, "warmup_steps": 0, "grad_checkpoint": True,
+    "beta2": 0.999, "fit": "stretch",
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -190,6 +194,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--sigma_max", type=real(1e-6), default=80.0, help="the first step's σ")
     group.add_argument("--sigma_min", type=real(1e-6), help="the last step's σ")
     group.add_argument("--guidance", type=real(), default=1.0, help="classifier-free; it rises to this over a chunk")
+    group.add_argument("--beta2", type=real(0, 0.99999), default=0.95, help="AdamW's decay of its squared gradients")
 
     group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
     group.add_argument("--train_chunks", type=integer(1), default=1, help="chunks in a window, one after another")
@@ -263,6 +268,8 @@ def default_backbone(args: Args) -> str:
 
 def prefer_published_settings(args: Args) -> None:
     args.prefer(**PUBLISHED, batch_size=min(args.batch_size, 4))
+    if args.stored:  # a run from before there was such a flag goes on as it began
+        args.prefer(beta2=0.95)
     if not os.path.isdir(args.svd_model_path) or os.path.isdir(f"{args.svd_model_path}/vae"):
         args.prefer(vae=args.svd_model_path)
     if args.text_cond:
@@ -566,7 +573,7 @@ class SVD(Denoiser):
         unet_class = import_extra("diffusers").UNetSpatioTemporalConditionModel
         channels, h, w = shape["latent"]
         if pretrained:
-            unet, _ = codecs.pretrained(unet_class.from_pretrained, args.svd_model_path, "unet", "--svd_model_path")
+            unet = codecs.whole_model(unet_class, args.svd_model_path, "unet", "--svd_model_path")
         else:
             unet = unet_class.from_config(shape.get("unet") or self.layout(args, channels))
         shape["unet"] = {key: value for key, value in unet.config.items() if not key.startswith("_")}
@@ -877,12 +884,16 @@ class Reader:
         """All the past that a chunk can look at, the current frame, and `frames` more."""
         past = self.args.num_history * self.args.history_gap
         sample = self.rows(window, window.start + np.arange(-past, frames + 1))
+        if window.cache.time_factor > 1:
+            latents = window.cache.frames(window.episode)[codecs.lead_in(window.start + 1)]
+            sample["lead_in"] = data.pad_to(latents, codecs.LEAD_IN, *sample["latents"].shape[1:])
+            sample["lead_in_length"] = len(latents)
         return sample | {"seed": rng.integers(2**31)}
 
 
 def choose_codec(args: Args, sources: list[Source]) -> None:
     """Without --vae: the tokenizer that was trained beside --out, or else the latents that come with the data."""
-    if args.vae or args.stored_latents:
+    if args.vae or args.stored_latents or args.stored:  # a run that resumes has its own
         return
     file = default_codec(args)
     if file.is_file():
@@ -900,10 +911,16 @@ def choose_codec(args: Args, sources: list[Source]) -> None:
 def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> codecs.Codec:
     size = args.height, args.width
     with scripts.preferring(args.script):
-        if saved and args.eval_only and args.vae == saved.args["vae"]:
+        if saved and args.vae in (None, saved.args["vae"]):
+            args.vae = saved.args["vae"]
             codec = codecs.codec_from(saved.extra["codec"], device, came_in=saved.path)
+            if codecs.has_moved_on(saved.extra["codec"], args.vae):
+                say(f"{args.vae} has changed. This run keeps the codec that it began with; a new --out takes that one")
         elif args.vae:
             codec = codecs.load_codec(args.vae, size, device)
+            theirs = codecs.tokenizer_flags(Path(args.vae)).get("preset", args.preset)
+            if theirs != args.preset:
+                say(f"WARNING: this run is {args.preset}, and its codec, {args.vae}, is {theirs}, at {codec.size} px")
         else:
             codec = codecs.Codec()
     size_was_typed = bool({"height", "width"} & args.given) and "config" not in args.given
@@ -1108,12 +1125,20 @@ def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -
     return timeline[:, known:total] * model.std + model.mean
 
 
-def decode_views(codec: codecs.Codec, current: Tensor, future: Tensor) -> Tensor:
-    """Latents (B, T, V, C, h, w) → the frames after the current one, (B, T', V, 3, H, W) in [0, 1]."""
-    windows = len(future)
-    current = rearrange(current.float(), "b t v c h w -> (b v) t c h w")
-    future = rearrange(future.float(), "b t v c h w -> (b v) t c h w")
-    return rearrange(codec.decode_after(current, future), "(b v) t c h w -> b t v c h w", b=windows)
+def decode_views(codec: codecs.Codec, current: Tensor | list[Tensor], future: Tensor | None = None) -> Tensor:
+    """Latents (B, T, V, C, h, w) → the frames after the current one, or that one alone, (B, T', V, 3, H, W) in [0, 1].
+
+    For Wan's VAE, `current` is a list with each window's `codecs.lead_in`, since their lengths differ.
+    """
+    if isinstance(current, list):
+        futures = [None] * len(current) if future is None else future.split(1)
+        return torch.cat([decode_views(codec, own[None], ahead) for own, ahead in zip(current, futures)])
+    clips = rearrange(current.float(), "b t v c h w -> (b v) t c h w")
+    if future is None:
+        frames = codec.decode_current(clips)
+    else:
+        frames = codec.decode_after(clips, rearrange(future.float(), "b t v c h w -> (b v) t c h w"))
+    return rearrange(frames, "(b v) t c h w -> b t v c h w", b=len(current))
 
 
 def with_detail(frames: Tensor, start: Tensor, decoded_start: Tensor, tolerance: float) -> Tensor:
@@ -1238,10 +1263,11 @@ class WorldModel:
         require(len(texts) == count, f"there are {len(texts)} instructions for {count} starts")
 
         latents = self._encode(pixels)
+        real = latents[:, :, : len(self.cameras)]
+        self._lead_ins = list(real)  # for Wan's decoder
         if self.args.keep_detail:
-            real = latents[:, :, : len(self.cameras)]
             self._start = pixels[:, None] / 255
-            self._decoded_start = decode_views(self._codec, real, real)[:, :1]
+            self._decoded_start = decode_views(self._codec, real)
         length = self.args.num_history * self.args.history_gap + 1
         self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
         self._ahead = self._past[:, :0]  # an unfinished chunk
@@ -1275,6 +1301,8 @@ class WorldModel:
             self._actions = merged(self._actions, self._actions[rows] if fresh._actions is None else fresh._actions)
         self._batch.setdefault("start_state", self._given(None, len(self._past)))
         self._batch = {name: merged(value, fresh._batch[name]) for name, value in self._batch.items()}
+        for row, lead_in in zip(rows, fresh._lead_ins):
+            self._lead_ins[row] = lead_in
         for name in ("_past", "_start", "_decoded_start", "_state", "state"):
             if getattr(self, name, None) is not None:
                 setattr(self, name, merged(getattr(self, name), getattr(fresh, name)))
@@ -1333,7 +1361,12 @@ class WorldModel:
         if self._outcomes:
             self._read_outcomes(self._outcomes, timeline[:, -1 - new_actions.shape[1] :], new_actions)
         shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
-        frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
+        if self._codec.time_factor > 1:
+            frames = decode_views(self._codec, self._lead_ins, shown[:, 1:])
+            seen = [torch.cat(parts) for parts in zip(self._lead_ins, shown[:, 1:])]
+            self._lead_ins = [latents[codecs.lead_in(len(latents))] for latents in seen]
+        else:
+            frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
         if self.args.keep_detail:
             frames = with_detail(frames, self._start, self._decoded_start, self.args.keep_detail)
 
@@ -1456,14 +1489,18 @@ class Evaluator:
         """Latents as what is scored: pixels, if there is a decoder."""
         if not self.codec.decodes:
             return future.float()
-        frames = decode_views(self.codec, batch["latents"][:, self.now : self.now + 1], future)
+        frames = decode_views(self.codec, self.current(batch), future)
         if self.args.keep_detail:
             frames = with_detail(frames, batch["pixels"][:, :1] / 255, self.decoded_start(batch), self.args.keep_detail)
         return frames
 
+    def current(self, batch: data.Batch) -> Tensor | list[Tensor]:
+        if "lead_in" in batch:
+            return [latents[:length] for latents, length in zip(batch["lead_in"], batch["lead_in_length"].tolist())]
+        return batch["latents"][:, self.now : self.now + 1]
+
     def decoded_start(self, batch: data.Batch) -> Tensor:
-        current = batch["latents"][:, self.now : self.now + 1]
-        return decode_views(self.codec, current, current)[:, :1]
+        return decode_views(self.codec, self.current(batch))
 
     def imagined(self, model: Denoiser, batch: data.Batch, actions: Tensor) -> Tensor:
         past = batch["latents"][:, : self.now + 1]
@@ -1566,7 +1603,8 @@ class Evaluator:
             actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
             with ranks.autocast(self.device, self.args.precision):
                 future = imagine(model, batch["latents"], batch | {"actions": actions}, self.args)
-            pictures = self.show(batch, future[:, -2:])[:, -1]  # a video decoder needs the frame before, too
+            needed = future if self.codec.time_factor > 1 else future[:, -2:]  # a video decoder needs those before
+            pictures = self.show(batch, needed)[:, -1]
             for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
                 for measure, value in world.measure(views, state).items():
                     if measure in world.medians:
@@ -1703,7 +1741,9 @@ def open_outcomes(
             say(f"of the outcomes' network, these start anew: {', '.join(skipped)}")
     steps = min(args.outcome_steps, args.max_steps) - done
     if steps > 0 and not args.eval_only:
-        fit_outcomes(outcomes, model, data.Batches(outcome_sampler(train, reader), args, device, done), steps)
+        batches = data.Batches(outcome_sampler(train, reader), args, device, done)
+        fit_outcomes(outcomes, model, batches, steps)
+        batches.close()
         choose_what_outcomes_read(outcomes, model, val, reader)
         done += steps
     return outcomes.eval(), done
@@ -1733,7 +1773,7 @@ def main() -> int:
 
     # Frozen models
     codec = open_codec(args, saved, device)
-    identity.record("codec", codec.identity)
+    identity.record("codec", codec.identity, "leave out --vae")
     if saved:
         codec.check_against(saved.extra["codec"])
     encoder, encoder_identity, text_width = open_text_encoder(args, device)
@@ -1769,7 +1809,7 @@ def main() -> int:
     model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not saved).to(device)
     if args.backbone != "svd" and not saved:
         model.fit_statistics(*example_pairs(train, shape["views"]))
-    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN, betas=(0.9, args.beta2))
     guard = NanGuard(args.precision)
     extra = {"shape": shape, "embodiments": embodiments, "codec": codec.description(), "held_out": evaluator.starts()}
     extra["held_out_names"] = [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in val.episodes()]
@@ -1805,81 +1845,92 @@ def main() -> int:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
+    def checkpoint() -> Checkpoint:
+        return Checkpoint(
+            kind=KIND,
+            step=step,
+            model=model.state_dict(),
+            args=vars(args),
+            optimizer=optimizer.state_dict(),
+            guard=guard.state_dict(),
+            script=folder.script,
+            identity=identity.facts,
+            progress=progress,
+            extra=extra | {"ema": averaged.state_dict()} if args.ema else extra,
+        )
+
     first_step = step
-    while True:
-        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
-        is_last = args.eval_only or step >= args.max_steps or stop.requested
-        is_sound = guard.bad_steps == 0
-        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
-        video_due = step > first_step and is_sound and every(args.video_every, step)
-        save_due = is_last or (is_sound and every(args.save_every, step))
-        is_best = False
-        if eval_due and not stop.signal:
-            with evaluating(averaged):
-                scores = evaluator.scores(averaged, outcomes)
-            log.scores(step, scores, is_last)
-            is_best = progress.record(step, scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
-        if (eval_due or video_due) and codec.decodes and not args.no_sample_video and not stop.signal:
-            with evaluating(averaged):
-                log.sample(step, "rollout", partial(evaluator.video, averaged), evaluator.fps, args.video_save_local)
-        if (save_due or is_best) and not args.eval_only:
-            checkpoint = Checkpoint(
-                kind=KIND,
-                step=step,
-                model=model.state_dict(),
-                args=vars(args),
-                optimizer=optimizer.state_dict(),
-                guard=guard.state_dict(),
-                script=folder.script,
-                identity=identity.facts,
-                progress=progress,
-                extra=extra | {"ema": averaged.state_dict()} if args.ema else extra,
-            )
-            log.checkpoint(folder.save(checkpoint, is_best, is_last))
-        if is_last:
-            break
+    try:
+        while True:
+            # Evaluate and save, but not in a row of bad steps. After a signal, the time left belongs to the save.
+            is_last = args.eval_only or step >= args.max_steps or stop.requested
+            is_sound = guard.bad_steps == 0
+            eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+            video_due = step > first_step and is_sound and every(args.video_every, step)
+            save_due = is_last or (is_sound and every(args.save_every, step))
+            is_best = False
+            if eval_due and not stop.signal:
+                folder.save_if_stale(checkpoint())  # an evaluation may outlast the job
+                with evaluating(averaged):
+                    scores = evaluator.scores(averaged, outcomes)
+                log.scores(step, scores, is_last)
+                is_best = progress.record(step, scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
+            if (eval_due or video_due) and codec.decodes and not args.no_sample_video and not stop.signal:
+                with evaluating(averaged):
+                    log.sample(
+                        step, "rollout", partial(evaluator.video, averaged), evaluator.fps, args.video_save_local
+                    )
+            if (save_due or is_best) and not args.eval_only:
+                log.checkpoint(folder.save(checkpoint(), is_best, is_last))
+            if is_last:
+                break
 
-        # Forward and backward, one micro-batch at a time
-        meter.start_step()
-        guard.remember_buffers(model)
-        lr = cosine(step, args)
-        optimizer.set_lr(lr)
-        unroll = args.unroll if step >= args.unroll_after * args.max_steps else 1
-        stats = metrics.StepStats()
-        for micro, batch in enumerate(next(batches)):
-            ranks.seed(device, args.seed, step, micro, ranks.rank())
-            with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with ranks.autocast(device, args.precision):
-                    loss = diffusion_loss(net, model, batch, args, unroll).mean()
-                (loss * (guard.loss_scale / args.grad_accum)).backward()
-            stats.add({"loss": loss})
+            # Forward and backward, one micro-batch at a time
+            meter.start_step()
+            guard.remember_buffers(model)
+            lr = cosine(step, args)
+            optimizer.set_lr(lr)
+            unroll = args.unroll if step >= args.unroll_after * args.max_steps else 1
+            stats = metrics.StepStats()
+            for micro, batch in enumerate(next(batches)):
+                ranks.seed(device, args.seed, step, micro, ranks.rank())
+                with ranks.sync_if(net, micro == args.grad_accum - 1):
+                    with ranks.autocast(device, args.precision):
+                        loss = diffusion_loss(net, model, batch, args, unroll).mean()
+                    (loss * (guard.loss_scale / args.grad_accum)).backward()
+                stats.add({"loss": loss})
 
-        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
-        stats.add({"grad_norm": guard.grad_norm(model)})
-        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
-        stop.count_votes(row)
-        if guard.all_finite(row["loss"], row["grad_norm"]):
-            guard.unscale_and_clip(model, row["grad_norm"], args.clip)
-            optimizer.step()
-            guard.count_good_step()
-            if args.ema:
-                update_average(averaged, model, args.ema, step)
-        else:
-            guard.undo_bad_step(model, row)
-            say(f"step {step + 1} skipped: {guard.culprits}")
-        optimizer.zero_grad()
-        step += 1
+            # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+            stats.add({"grad_norm": guard.grad_norm(model)})
+            row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+            stop.count_votes(row)
+            if guard.all_finite(row["loss"], row["grad_norm"]):
+                guard.unscale_and_clip(model, row["grad_norm"], args.clip)
+                optimizer.step()
+                guard.count_good_step()
+                if args.ema:
+                    update_average(averaged, model, args.ema, step)
+            else:
+                guard.undo_bad_step(model, row)
+                say(f"step {step + 1} skipped: {guard.culprits}")
+            optimizer.zero_grad()
+            step += 1
 
-        meter.end_step(row["loss"], batches.waited)
-        if guard.bad_steps > args.nan_cap:
-            break
-        if every(args.log_every, step) or step == args.max_steps:
-            log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+            meter.end_step(row["loss"], batches.waited)
+            if guard.bad_steps > args.nan_cap:
+                break
+            if every(args.log_every, step) or step == args.max_steps:
+                log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+    except Exception:
+        if guard.abandon_step(model):
+            folder.rescue(checkpoint())
+        raise
 
     meter.close()
     divergence = guard.divergence(args.nan_cap)
     if args.export and not stop.signal and not divergence:
-        export(args.export, {name: tensor.cpu() for name, tensor in averaged.state_dict().items()})
+        ids = [embodiment["id"] for embodiment in embodiments.values()]
+        export(args.export, published_form(averaged.state_dict(), ids, codec, args) if ranks.rank() == 0 else None)
     return summary.finish(log, step, progress, stop, divergence, facts)
 
 

@@ -17,6 +17,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import support.openmp
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -1140,73 +1142,83 @@ def main() -> int:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
-    while True:
-        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
-        is_last = args.eval_only or step >= args.max_steps or stop.requested
-        is_sound = guard.bad_steps == 0
-        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
-        save_due = is_last or (is_sound and every(args.save_every, step))
-        is_best = False
-        if eval_due and not stop.signal:
-            with evaluating(model):
-                scores = evaluate(model, args, train, val, world)
-                log.sample(step, "disc", partial(disc_picture, model, val))
-                if world:
-                    log.sample(step, "plan", partial(plan_video, model, val, world, args), fps=10)
-                else:
-                    log.sample(step, "plan", partial(plan_picture, model, val))
-            log.scores(step, scores, is_last)
-            is_best = progress.record(step, scores, scores.get("success" if world else "action_accuracy", math.nan))
-        if (save_due or is_best) and not args.eval_only:
-            checkpoint = Checkpoint(
-                kind=KIND,
-                step=step,
-                model=model.state_dict(),
-                args=vars(args),
-                optimizer=optimizer.state_dict(),
-                guard=guard.state_dict(),
-                script=folder.script,
-                identity=identity.facts,
-                progress=progress,
-            )
-            log.checkpoint(folder.save(checkpoint, is_best, is_last))
-        if is_last:
-            break
+    def checkpoint() -> Checkpoint:
+        return Checkpoint(
+            kind=KIND,
+            step=step,
+            model=model.state_dict(),
+            args=vars(args),
+            optimizer=optimizer.state_dict(),
+            guard=guard.state_dict(),
+            script=folder.script,
+            identity=identity.facts,
+            progress=progress,
+        )
 
-        # Forward and backward, one micro-batch at a time
-        meter.start_step()
-        guard.remember_buffers(model)
-        lr = cosine(step, args)
-        optimizer.set_lr(lr)
-        stats = metrics.StepStats()
-        for micro, batch in enumerate(next(batches)):
-            ranks.seed(device, args.seed, step, micro, ranks.rank())
-            with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with ranks.autocast(device, args.precision):
-                    terms, details = net(batch["pixels"], batch["actions"], draw_directions(args, device, step, micro))
-                loss = total_loss(terms, args, step)
-                (loss * (guard.loss_scale / args.grad_accum)).backward()
-            stats.add({"loss": loss} | terms | details)
+    try:
+        while True:
+            # Evaluate and save, but not in a row of bad steps. After a signal, the time left belongs to the save.
+            is_last = args.eval_only or step >= args.max_steps or stop.requested
+            is_sound = guard.bad_steps == 0
+            eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+            save_due = is_last or (is_sound and every(args.save_every, step))
+            is_best = False
+            if eval_due and not stop.signal:
+                folder.save_if_stale(checkpoint())  # an evaluation may outlast the job
+                with evaluating(model):
+                    scores = evaluate(model, args, train, val, world)
+                    log.sample(step, "disc", partial(disc_picture, model, val))
+                    if world:
+                        log.sample(step, "plan", partial(plan_video, model, val, world, args), fps=10)
+                    else:
+                        log.sample(step, "plan", partial(plan_picture, model, val))
+                log.scores(step, scores, is_last)
+                is_best = progress.record(step, scores, scores.get("success" if world else "action_accuracy", math.nan))
+            if (save_due or is_best) and not args.eval_only:
+                log.checkpoint(folder.save(checkpoint(), is_best, is_last))
+            if is_last:
+                break
 
-        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
-        stats.add({"grad_norm": guard.grad_norm(model)})
-        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
-        stop.count_votes(row)
-        if guard.all_finite(row["loss"], row["grad_norm"]):
-            guard.unscale_and_clip(model, row["grad_norm"], args.clip)
-            optimizer.step()
-            guard.count_good_step()
-        else:
-            guard.undo_bad_step(model, row)
-            say(f"step {step + 1} skipped: {guard.culprits}")
-        optimizer.zero_grad()
-        step += 1
+            # Forward and backward, one micro-batch at a time
+            meter.start_step()
+            guard.remember_buffers(model)
+            lr = cosine(step, args)
+            optimizer.set_lr(lr)
+            stats = metrics.StepStats()
+            for micro, batch in enumerate(next(batches)):
+                ranks.seed(device, args.seed, step, micro, ranks.rank())
+                with ranks.sync_if(net, micro == args.grad_accum - 1):
+                    with ranks.autocast(device, args.precision):
+                        terms, details = net(
+                            batch["pixels"], batch["actions"], draw_directions(args, device, step, micro)
+                        )
+                    loss = total_loss(terms, args, step)
+                    (loss * (guard.loss_scale / args.grad_accum)).backward()
+                stats.add({"loss": loss} | terms | details)
 
-        meter.end_step(row["loss"], batches.waited)
-        if guard.bad_steps > args.nan_cap:
-            break
-        if every(args.log_every, step) or step == args.max_steps:
-            log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+            # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+            stats.add({"grad_norm": guard.grad_norm(model)})
+            row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+            stop.count_votes(row)
+            if guard.all_finite(row["loss"], row["grad_norm"]):
+                guard.unscale_and_clip(model, row["grad_norm"], args.clip)
+                optimizer.step()
+                guard.count_good_step()
+            else:
+                guard.undo_bad_step(model, row)
+                say(f"step {step + 1} skipped: {guard.culprits}")
+            optimizer.zero_grad()
+            step += 1
+
+            meter.end_step(row["loss"], batches.waited)
+            if guard.bad_steps > args.nan_cap:
+                break
+            if every(args.log_every, step) or step == args.max_steps:
+                log.row(step, row | {"lr": lr} | guard.report() | meter.rates())
+    except Exception:
+        if guard.abandon_step(model):
+            folder.rescue(checkpoint())
+        raise
 
     meter.close()
     facts["protocol"] = {name: getattr(args, name) for name in PROTOCOL_FLAGS}

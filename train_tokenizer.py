@@ -14,6 +14,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+import support.openmp
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -952,86 +954,94 @@ def main() -> int:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
+    def checkpoint() -> Checkpoint:
+        return Checkpoint(
+            kind=KIND,
+            step=step,
+            model=model.state_dict(),
+            args=vars(args),
+            optimizer=optimizer.state_dict(),
+            guard=guard.state_dict(),
+            script=folder.script,
+            identity=identity.facts,
+            progress=progress,
+            extra={"rms": rms.state},
+        )
+
     first_step = step
-    while True:
-        # Evaluate and save, but not in a row of bad steps. After a signal, the time that is left belongs to the save.
-        is_last = args.eval_only or step >= args.max_steps or stop.requested
-        is_sound = guard.bad_steps == 0
-        eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
-        picture_due = step > first_step and is_sound and every(args.viz_every, step)
-        save_due = is_last or (is_sound and every(args.save_every, step))
-        is_best = False
-        if eval_due and not stop.signal:
-            with evaluating(model):
-                scores = evaluate(model, args, val, unseen, read, mean, lpips)
-            log.scores(step, scores, is_last)
-            is_best = progress.record(step, scores, scores["psnr"])
-        if (eval_due or picture_due) and not stop.signal:
-            with evaluating(model):
-                log.sample(step, "train", partial(picture, model, args, train, read, masking=True))
-                log.sample(step, "val", partial(picture, model, args, val, read, masking=False))
-        if (save_due or is_best) and not args.eval_only:
-            checkpoint = Checkpoint(
-                kind=KIND,
-                step=step,
-                model=model.state_dict(),
-                args=vars(args),
-                optimizer=optimizer.state_dict(),
-                guard=guard.state_dict(),
-                script=folder.script,
-                identity=identity.facts,
-                progress=progress,
-                extra={"rms": rms.state},
-            )
-            log.checkpoint(folder.save(checkpoint, is_best, is_last))
-        if is_last:
-            break
+    try:
+        while True:
+            # Evaluate and save, but not in a row of bad steps. After a signal, the time left belongs to the save.
+            is_last = args.eval_only or step >= args.max_steps or stop.requested
+            is_sound = guard.bad_steps == 0
+            eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
+            picture_due = step > first_step and is_sound and every(args.viz_every, step)
+            save_due = is_last or (is_sound and every(args.save_every, step))
+            is_best = False
+            if eval_due and not stop.signal:
+                folder.save_if_stale(checkpoint())  # an evaluation may outlast the job
+                with evaluating(model):
+                    scores = evaluate(model, args, val, unseen, read, mean, lpips)
+                log.scores(step, scores, is_last)
+                is_best = progress.record(step, scores, scores["psnr"])
+            if (eval_due or picture_due) and not stop.signal:
+                with evaluating(model):
+                    log.sample(step, "train", partial(picture, model, args, train, read, masking=True))
+                    log.sample(step, "val", partial(picture, model, args, val, read, masking=False))
+            if (save_due or is_best) and not args.eval_only:
+                log.checkpoint(folder.save(checkpoint(), is_best, is_last))
+            if is_last:
+                break
 
-        # Forward and backward, one micro-batch at a time
-        meter.start_step()
-        guard.remember_buffers(model)
-        lr = cosine(step, args)
-        optimizer.set_lr(lr)
-        stats = metrics.StepStats()
-        micro_batches = next(batches)
-        for micro, (batch, weights) in enumerate(zip(micro_batches, patch_weights(micro_batches, args))):
-            ranks.seed(device, args.seed, step, micro, ranks.rank())
-            with ranks.sync_if(net, micro == args.grad_accum - 1):
-                with ranks.autocast(device, args.precision):
-                    terms, details = reconstruction_loss(net, model, batch, weights, perceptual, len(domains))
-                normalised = {name: term / rms[name] for name, term in terms.items()}
-                loss = torch.stack([term_weights[name] * term for name, term in normalised.items()]).sum()
-                (loss * (guard.loss_scale / args.grad_accum)).backward()
-            stats.add({"loss": loss} | terms | details)
-            stats.add({f"{name}_normalised": term for name, term in normalised.items()})
+            # Forward and backward, one micro-batch at a time
+            meter.start_step()
+            guard.remember_buffers(model)
+            lr = cosine(step, args)
+            optimizer.set_lr(lr)
+            stats = metrics.StepStats()
+            micro_batches = next(batches)
+            for micro, (batch, weights) in enumerate(zip(micro_batches, patch_weights(micro_batches, args))):
+                ranks.seed(device, args.seed, step, micro, ranks.rank())
+                with ranks.sync_if(net, micro == args.grad_accum - 1):
+                    with ranks.autocast(device, args.precision):
+                        terms, details = reconstruction_loss(net, model, batch, weights, perceptual, len(domains))
+                    normalised = {name: term / rms[name] for name, term in terms.items()}
+                    loss = torch.stack([term_weights[name] * term for name, term in normalised.items()]).sum()
+                    (loss * (guard.loss_scale / args.grad_accum)).backward()
+                stats.add({"loss": loss} | terms | details)
+                stats.add({f"{name}_normalised": term for name, term in normalised.items()})
 
-        # The update. Every rank sees the same numbers, so all of them take it or skip it together.
-        log_due = every(args.log_every, step + 1) or step + 1 == args.max_steps
-        for name, part in parts.items():
-            stats.add({f"grad_norm/{name}": guard.grad_norm(part)})
-            if log_due:
-                stats.add({f"weight_norm/{name}": weight_norm(part)})
-        row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
-        stop.count_votes(row)
-        grad_norms = {name: row[f"grad_norm/{name}"] for name in parts}
-        if guard.all_finite(row["loss"], *grad_norms.values()):
+            # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+            log_due = every(args.log_every, step + 1) or step + 1 == args.max_steps
             for name, part in parts.items():
-                guard.unscale_and_clip(part, grad_norms[name], clips[name])
-            optimizer.step()
-            guard.count_good_step()
-            for name in terms:
-                rms.update(name, row[name])
-        else:
-            guard.undo_bad_step(model, row)
-            say(f"step {step + 1} skipped: {guard.culprits}")
-        optimizer.zero_grad()
-        step += 1
+                stats.add({f"grad_norm/{name}": guard.grad_norm(part)})
+                if log_due:
+                    stats.add({f"weight_norm/{name}": weight_norm(part)})
+            row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
+            stop.count_votes(row)
+            grad_norms = {name: row[f"grad_norm/{name}"] for name in parts}
+            if guard.all_finite(row["loss"], *grad_norms.values()):
+                for name, part in parts.items():
+                    guard.unscale_and_clip(part, grad_norms[name], clips[name])
+                optimizer.step()
+                guard.count_good_step()
+                for name in terms:
+                    rms.update(name, row[name])
+            else:
+                guard.undo_bad_step(model, row)
+                say(f"step {step + 1} skipped: {guard.culprits}")
+            optimizer.zero_grad()
+            step += 1
 
-        meter.end_step(row["loss"], batches.waited)
-        if guard.bad_steps > args.nan_cap:
-            break
-        if log_due:
-            log.row(step, with_psnr(row, domains) | {"lr": lr} | guard.report() | meter.rates())
+            meter.end_step(row["loss"], batches.waited)
+            if guard.bad_steps > args.nan_cap:
+                break
+            if log_due:
+                log.row(step, with_psnr(row, domains) | {"lr": lr} | guard.report() | meter.rates())
+    except Exception:
+        if guard.abandon_step(model):
+            folder.rescue(checkpoint())
+        raise
 
     meter.close()
     divergence = guard.divergence(args.nan_cap)

@@ -1,6 +1,7 @@
 """Video files: when each frame is shown, and decoding chosen frames as a player would show them."""
 
 import errno
+import os
 import re
 import threading
 import zlib
@@ -72,6 +73,7 @@ def open_video(path: Path, threads: int = 2) -> Iterator[Any]:
 
 idle: deque[tuple[Path, Any]] = deque(maxlen=KEPT_OPEN)  # open files that no thread is using; the oldest drop out
 idle_lock = threading.Lock()
+os.register_at_fork(before=idle.clear)  # two processes would share an open file's position
 
 
 @contextmanager

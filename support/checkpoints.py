@@ -149,6 +149,11 @@ def newest_first(folder: Path) -> list[Path]:
     return [file for file in files if file.exists()]
 
 
+def is_run_folder(folder: Path) -> bool:
+    logs_or_weights = [folder / name for name in ("metrics.jsonl", "summary.json", "latest.pt", "best.pt")]
+    return (folder / "config.json").exists() and any(file.exists() for file in logs_or_weights)
+
+
 def peek(path: Path) -> Checkpoint | None:
     """A checkpoint, or a folder's newest that opens, with its tensors left on disk."""
     files = newest_first(path) if path.is_dir() else [path]

@@ -17,10 +17,20 @@ from support import checkpoints, convert, scripts
 from support.checkpoints import Checkpoint, Script
 from support.errors import InputError, first_line, import_extra, require
 from support.files import load_pt
+from support.logs import some_of
 
 VAES = ("AutoencoderKLTemporalDecoder", "AutoencoderKL", "AutoencoderKLWan")
+LEAD_IN = 9  # latents, at most
 # With its weights, these identify a tokenizer. Caches and runs store that identity, so the list never changes.
 IDENTIFYING_FLAGS = ("arch", "height", "width", *convert.MMBENCH2_FLAGS, *convert.MMBENCH2_DEFAULTS)
+
+
+def lead_in(count: int) -> list[int]:
+    """Which of an episode's first `count` latents Wan's decoder is shown before it goes on.
+
+    It takes its first for a lone frame, as only an episode's first is. The last few give it its causal state.
+    """
+    return [0, *range(max(1, count + 1 - LEAD_IN), count)]
 
 
 def weights_digest(model: nn.Module, settings: Any) -> str:
@@ -41,9 +51,17 @@ def pretrained(load: Callable[..., Any], name: str, subfolder: str, flag: str, *
     for place in places:
         try:
             return load(name, subfolder=place, **options), place
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RuntimeError) as error:
             problem = first_line(error)
     raise InputError(f"{flag} {name} cannot be loaded, by hub name or as a folder in diffusers' layout: {problem}")
+
+
+def whole_model(kind: Any, name: str, subfolder: str, flag: str, **options: Any) -> Any:
+    """transformers and diffusers give random weights in place of those that a folder lacks."""
+    (model, report), _ = pretrained(kind.from_pretrained, name, subfolder, flag, output_loading_info=True, **options)
+    missing = sorted(report["missing_keys"])
+    require(not missing, f"{flag} {name} is not a whole {kind.__name__}: it has no weights for {some_of(missing)}")
+    return model
 
 
 class Codec:
@@ -55,6 +73,7 @@ class Codec:
     scale = 0.18215  # by which a VAE's latents were multiplied
     time_factor = 1  # frames in each latent after the first
     chunk = 16  # frames at once, to bound memory
+    reach = 0  # with a `time_factor`, how many latents back the frames can be that a latent depends on
     stored = True  # whether to train on the latents that come with the dataset
     decodes = False
     editable = False  # whether its code is a user's, and so can change while its weights stay
@@ -63,7 +82,8 @@ class Codec:
 
     @property
     def cache_key(self) -> str:
-        return Codec.identity if self.stored else self.identity
+        """The first release's caches of causal latents are wrong from the tenth on, and so have another key."""
+        return Codec.identity if self.stored else self.identity + " causal" * bool(self.reach)
 
     def description(self) -> dict[str, Any]:
         """What a checkpoint keeps, to load this codec again."""
@@ -72,7 +92,7 @@ class Codec:
     def check_against(self, description: dict[str, Any]) -> None:
         """Refuse if this is not the codec that a checkpoint describes."""
         before = description["identity"]
-        require(self.identity == before, f"the codec was {before}, now {self.identity}")
+        require(self.identity == before, f"the codec was {before}, now {self.identity}: give that one as --vae")
 
     def encode(self, clips: Tensor) -> Tensor:
         """Takes uint8 frames."""
@@ -83,8 +103,13 @@ class Codec:
         raise InputError("this model was trained on a dataset's own latents, with no codec: train it with --vae")
 
     def decode_after(self, current: Tensor, future: Tensor) -> Tensor:
-        """The frames that follow the current one. A video decoder has to see that one too."""
-        return self.decode(torch.cat([current, future], 1))[:, 1:]
+        """The frames that follow the current one. A video decoder has to see that one too, and Wan's its `lead_in`."""
+        known = 1 + (current.shape[1] - 1) * self.time_factor
+        return self.decode(torch.cat([current, future], 1))[:, known:]
+
+    def decode_current(self, current: Tensor) -> Tensor:
+        """The current frame itself, (B, 1, 3, H, W)."""
+        return self.decode(current)[:, -1:] if self.time_factor > 1 else self.decode_after(current, current)
 
     def check_stored(self, latents: np.ndarray | None) -> np.ndarray:
         if latents is None:
@@ -96,17 +121,17 @@ class Codec:
 
     def encode_stream(self, frames: Iterator[np.ndarray]) -> Iterator[np.ndarray]:
         """Frames (V, 3, H, W), one by one → blocks of latents (T', V, C, h, w) float16."""
-        # A codec that compresses time starts each block from a lone frame: the one that ended the block before.
-        is_temporal = self.time_factor > 1
-        block_length = self.chunk * self.time_factor + 1 if is_temporal else self.chunk
+        # A causal codec starts each block from scratch, so it is first shown again all that its latents can depend on.
+        block_length = 3 * self.reach * self.time_factor + 1 if self.reach else self.chunk
         overlap: list[np.ndarray] = []
         while fresh := list(islice(frames, block_length - len(overlap))):
             clips = torch.from_numpy(np.stack(overlap + fresh, 1))
             with self.lock:
                 latents = self.encode(clips.to(self.device))
-            yield latents[:, len(overlap) :].transpose(0, 1).half().cpu().numpy()
-            if is_temporal:
-                overlap = fresh[-1:]
+            repeated = self.reach + 1 if overlap else 0
+            yield latents[:, repeated:].transpose(0, 1).half().cpu().numpy()
+            if self.reach:
+                overlap = fresh[-1 - self.reach * self.time_factor :]
 
 
 class TokenizerCodec(Codec):
@@ -179,7 +204,7 @@ class VaeCodec(Codec):
         config, subfolder = pretrained(diffusers.AutoencoderKL.load_config, name, "vae", "--vae")
         self.kind = config.get("_class_name")
         require(self.kind in VAES, f"--vae {name} is a {self.kind}, and we read {', '.join(VAES)}")
-        model, _ = pretrained(getattr(diffusers, self.kind).from_pretrained, name, subfolder, "--vae")
+        model = whole_model(getattr(diffusers, self.kind), name, subfolder, "--vae")
         settings = sorted((key, value) for key, value in config.items() if not key.startswith("_"))
         self.identity = f"{self.kind} {weights_digest(model, settings)}"
         self.model = model.to(device).eval().requires_grad_(False)
@@ -190,7 +215,8 @@ class VaeCodec(Codec):
         config = model.config
         if self.is_wan:
             self.time_factor = 4
-            self.chunk = 8
+            convolutions = [module for module in model.encoder.modules() if isinstance(module, nn.Conv3d)]
+            self.reach = sum(convolution.kernel_size[0] - 1 for convolution in convolutions)
             self.scale = 1.0
             self.mean = torch.tensor(config.latents_mean, device=device)[:, None, None]
             self.std = torch.tensor(config.latents_std, device=device)[:, None, None]
@@ -212,13 +238,13 @@ class VaeCodec(Codec):
 
     @torch.no_grad()
     def encode(self, clips: Tensor) -> Tensor:
-        clips = clips / 127.5 - 1
         if self.is_wan:
             usable = (clips.shape[1] - 1) // 4 * 4 + 1  # it takes 4k + 1 frames
             clips = clips[:, :usable].transpose(1, 2)
-            parts = [self.model.encode(clip[None]).latent_dist.mode() for clip in clips]
+            parts = [self.model.encode(clip[None] / 127.5 - 1).latent_dist.mode() for clip in clips]
             latents = torch.cat(parts).transpose(1, 2)
         else:
+            clips = clips / 127.5 - 1
             parts = [self.model.encode(frames).latent_dist.mode() for frames in clips.flatten(0, 1).split(self.chunk)]
             latents = torch.cat(parts).unflatten(0, clips.shape[:2])
         return (latents - self.mean) / self.std
@@ -239,14 +265,29 @@ class VaeCodec(Codec):
         return torch.cat(parts)
 
 
-def has_points(file: Path) -> bool:
-    """Whether a file holds a tokenizer whose latents are points, alone or inside a world model."""
+def tokenizer_in(file: Path) -> Checkpoint | None:
+    """What a file holds of a tokenizer, alone or inside a world model."""
     saved = checkpoints.peek(file) if file.is_file() else None
-    if saved is None:
+    inner = saved.extra.get("codec", {}).get("tokenizer") if saved else None
+    return convert.tokenizer_checkpoint(inner, str(file)) if inner else saved
+
+
+def tokenizer_flags(file: Path) -> dict[str, Any]:
+    saved = tokenizer_in(file)
+    return saved.args if saved else {}
+
+
+def has_points(file: Path) -> bool:
+    return tokenizer_flags(file).get("arch") == "points"
+
+
+def has_moved_on(description: dict[str, Any], name: str | None) -> bool:
+    """Whether the tokenizer that a world model took from this file has been trained further, or anew."""
+    now = tokenizer_in(Path(name)) if name and "tokenizer" in description else None
+    if now is None:
         return False
-    tokenizer = saved.extra.get("codec", {}).get("tokenizer")
-    config = tokenizer["args"] if tokenizer else saved.args
-    return config.get("arch") == "points"
+    before = description["tokenizer"]["model"]
+    return now.model.keys() != before.keys() or not all(torch.equal(now.model[key], before[key]) for key in before)
 
 
 def load_codec(name: str, size: tuple[int, int], device: torch.device) -> Codec:

@@ -20,7 +20,7 @@ __getattr__ = released.forward(__name__)
 
 # These describe one command and not the run, so they are never taken from a checkpoint.
 ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt"}
-ONE_COMMAND |= {"device", "precision", "compile", "wandb_project", "accept_data_changes"}
+ONE_COMMAND |= {"device", "precision", "compile", "wandb_project", "accept_data_changes", "worker_processes"}
 # These name code to run, which only the command line may do.
 CODE = {"script", "gym_policy", "policy_python", "goal_rule"}
 ONE_COMMAND |= CODE
@@ -218,7 +218,15 @@ def add_run_flags(parser: ArgumentParser) -> None:
     group.add_argument("--smoke", action=Switch, help="two steps, a short evaluation and a save, on little data")
     group.add_argument("--max_wall_hours", type=real(), default=0.0, help="evaluate, save and stop after this long")
     group.add_argument("--seed", type=integer(0, 2**32 - 1), default=0, help="decides the weights and every draw")
-    group.add_argument("--num_workers", type=integer(), default=1, help="threads that prepare batches ahead")
+    group.add_argument("--num_workers", type=integer(), default=1, help="threads or processes that prepare batches")
+    group.add_argument(
+        "--worker_processes",
+        type=boolean,
+        nargs="?",
+        const=True,
+        metavar="BOOL",
+        help="whether they are processes; by default they are on a GPU",
+    )
     group.add_argument("--device", default="auto", help="cpu, cuda, mps or another accelerator")
     group.add_argument("--precision", choices=ranks.DTYPES, help="by default fp32 on a CPU, else bf16 or fp16")
     group.add_argument("--compile", action=Switch, help="use torch.compile")
@@ -335,9 +343,48 @@ def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[
             texts = [item if isinstance(item, str) else json.dumps(item) for item in items]
             words += [f"--{key}={texts[0]}"] if len(texts) == 1 else [f"--{key}", *texts]
     try:
-        return values | given_in(parser, words, strict)
+        return where_it_is_now(values | given_in(parser, words, strict), Path(file))
     except InputError as error:
         raise InputError(f"{file}: {error}") from error
+
+
+def run_of(config: Path) -> Path | None:
+    """The run whose own config.json this is, or its evaluation's."""
+    if config.name != "config.json" or not checkpoints.is_run_folder(config.parent):
+        return None
+    return config.parent.parent if read_json(config).get("eval_only") else config.parent
+
+
+def where_it_is_now(values: dict[str, Any], config: Path) -> dict[str, Any]:
+    """A run's own flags go with its folder, which may have been copied or moved."""
+    folder = run_of(config)
+    if folder is None or "out" not in values:
+        return values
+    for name in ("resume", "export"):
+        if name in values and Path(values[name]).is_relative_to(values["out"]):
+            values[name] = str(folder / Path(values[name]).relative_to(values["out"]))
+    return values | {"out": str(folder)}
+
+
+def with_config(parser: ArgumentParser, given: dict[str, Any]) -> dict[str, Any]:
+    values = read_config(parser, given["config"])
+    out = given.get("out") or values.get("out")
+    if out and checkpoints.newest_first(Path(out)) and not values.get("eval_only"):
+        values.pop("resume", None)  # these say how the run began, and it has begun
+        values.pop("init", None)
+    return values | given
+
+
+def as_words(values: dict[str, Any]) -> list[str]:
+    """Flags for a command line. What is empty is left out."""
+    words = []
+    for name, value in values.items():
+        items = value if isinstance(value, list) else [value]
+        if len(items) > 1:
+            words += [f"--{name}", *items]
+        elif items and items[0] != "":
+            words.append(f"--{name}={items[0]}")
+    return words
 
 
 def output_dir(data: Sequence[str] | None = None) -> Path:
@@ -395,7 +442,7 @@ def parse(
     parser.set_defaults(**{name: Preset(*row) for name, row in presets.items()})
     given = given_in(parser, argv)
     if "config" in given:
-        given = read_config(parser, given["config"]) | given
+        given = with_config(parser, given)
     trainer = Path(script).resolve()
     out = given.get("out") or path(f"out/{run_name(trainer, given.get('smoke', False))}")
     stored = stored_flags(given | {"out": out}, kind, resume_flags)

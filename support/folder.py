@@ -1,5 +1,6 @@
 """A run's folder: locking it, choosing the checkpoint to continue from, and saving into it."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -7,11 +8,13 @@ import filelock
 import torch
 
 from support import checkpoints, logs, ranks
-from support.checkpoints import Checkpoint, Script
-from support.errors import InputError, require
+from support.checkpoints import Checkpoint, Progress, Script
+from support.errors import InputError, first_line, require
 from support.files import make_folder, to_json, write_text
 from support.flags import Args
 from support.logs import say
+
+STALE = 60  # seconds of work that are worth a save of their own
 
 
 class RunFolder:
@@ -21,6 +24,8 @@ class RunFolder:
         self.path = Path(args.out, "eval") if args.eval_only else Path(args.out)
         self.script = Script(args.trainer.name, args.trainer.read_text(encoding="utf-8"))
         self.on_disk: tuple[int, int] | None = None  # latest.pt's step, and the step of its last evaluation
+        self.saved_step = 0  # up to which no work would be lost
+        self.saved_at = time.monotonic()
         ranks.on_first(self.lock)
         self.resume_from = ranks.on_first(self.choose_checkpoint)
 
@@ -67,7 +72,15 @@ class RunFolder:
             saved.progress.best = None
         if self.args.eval_only:
             saved.progress.evaluated = -1
+        elif self.is_fork_of(saved):
+            saved.progress.id = Progress().id
         return saved
+
+    def is_fork_of(self, saved: Checkpoint) -> bool:
+        """Whether the checkpoint's own run is elsewhere, and still there. One that was moved is the same run."""
+        theirs = Path(saved.args["out"])
+        was_copied = theirs.resolve() != self.path.resolve() and (theirs / "latest.pt").exists()
+        return was_copied or (saved.path is not None and saved.path.parent != self.path)
 
     def begin(self, step: int, evaluated: int) -> None:
         """Record what is running, and drop from the logs what a run that starts at `step` will write again."""
@@ -84,6 +97,8 @@ class RunFolder:
                 raise InputError(f"cannot write in {self.path}: {error.strerror}. Free some space.") from error
 
         ranks.on_first(write)
+        self.saved_step = step
+        self.saved_at = time.monotonic()
 
     def save(self, checkpoint: Checkpoint, is_best: bool, is_last: bool) -> Path | None:
         """Returns the new file, if one was written. A full disk is a warning, unless this is the last save."""
@@ -104,9 +119,28 @@ class RunFolder:
         file = ranks.on_first(write)
         if file:
             self.on_disk = state
+            self.saved_step = checkpoint.step
+            self.saved_at = time.monotonic()
         elif is_best:
             checkpoint.progress.best = None  # so that the next evaluation writes best.pt
         return file
+
+    def save_if_stale(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.step > self.saved_step and ranks.on_first(lambda: time.monotonic() - self.saved_at > STALE):
+            self.save(checkpoint, is_best=False, is_last=False)
+
+    def rescue(self, checkpoint: Checkpoint) -> None:
+        """Save on the way out of an error. It takes no collective, since the other ranks may be waiting in one."""
+        if checkpoint.step <= self.saved_step:
+            return
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            with filelock.FileLock(self.path / ".rescue.lock"):  # all ranks hold the same, so the first to fail writes
+                if not (self.path / f"step_{checkpoint.step:07d}.pt").exists():
+                    checkpoints.save(self.path, checkpoint, False, self.args.keep)
+                    logs.say_from_any_rank(f"saved step {checkpoint.step} after an error: the same command continues")
+        except Exception as error:  # the first error is the one to report
+            logs.say_from_any_rank(f"WARNING: step {checkpoint.step} could not be saved: {first_line(error)}")
 
 
 def export(path: str, value: Any) -> None:

@@ -1,6 +1,7 @@
 """The machine that a run is on: taking a device, describing it, and measuring how much of it is used."""
 
 import math
+import os
 import platform
 import resource
 import shlex
@@ -14,13 +15,44 @@ from typing import Any
 
 import torch
 
-from support import cpu, ranks
+from support import cpu, gpus, logs, ranks
+from support.errors import InputError, first_line
 from support.files import ROOT
+
+
+def lacks_kernels() -> bool:
+    """Whether a GPU is older than all that this torch was built for, as a V100 is for CUDA 13."""
+    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
+    return any(10 * major + minor < min(built_for, default=0) for major, minor in capabilities)
+
+
+def require_usable_gpus(device: str) -> None:
+    """Refuse to train on the CPU while GPUs stand idle, unless that was asked for."""
+    if not device.startswith(("auto", "cuda")) or gpus.are_hidden():
+        return
+    if torch.cuda.is_available() and not lacks_kernels():
+        return
+    listed = gpus.listed()
+    if not (listed or torch.cuda.is_available() or os.path.exists("/dev/nvidia0")):
+        return
+    remedy = f"Install a build that suits it: {shlex.join([sys.executable, *gpus.pip_words(gpus.index_for(listed))])}"
+    found = f"{len(listed)} × {listed[0].name}, with driver {listed[0].driver}" if listed else "an NVIDIA GPU"
+    if not listed:
+        remedy = "nvidia-smi does not list it either: mend the driver, or give this job a GPU"
+    elif listed[0].driver < gpus.LEAST_DRIVER[12]:
+        remedy = f"No supported torch can: update the driver to {gpus.LEAST_DRIVER[12]} or later"
+    problem = f"this machine has {found}, and torch {torch.__version__} cannot use that"
+    raise InputError(f"{problem}. To train on the CPU, give --device cpu. {remedy}")
 
 
 def set_up(args: Namespace) -> torch.device:
     """Bind this rank's device, join the other ranks, and settle --precision if it was not given."""
+    logs.forgive_streams()
+    require_usable_gpus(args.device)
     device = ranks.pick_device(args.device)
+    if device.type == "cuda":
+        torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
     args.precision = args.precision or ranks.default_precision(device)
     ranks.follow_launcher()
     ranks.connect(device)
@@ -100,6 +132,8 @@ def forward_flops(forward: Callable[[], Any]) -> int:
 
     aten = torch.ops.aten
     formulas = {aten._grouped_mm: product, aten._scaled_dot_product_flash_attention_for_cpu: attention}
+    for kernel in ("flash", "efficient", "cudnn"):  # torch 2.11's own formula asserts on grouped queries
+        formulas[getattr(aten, f"_scaled_dot_product_{kernel}_attention")] = attention
     if cpu.ONEDNN:
         formulas[torch.ops.mkldnn._linear_pointwise] = product
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
@@ -108,7 +142,14 @@ def forward_flops(forward: Callable[[], Any]) -> int:
 
 
 def seconds_at_peak(forward: Callable[[], Any], args: Namespace, device: torch.device) -> float:
-    """How long a step would take at the matmul peak. `forward` runs one micro-batch; its backward costs twice that."""
-    with ranks.autocast(device, args.precision):
-        flops = 3 * args.grad_accum * forward_flops(forward)
-        return flops / matmul_peak(device, args.precision)
+    """How long a step would take at the matmul peak, or 0 if that cannot be told.
+
+    `forward` runs one micro-batch, and its backward pass costs twice as much.
+    """
+    try:
+        with ranks.autocast(device, args.precision):
+            flops = 3 * args.grad_accum * forward_flops(forward)
+            return flops / matmul_peak(device, args.precision)
+    except Exception as error:  # a statistic never ends a run. If the fault is the model's, its first step shows it
+        logs.say(f"WARNING: flops_share is left out: {type(error).__name__}: {first_line(error)}")
+        return 0.0

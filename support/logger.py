@@ -26,21 +26,35 @@ def has_wandb_credentials() -> bool:
 
 
 def start_wandb(args: Args, folder: Path, run_id: str) -> Any:
+    """In the mode that W&B's own settings choose, and offline if it cannot be reached."""
     import wandb
 
-    run = wandb.init(
-        project=args.wandb_project,
-        name=args.wandb_run_name,
-        entity=args.wandb_entity,
-        id=run_id,
-        resume="allow",
-        dir=folder,
-        config=vars(args),
-        mode=os.environ.get("WANDB_MODE") or ("online" if has_wandb_credentials() else "offline"),
-        settings=wandb.Settings(init_timeout=60, console="off"),
-    )
-    run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run may
-    return run
+    def start(mode: str) -> Any:
+        run = wandb.init(
+            project=args.wandb_project,
+            name=args.wandb_run_name,
+            entity=args.wandb_entity,
+            id=run_id,
+            resume="allow",
+            dir=folder,
+            config=vars(args),
+            mode=mode,
+            settings=wandb.Settings(init_timeout=int(os.environ.get("WANDB_INIT_TIMEOUT") or 60), console="off"),
+        )
+        run.define_metric("*", step_metric="step")  # W&B's own step cannot go back, and a resumed run may
+        return run
+
+    mode = wandb.setup().settings.mode  # from WANDB_MODE, `wandb offline` or `wandb disabled`
+    if mode not in ("online", "shared"):
+        return start(mode)
+    if not has_wandb_credentials():
+        return start("offline")
+    try:
+        return start(mode)
+    except Exception as error:
+        say(f"WARNING: W&B is offline, for `wandb sync` to upload later: {first_line(error)}")
+        wandb.teardown()
+        return start("offline")
 
 
 def wandb_media(file: Path) -> Any:

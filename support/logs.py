@@ -17,26 +17,66 @@ log_file: Path | None = None  # set by the run that owns this process
 unwritable: set[Path] = set()
 
 
+def silence(stream: TextIO) -> None:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+
+
+class Forgiving:
+    """A stream that falls silent when it fails, as after a hang-up, on a full disk, or into a closed pipe."""
+
+    def __init__(self, stream: TextIO) -> None:
+        self.stream = stream
+
+    def write(self, text: str) -> int:
+        try:
+            self.stream.write(text)
+        except OSError:
+            silence(self.stream)
+        return len(text)
+
+    def flush(self) -> None:
+        try:
+            self.stream.flush()
+        except OSError:
+            silence(self.stream)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.stream, name)
+
+
+def forgive_streams() -> None:
+    """From here on, nothing that is printed can end the run: not a progress bar, a warning or a user's own line."""
+    for name in ("stdout", "stderr"):
+        stream: Any = getattr(sys, name) or open(os.devnull, "w")  # noqa: SIM115
+        if not isinstance(stream, Forgiving):
+            setattr(sys, name, Forgiving(stream))
+
+
 def on_terminal() -> bool:
-    return sys.stderr.isatty() or "FLATWORLD_TERMINAL" in os.environ
+    return (sys.stderr is not None and sys.stderr.isatty()) or "FLATWORLD_TERMINAL" in os.environ
 
 
 def say(message: str, stream: TextIO | None = None) -> None:
     """Print once, whatever the number of ranks."""
-    if ranks.rank() > 0:
-        return
+    if ranks.rank() == 0:
+        say_from_any_rank(message, stream)
+
+
+def say_from_any_rank(message: str, stream: TextIO | None = None) -> None:
     message = printable(message)
     if log_file:
         append(log_file, message)
     stream = stream or sys.stdout
+    if stream is None:  # it was closed before Python started
+        return
     try:
         if on_terminal():
             tqdm.write(message, stream)  # the bar makes way; in a file, that would draw it again after every line
         else:
             print(message, file=stream)
         stream.flush()
-    except OSError:  # after a hang-up the terminal has gone, and the run still has to save
-        os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())
+    except OSError:
+        silence(stream)
 
 
 def note(message: str) -> None:

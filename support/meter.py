@@ -50,9 +50,10 @@ class Meter:
         """Since the last call."""
         rates = {
             f"{self.unit}_per_second": self.per_step * self.steps / self.seconds,
-            "data_wait": self.waited / self.seconds,
-            "flops_share": self.seconds_at_peak * self.steps / self.seconds,
+            "data_wait": min(1.0, self.waited / self.seconds),
         }
+        if self.seconds_at_peak:
+            rates["flops_share"] = self.seconds_at_peak * self.steps / self.seconds
         self.reset()
         return rates
 

@@ -1,6 +1,7 @@
 """Whether a checkpoint fits this run. A new run never overwrites an old one: what cannot change is refused by name."""
 
 import json
+import shlex
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from support import checkpoints, lineage
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
-from support.flags import Args
+from support.flags import Args, as_words
 from support.logs import say
 
 # The common flags that decide what is trained on, and how.
@@ -17,11 +18,21 @@ FIXED_FLAGS = ("seed", "optimizer", "max_episodes", "cameras", "action_keys", "f
 UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_data_changes")
 
 
-def refuse(args: Args, change: str) -> NoReturn:
+def refuse(args: Args, change: str, remedy: str) -> NoReturn:
     raise InputError(
         f"the checkpoint does not fit this run: {change}. To start a new run, give another --out than "
-        f"{args.out}; to continue the old one, give --config with its config.json."
+        f"{args.out}; to continue the old one, {remedy}"
     )
+
+
+def way_back(saved: Checkpoint, args: Args, refused: list[str]) -> str:
+    """What to do about these flags. Words that are added to a command outrank its own, a config and the variables."""
+    defaults = [name for name in ("preset", "smoke") if saved.args.get(name) != getattr(args, name, None)]
+    names = defaults + [name for name in refused if name in args.given or not defaults]
+    unsaid = [name for name in names if saved.args.get(name) in (None, [])]
+    words = as_words({name: saved.args[name] for name in names if name not in unsaid})
+    steps = [f"leave out --{name}" for name in unsaid]
+    return " and ".join([*steps, f"add {shlex.join(words)}"] if words else steps)
 
 
 def check_flags(
@@ -29,7 +40,8 @@ def check_flags(
 ) -> None:
     """The network's flags can never change, and the data's only for an evaluation. Other changes are printed."""
     if kind not in (None, saved.kind):
-        refuse(args, f"it holds a {saved.kind} model, and this script trains a {kind} model")
+        script = (saved.script and saved.script.name) or f"train_{saved.kind}.py"
+        refuse(args, f"it holds a {saved.kind} model, and this script trains a {kind} model", f"run {script}")
     now = vars(args)
     changes = {
         name: f"--{name} was {before}, now {now[name]}"
@@ -41,9 +53,9 @@ def check_flags(
         fixed.update(FIXED_FLAGS, data_flags)
         if args.init:
             fixed.add("init")
-    refused = [change for name, change in changes.items() if name in fixed]
+    refused = [name for name in changes if name in fixed]
     if refused:
-        refuse(args, "; ".join(refused))
+        refuse(args, "; ".join(changes[name] for name in refused), way_back(saved, args, refused))
     if args.cache_only:
         return  # training follows, and says the rest
 
@@ -74,12 +86,13 @@ class Identity:
         self.before = saved.identity if saved else {}
         self.facts: dict[str, str] = {}
 
-    def record(self, name: str, value: str) -> None:
+    def record(self, name: str, value: str, remedy: str = "") -> None:
         before = self.before.get(name, value)
         if before != value and name in self.DATA:
             self.data_changed(f"the {name} was {before}, now {value}")
         elif before != value:
-            refuse(self.args, f"the {name} was {before}, now {value}")
+            remedy = remedy or f"give it the {name} that it was trained with"
+            refuse(self.args, f"the {name} was {before}, now {value}", remedy)
         self.facts[name] = value
 
     def data_changed(self, change: str) -> None:

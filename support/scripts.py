@@ -14,7 +14,7 @@ from types import ModuleType
 from typing import Any
 
 from support import logs
-from support.checkpoints import Checkpoint, Script
+from support.checkpoints import Checkpoint, Script, is_run_folder
 from support.errors import InputError, require
 from support.files import ROOT, digest
 from support.released import formats
@@ -75,12 +75,6 @@ def preferring(choice: Choice) -> Iterator[None]:
     finally:
         preferred.clear()
         preferred.update(before)
-
-
-def is_run_folder(folder: Path) -> bool:
-    """A run keeps a copy of its script beside these files."""
-    logs_or_weights = [folder / name for name in ("metrics.jsonl", "summary.json", "latest.pt", "best.pt")]
-    return (folder / "config.json").exists() and any(file.exists() for file in logs_or_weights)
 
 
 def own_folders(checkpoint: Checkpoint) -> list[Path]:

@@ -38,6 +38,14 @@ def mapped(load: Callable[[int], np.ndarray], item: int) -> np.ndarray:
     return load(item)
 
 
+def map_array(file: str | Path) -> np.ndarray:
+    try:
+        return np.load(file, mmap_mode="r")
+    except (OSError, ValueError, EOFError) as error:
+        problem = f"{file} was removed or cannot be read, while its cache was in use ({first_line(error)})"
+        raise ReadFailed(f"{problem}. Running again mends the cache.") from error
+
+
 def in_threads(
     work: Callable[[int], Any], items: Iterable[int], description: str, total: int, is_threadsafe: bool = True
 ) -> None:
@@ -196,7 +204,7 @@ class Store:
         return item_file(self.folder, item)
 
     def load(self, item: int) -> np.ndarray:
-        return np.load(self.file(item), mmap_mode="r")
+        return map_array(self.file(item))
 
     def trailer(self, item: int) -> dict[str, Any] | None:
         facts = read_trailer(self.file(item), self.tables)
@@ -346,4 +354,4 @@ class Store:
         write_text(self.folder / "index.json", json.dumps(index))
 
     def table(self, name: str) -> np.ndarray:
-        return np.asarray(np.load(self.folder / f"{name}.npy", mmap_mode="r"))
+        return np.asarray(map_array(self.folder / f"{name}.npy"))

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from support.codecs import pretrained, weights_digest
+from support.codecs import pretrained, weights_digest, whole_model
 from support.errors import import_extra, require
 
 BUCKETS = 2048
@@ -43,7 +43,7 @@ class TextEncoder:
         if config.model_type == "clip":
             config.text_config.projection_dim = config.projection_dim
             config = config.text_config
-        self.model, _ = pretrained(kind.from_pretrained, name, subfolder, "--text_encoder", config=config)
+        self.model = whole_model(kind, name, subfolder, "--text_encoder", config=config)
         folder = "tokenizer" if subfolder else ""
         self.tokenizer, _ = pretrained(transformers.AutoTokenizer.from_pretrained, name, folder, "--text_encoder")
         self.identity = f"{kind.__name__} {weights_digest(self.model, sorted(self.tokenizer.get_vocab().items()))}"

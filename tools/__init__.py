@@ -1,1 +1,3 @@
 """Things to do with a trained model. Run them as `python -m tools.NAME`, or through run.sh."""
+
+import support.openmp

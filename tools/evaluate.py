@@ -20,7 +20,7 @@ from torch import Tensor
 
 from sources import World
 from support import flags, logs, metrics, video
-from support.codecs import pretrained
+from support.codecs import whole_model
 from support.errors import InputError, import_extra, run_main
 from support.files import make_folder, slug, write_text
 from tools.starts import Start, add_model_flags, open_run, results_folder
@@ -38,7 +38,7 @@ class Dino:
     def __init__(self, name: str, device: torch.device) -> None:
         transformers = import_extra("transformers")
         transformers.logging.disable_progress_bar()
-        model, _ = pretrained(transformers.Dinov2Model.from_pretrained, name, "", "--dino")
+        model = whole_model(transformers.Dinov2Model, name, "", "--dino")
         self.model = model.to(device).eval()
         self.device = device
 

@@ -18,10 +18,11 @@ import torch
 
 from sources import Source, open_source
 from sources.check import check, print_findings, require_force, require_usable
-from support import aliases, cluster, flags, scripts
+from support import aliases, checkpoints, cluster, flags, hardware, scripts
 from support.cluster import variable
 from support.errors import InputError, require, run_main
-from support.files import make_folder
+from support.files import make_folder, read_json
+from support.flags import Preset, as_words
 from support.logs import say
 from support.nodelog import NodeLog
 from support.scripts import Declaration
@@ -48,18 +49,6 @@ class Stage:
     declaration: Declaration
     words: list[str]
     folder: Path
-
-
-def as_words(values: dict[str, Any]) -> list[str]:
-    """Flags for a command line. What is empty is left out."""
-    words = []
-    for name, value in values.items():
-        items = value if isinstance(value, list) else [value]
-        if len(items) > 1:
-            words += [f"--{name}", *items]
-        elif items and items[0] != "":
-            words.append(f"--{name}={items[0]}")
-    return words
 
 
 def frozen_models() -> dict[str, str]:
@@ -101,6 +90,8 @@ def common_flags_in(words: list[str]) -> dict[str, Any]:
     if "config" in given:
         config = flags.read_config(parser, given["config"], strict=False)
         given = {name: config[name] for name in SHARED_BY_A_CONFIG if config.get(name)} | given
+        if flags.run_of(Path(given["config"])) and "out" in config and not variable("OUTPUT_DIR"):
+            given.setdefault("out", config["out"])
     return given
 
 
@@ -122,6 +113,24 @@ def lacks_codec(stage: Stage) -> bool:
     return not any(getattr(args, name, None) for name in ("vae", "svd_model_path", "stored_latents", "eval_only"))
 
 
+def holds_codec(stage: Stage) -> bool:
+    """Whether a stage resumes with the codec in its checkpoint, which the first release's trainers cannot do."""
+    saved = checkpoints.peek(stage.folder)
+    return bool(saved and "codec" in saved.extra and stage.declaration.has_cache_step)
+
+
+def tokenizer_stage(given: dict[str, Any], parent: Path) -> Stage:
+    """A tokenizer of a smaller preset than was asked for stays as it is, and another is trained beside it."""
+    stage = stock_stage("tokenizer", given, parent)
+    saved = checkpoints.peek(stage.folder)
+    wanted = given.get("preset")
+    if saved and wanted and Preset._fields.index(saved.args["preset"]) < Preset._fields.index(wanted):
+        folder = stage.folder.with_name(f"{stage.folder.name}-{wanted}")
+        say(f"{stage.folder} is {saved.args['preset']}, so the codec will be {folder}; --vae chooses another")
+        return Stage(stage.script, stage.declaration, [*stage.words, f"--out={folder}"], folder)
+    return stage
+
+
 def choose_stages(target: str, script: Path, words: list[str]) -> tuple[list[Stage], Stage, dict[str, Any]]:
     """The stages in order, the named one among them, and the common flags that were given."""
     declaration = scripts.declaration_in(script) or Declaration("", (), has_cache_step=False)
@@ -132,9 +141,12 @@ def choose_stages(target: str, script: Path, words: list[str]) -> tuple[list[Sta
     named = Stage(script, declaration, [*words, f"--out={folder}"], folder)
     stages = [named]
     if "codec" in declaration.needs and lacks_codec(named):
-        tokenizer = stock_stage("tokenizer", given, parent)
-        named.words.append(f"--vae={tokenizer.folder / 'best.pt'}")
-        stages.insert(0, tokenizer)
+        if not holds_codec(named):
+            tokenizer = tokenizer_stage(given, parent)
+            named.words.append(f"--vae={tokenizer.folder / 'best.pt'}")
+            stages.insert(0, tokenizer)
+        elif not target:
+            stages.insert(0, stock_stage("tokenizer", given, parent))
     if not target:
         stages += [stock_stage("jepa", given, parent), stock_stage("moe", given, parent)]
     return stages, named, given
@@ -202,6 +214,7 @@ def main() -> None:
     plan, target, script, *words = sys.argv[1:]
     stages, named, given = choose_stages(target, Path(script).resolve(), words)
     place = cluster.find_place(str(named.folder))
+    hardware.require_usable_gpus(given.get("device", "auto"))
     ranks = count_ranks(given.get("device", "auto"))
     data = given.get("data", [])
     sources = [open_source(path, given.get("cameras", ()), given.get("action_keys", ())) for path in data]
@@ -215,7 +228,8 @@ def main() -> None:
             check_sources(sources, given.get("max_trim", 0))
         for number, stage in enumerate(stages):
             if stage is not named and is_done(stage, data):
-                say(f"{stage.declaration.kind} is done: {stage.folder}")
+                preset = read_json(stage.folder / "config.json")["preset"]
+                say(f"{stage.declaration.kind} is done, at --preset {preset}: {stage.folder}")
                 continue
             # A smoke run's caches take less time to build on the way than another launch takes to start.
             is_brief = given.get("smoke") or (stage is named and given.get("eval_only"))

@@ -324,3 +324,14 @@ def test_the_sbatch_script_requeues_only_at_the_time_limit(tmp_path, status, req
     env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7"}
     done = subprocess.run(["bash", ROOT / "docs/train.sbatch"], env=env, capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (status, "requeue 7\n" if requeued else "")
+
+
+def test_the_sbatch_script_requeues_though_the_save_outlasts_its_time(tmp_path):
+    slow = 'echo "$1"; kill -USR1 "$PPID"; exec sleep 5 >/dev/null'
+    for name, body in {"srun": slow, "scancel": 'echo "$@"', "scontrol": 'echo "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
+        (tmp_path / name).chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{os.environ['PATH']}", "SLURM_JOB_ID": "7", "SLURM_CPUS_PER_TASK": "64"}
+    command = ["bash", ROOT / "docs/train.sbatch"]
+    printed = subprocess.check_output(command, env=env | {"SAVE_SECONDS": "0"}, text=True)
+    assert printed.splitlines() == ["--cpus-per-task=64", "--signal=USR1 7", "requeue 7"]

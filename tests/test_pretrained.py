@@ -10,8 +10,10 @@ import torch
 from helpers import download, lerobot_v2, run, summary
 
 import train_ctrlworld
-from support.codecs import load_codec
+from model import mlp
+from support.codecs import lead_in, load_codec
 from support.errors import InputError
+from support.text import TextEncoder
 from train_ctrlworld import SVD, WorldModel
 
 SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
@@ -70,17 +72,52 @@ def test_each_frozen_model_runs_from_cache_step_to_video(train, tmp_path, vae, e
         WorldModel.load(tmp_path / "w/best.pt")
 
 
-def test_wan_latents_are_normalised_and_get_the_actions_of_their_four_frames(tmp_path, cached):
+def test_wan_latents_are_those_of_the_whole_episode_and_get_the_actions_of_their_four_frames(tmp_path, cached):
     vae = save_vae("wan", tmp_path)
     codec = load_codec(str(tmp_path), (16, 16), torch.device("cpu"))
-    source = lerobot_v2(tmp_path / "d", 2, 47, 1)
-    latents = cached(source, (16, 16), codec=codec)
-    frames = cached(source, (16, 16))
+    latents = cached(lerobot_v2(tmp_path / "d", 2, 47, 1), (16, 16), codec=codec)
     assert latents.frames(0).shape == (12, 1, 4, 2, 2)
     assert latents.actions(0)[3, :, 0].tolist() == [8, 9, 10, 11]
-    clip = torch.tensor(frames.frames(0)[:33]).permute(1, 2, 0, 3, 4) / 127.5 - 1
-    expected = (vae.encode(clip).latent_dist.mode()[0].transpose(0, 1) - 0.1) / 2
-    torch.testing.assert_close(torch.tensor(latents.frames(0)[:9, 0]).float(), expected, atol=2e-3, rtol=0)
+    frames = torch.randint(256, (4 * (3 * codec.reach + 5) + 2, 1, 3, 8, 8), dtype=torch.uint8)
+    blocks = list(codec.encode_stream(iter(frames.numpy())))
+    with torch.no_grad():
+        whole = vae.encode(frames[:-1].permute(1, 2, 0, 3, 4) / 127.5 - 1).latent_dist.mode()
+    assert len(blocks) == 2
+    expected = (whole.permute(2, 0, 1, 3, 4) - 0.1) / 2
+    torch.testing.assert_close(torch.tensor(np.concatenate(blocks)).float(), expected, atol=2e-3, rtol=0)
+
+
+def test_wan_decodes_from_an_episodes_first_latent_on(train, tmp_path):
+    save_vae("wan", tmp_path / "v")
+    words = ["--vae", tmp_path / "v", "--height=16", "--width=16", "--num_frames=3", "--batch_size=1", "--max_steps=1"]
+    train("ctrlworld", tmp_path / "w", *words, "--data", lerobot_v2(tmp_path / "d", 2, 40), "--no_sample_video")
+    world = WorldModel.load(tmp_path / "w/best.pt")
+    start = np.random.default_rng(0).integers(256, size=(1, 1, 3, 16, 16), dtype=np.uint8)
+    world.reset(start)
+    at_once = world.step(np.ones((1, 32, 2)))
+    world.reset(start)
+    in_turn = torch.cat([world.step(np.ones((1, 8, 2))) for _ in range(4)], 1)
+    assert (at_once.int() - in_turn.int()).abs().max() <= 1
+
+    latents = torch.randn(1, 6, 1, 4, 2, 2)
+    whole = world._codec.decode(latents[:, :, 0])
+    later = train_ctrlworld.decode_views(world._codec, [latents[0, lead_in(4)]], latents[:, 4:])
+    torch.testing.assert_close(later[:, :, 0], whole[:, 13:])
+    assert lead_in(30) == [0, *range(22, 30)]
+
+
+def test_a_frozen_model_that_lacks_weights_is_refused(tmp_path):
+    import transformers
+
+    save_text_encoder("clip", tmp_path)
+    transformers.CLIPTextModel.from_pretrained(tmp_path).save_pretrained(tmp_path)  # as Stable Diffusion's is
+    with pytest.raises(InputError, match="no weights for text_projection.weight"):
+        TextEncoder(str(tmp_path), torch.device("cpu"))
+    vae = save_vae("image", tmp_path)
+    del vae.decoder.conv_out
+    vae.save_pretrained(tmp_path / "vae")
+    with pytest.raises(InputError, match="no weights for decoder.conv_out"):
+        load_codec(str(tmp_path), (16, 16), torch.device("cpu"))
 
 
 def test_decoding_never_mixes_two_views(tmp_path):
@@ -125,16 +162,21 @@ def test_each_frames_spatial_attention_gets_that_frames_action(recompute):
 
 
 def test_published_checkpoints_go_in_and_out(tmp_path):
+    import transformers
     from diffusers import UNetSpatioTemporalConditionModel as UNet
 
     unet = UNet(**SVD.layout(Namespace(depth=2, d_model=32, n_heads=1), 4), cross_attention_dim=16, layers_per_block=1)
     unet.save_pretrained(tmp_path / "svd/unet")
-    save_vae("svd", tmp_path / "svd")
+    vae = save_vae("svd", tmp_path / "svd")
     save_text_encoder("clip", tmp_path / "clip")
+    config = transformers.CLIPConfig.from_pretrained(tmp_path / "clip")
+    image_encoder = transformers.CLIPVisionModelWithProjection(config.vision_config)
+    image_encoder.save_pretrained(tmp_path / "svd/image_encoder")
     published = {name: weight + 0.01 for name, weight in unet.state_dict(prefix="unet.").items()}
     for layer, inputs in ((0, 2), (2, 16), (4, 16)):
         published |= torch.nn.Linear(inputs, 16).state_dict(prefix=f"action_encoder.action_encode.{layer}.")
-    torch.save(published | {"vae.frozen": torch.ones(1)}, tmp_path / "theirs.pt")
+    robots = torch.randn(16, 16)
+    torch.save(published | {"vae.frozen": torch.ones(1), "embodiment_embed.weight": robots}, tmp_path / "theirs.pt")
     (tmp_path / "stat.json").write_text(json.dumps({"state_01": [-3, -4], "state_99": [5, 6]}))
     words = [
         "--svd_model_path=svd",
@@ -147,14 +189,24 @@ def test_published_checkpoints_go_in_and_out(tmp_path):
     words += ["--data", lerobot_v2(tmp_path / "d", 2), "--batch_size=1", "--video_num_chunks=1"]
     run("train_ctrlworld.py", *words, "--lr=0", "--export=ours.pt", "--action_stats=stat.json", cwd=tmp_path)
     ours = torch.load(tmp_path / "ours.pt", weights_only=True)
-    assert not ours.pop("embodiment_embed.weight").any()
-    torch.testing.assert_close(ours, published, atol=0, rtol=0)
+    published["action_encoder.action_encode.4.bias"] += robots[0]
+    torch.testing.assert_close({name: ours[name] for name in published}, published, atol=0, rtol=0)
+    config.text_config.projection_dim = config.projection_dim
+    theirs = {  # the parts of Ctrl-World's own model
+        "unet": unet,
+        "vae": vae,
+        "image_encoder": image_encoder,
+        "text_encoder": transformers.CLIPTextModelWithProjection(config.text_config),
+        "action_encoder": torch.nn.ModuleDict({"action_encode": mlp(2, 16, 16, 16)}),
+    }
+    torch.nn.ModuleDict(theirs).load_state_dict(ours, strict=True)
     world = WorldModel.load(tmp_path / "out/ctrlworld-smoke/best.pt")
     assert (world.args.num_history, world.args.guidance, [e["low"] for e in world.embodiments.values()]) == (
         6,
         2,
         [[-3, -4]],
     )
+    assert (world.args.fit, world.args.beta2) == ("stretch", 0.999)
     world.reset(np.zeros((1, 1, 3, 16, 16), np.uint8), "push", pose=np.zeros((1, 2)))
     assert world.step(np.zeros((1, 4, 2))).shape == (1, 2, 1, 3, 16, 16)
     done = run("train_ctrlworld.py", *words, "--out=two", "--no_sample_video", cwd=tmp_path, ranks=2)

@@ -1,0 +1,1 @@
+"""`run.sh doctor`: will it work here, what fits, and how long will it take?"""

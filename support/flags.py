@@ -461,6 +461,8 @@ def parse(
         setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
     if args.smoke:
         args.prefer_smoke()
+    if "fit" in args and args.data and args.data[0].startswith("gym:"):
+        args.prefer(fit="stretch")  # a crop can cut the agent out of a wide picture
     weights = getattr(args, "data_weights", None)
     if weights and len(weights) != len(args.data):
         require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")

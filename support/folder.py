@@ -138,7 +138,7 @@ class RunFolder:
             with filelock.FileLock(self.path / ".rescue.lock"):  # all ranks hold the same, so the first to fail writes
                 if not (self.path / f"step_{checkpoint.step:07d}.pt").exists():
                     checkpoints.save(self.path, checkpoint, False, self.args.keep)
-                    logs.say_from_any_rank(f"saved step {checkpoint.step} after an error: the same command continues")
+                    logs.say_from_any_rank(f"saved step {checkpoint.step} on the way out: the same command continues")
         except Exception as error:  # the first error is the one to report
             logs.say_from_any_rank(f"WARNING: step {checkpoint.step} could not be saved: {first_line(error)}")
 

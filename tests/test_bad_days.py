@@ -8,9 +8,10 @@ import subprocess
 import sys
 
 import pytest
-from helpers import ROOT, STAGES, losses, run, same_bits, summary
+from helpers import ROOT, STAGES, losses, run, summary
 
 from support import checkpoints
+from tools.soak import same_bits
 
 FAIL_IN_STEP_4 = """
 from support import metrics, ranks
@@ -32,7 +33,7 @@ def saved_step(folder):
 @pytest.mark.parametrize("stage", STAGES)
 def test_an_error_in_the_last_evaluation_loses_no_step(train, tmp_path, stage):
     done = train(stage, tmp_path, "--smoke", prelude=FAIL_TO_EVALUATE, status=1)
-    assert "saved step 6 after an error" in done.text and "ZeroDivisionError" in done.text
+    assert "saved step 6 on the way out" in done.text and "ZeroDivisionError" in done.text
     assert saved_step(tmp_path) == 6
 
 

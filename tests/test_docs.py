@@ -19,6 +19,7 @@ PAGES = {
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
     "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
+    "docs/gpus.md": ["tools/doctor/__main__.py", *TRAINERS],
     "docs/gym.md": ["train_jepa.py"],
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],
@@ -61,7 +62,7 @@ def test_the_walk_through_a_step_quotes_the_real_loop():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     assert len(blocks) == 4
     for block in blocks:
-        assert textwrap.indent(block, " " * 8) in (ROOT / "train_ctrlworld.py").read_text()
+        assert textwrap.indent(block, " " * 12) in (ROOT / "train_ctrlworld.py").read_text()
 
 
 def section(title):

@@ -106,13 +106,13 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
 # With --backbone mlp, these take their place.
 MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                   tiny   small    full
-    "max_steps":       (3000,  30_000,  100_000),
+    "max_steps":       (3000,  60_000,  100_000),
     "batch_size":      (32,    128,     128),
-    "lr":              (8e-3,  1e-3,    5e-4),
+    "lr":              (8e-3,  1.3e-3,  3e-4),
     "min_lr_ratio":    (0.02,  0.02,    0.02),
     "grad_checkpoint": (False, False,   False),
-    "d_model":         (160,   512,     1024),
-    "depth":           (4,     8,       16),
+    "d_model":         (160,   384,     1024),
+    "depth":           (4,     6,       16),
     "num_frames":      (2,     2,       2),
     "eval_frames":     (4,     4,       4),
     "history_gap":     (1,     1,       1),
@@ -1171,7 +1171,7 @@ class WorldModel:
         self._shape: Shape = saved.extra["shape"]
         self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
         require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
-        self._model = make_denoiser(self.args, self._shape).to(device).eval().requires_grad_(False)
+        self._model = make_denoiser(self.args, self._shape).to(device).eval()
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
         self.latent_identity = digest([self._codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
         self._outcomes = None
@@ -1401,6 +1401,7 @@ class WorldModel:
         """One frame on, by scaled actions (B, actions_per_latent, A). Returns the new past and the outcomes."""
         require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
         assert self._outcomes
+        self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
         rows, width = action_shape(self.args, self._shape)
         actions = F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
         context = past[:, :: self.args.history_gap]

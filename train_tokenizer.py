@@ -79,7 +79,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
 # With --arch points, these take their place.
 POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                   tiny     small    full
-    "max_steps":       (4000,    30_000,  300_000),
+    "max_steps":       (4000,    60_000,  300_000),
     "batch_size":      (8,       64,      32),
     "optimizer":       ("muon",  "muon",  "muon"),
     "lr":              (4e-3,    2e-3,    1e-3),
@@ -87,7 +87,7 @@ POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "warmup_steps":    (30,      500,     2000),
     "seq_len":         (2,       2,       2),
     "patch":           (4,       4,       4),
-    "d_model":         (32,      128,     256),
+    "d_model":         (32,      96,      256),
     "depth":           (2,       4,       8),
     "n_latents":       (8,       32,      64),
     "d_bottleneck":    (3,       4,       8),

@@ -109,7 +109,7 @@ def test_shards_and_ranks_build_the_same_cache(tmp_path):
     assert "is complete" in run("data.py", *words, tmp_path / "a", "--shard=0").text
     run("data.py", *words, tmp_path / "b", ranks=2)
     a, b = ([file.read_bytes() for file in sorted((tmp_path / name).rglob("*.npy"))] for name in "ab")
-    assert len(a) == 5 + 3  # the episodes and the tables
+    assert len(a) == 5 + 4  # the episodes and the tables
     assert a == b
 
 

@@ -65,6 +65,7 @@ def test_the_sampler_follows_diffusers_euler_on_karras_sigmas():
 
     class Toy:
         redraws_current = True
+        confine = train_ctrlworld.Denoiser.confine
 
         def __call__(self, x, sigma, history, current, batch):
             return (x / (1 + sigma**2)).tanh() + batch["keep"]

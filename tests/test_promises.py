@@ -144,7 +144,7 @@ def test_a_nan_on_one_rank_changes_nothing_and_sustained_ones_end_the_run(train,
 def test_a_full_disk_a_cut_checkpoint_and_a_second_run_lose_nothing(train, tmp_path, stage):
     train(stage, tmp_path, "--max_steps=2")
     before = {file: file.read_bytes() for file in tmp_path.glob("*.pt")}
-    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))"
+    full = "import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (150_000, 150_000))"
     done = train(stage, tmp_path, "--save_every=4", prelude=full, status=2)
     done.refused(
         "WARNING: step 4 was not saved", "step 6 was not saved", "File too large", "changed: --max_steps was 2"

@@ -252,7 +252,7 @@ def test_shards_at_their_own_size_are_read_in_place(tmp_path, cached):
     resized = cached(tmp_path / "s", (16, 16), frame_stride=2)
     assert contents(own) == contents(resized)
     assert contents(own)[0][0] == list(range(0, 50, 2))
-    assert own.index["bytes"][0] < 1000 < resized.index["bytes"][0]
+    assert own.index["bytes"][0] < 2000 < resized.index["bytes"][0]
 
 
 def ctrlworld_folder(root, **changes):

@@ -127,7 +127,7 @@ def test_the_report_compares_runs_and_says_when_a_model_loses(world_model, tmp_p
     for name, psnr in ((NASTY, 99.0), ("worse", 1.0)):
         shutil.copytree(world_model, tmp_path / name)
         result = summary(world_model)
-        result["eval"] |= {"psnr": psnr, "rollout/psnr": psnr}
+        result["eval"] |= {"psnr": psnr, "rollout/psnr": psnr, "state_mse": 0.0, "success_brier": -1.0}
         (tmp_path / name / "summary.json").write_text(json.dumps(result | {"command": NASTY}))
     assert "psnr does not beat psnr_copy" in run_sh("report", NASTY, "worse", cwd=tmp_path).text
     page = (tmp_path / "out/report.html").read_text()

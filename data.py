@@ -13,8 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import support.openmp
-
 import numpy as np
 import torch
 from torch import Tensor

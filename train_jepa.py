@@ -17,8 +17,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import support.openmp
-
 import numpy as np
 import torch
 import torch.nn.functional as F

@@ -16,8 +16,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import support.openmp
-
 import numpy as np
 import torch
 import torch.nn.functional as F

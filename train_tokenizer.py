@@ -14,8 +14,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-import support.openmp
-
 import numpy as np
 import torch
 import torch.nn.functional as F

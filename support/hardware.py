@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from support import cpu, gpus, logs, ranks
+from support import cpu, gpus, logs, openmp, ranks
 from support.errors import InputError, first_line
 from support.files import ROOT
 
@@ -57,6 +57,8 @@ def set_up(args: Namespace) -> torch.device:
     ranks.follow_launcher()
     ranks.connect(device)
     cpu.keep_freed_memory()
+    if device.type == "cpu":
+        openmp.yield_when_busy()
     return device
 
 

@@ -16,8 +16,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-import support.openmp
-
 from support import cluster
 from support.errors import InputError
 from support.nodelog import NodeLog

@@ -1,6 +1,7 @@
 """Errors, lost terminals, moved runs and busy networks cost no work, and the remedy that a refusal names works."""
 
 import json
+import os
 import re
 import shlex
 import shutil
@@ -10,7 +11,7 @@ import sys
 import pytest
 from helpers import ROOT, STAGES, losses, run, summary
 
-from support import checkpoints
+from support import checkpoints, openmp
 from tools.soak import same_bits
 
 FAIL_IN_STEP_4 = """
@@ -184,17 +185,24 @@ os.keep = closed
         assert list(tmp_path.glob(f"{name}/wandb/offline-run-*/*.wandb"))
 
 
-@pytest.mark.parametrize("script", ["data.py", "tools/play.py", *(f"train_{stage}.py" for stage in STAGES)])
-def test_openmp_is_set_up_before_torch_loads(script):
-    stop_at_torch = f"""
-import os, runpy, sys
-class Finder:
-    def find_spec(name, path, target=None):
-        if name == "torch":
-            sys.exit(os.environ.get("GOMP_SPINCOUNT"))
-os.environ.pop("GOMP_SPINCOUNT", None)
-sys.meta_path.insert(0, Finder)
-runpy.run_module("{script.removesuffix(".py").replace("/", ".")}")
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_openmp_gets_sleeping_threads_only_while_other_programs_take_the_cores():
+    program = """
+import os, time
+from support import openmp
+load = [0]
+openmp.seconds_of_others = lambda cores: load[0] * time.monotonic()
+def until(is_so):
+    while not is_so(len(os.listdir("/proc/self/task"))):
+        time.sleep(0.02)
+openmp.yield_when_busy()
+idle = len(os.listdir("/proc/self/task"))
+load[0] = 10_000
+until(lambda threads: threads > idle + len(os.sched_getaffinity(0)))
+load[0] = 0
+until(lambda threads: threads == idle)
 """
-    done = subprocess.run([sys.executable, "-c", stop_at_torch], cwd=ROOT, capture_output=True, text=True)
-    assert 0 < int(done.stderr) < 300_000
+    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env={"OMP_NUM_THREADS": "2"}, check=True, timeout=120)
+    before = openmp.seconds_of_others(os.sched_getaffinity(0))
+    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"], check=True)
+    assert openmp.seconds_of_others(os.sched_getaffinity(0)) - before > 0.25

@@ -9,7 +9,7 @@ import numpy as np
 
 import data
 from sources import Recorder, Source, open_source
-from support import checkpoints, flags
+from support import checkpoints, flags, openmp
 from support.checkpoints import Checkpoint
 from support.cluster import variable
 from support.errors import require
@@ -155,12 +155,14 @@ def open_run(
     paths: list[str] | None = None,
     cache: str | None = None,
 ) -> tuple[Path, WorldModel, list[Start]]:
+    openmp.yield_when_busy()
     file = find_checkpoint(run)
     return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit, paths, cache)
 
 
 def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, WorldModel, list[Start]]:
     """A run by `add_model_flags`, with up to `count` starts of --embodiment, which the model is set to."""
+    openmp.yield_when_busy()
     file = find_checkpoint(args.run)
     model = WorldModel.load(file, args.device, script=args.script)
     robots = list(dict.fromkeys(row[3] for row in checkpoints.load(file, mmap=True).extra["held_out"]))

@@ -264,7 +264,9 @@ class Batches:
         if self.workers is None:
             return pinned(collate(self.samples(step, micro)), self.device)
         with self.workers.batch(step, micro) as arrays:
-            return pinned({name: torch.from_numpy(array.copy()) for name, array in arrays.items()}, self.device)
+            if ranks.is_laptop(self.device):  # elsewhere, pinning makes the copy
+                arrays = {name: array.copy() for name, array in arrays.items()}
+            return pinned({name: torch.from_numpy(array) for name, array in arrays.items()}, self.device)
 
     def make_step(self, step: int) -> tuple[list[Batch], float]:
         """With the seconds that it took from the training loop, if it had to share this process's lock and cores."""

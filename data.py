@@ -71,6 +71,11 @@ class Window:
     first: int  # the frames of the episode that this split may use: first ≤ t < end
     end: int
 
+    @property
+    def key(self) -> tuple[int, int]:
+        """Its episode, among those of all the datasets."""
+        return self.dataset, self.episode
+
     def fact(self, name: str) -> Any:
         """Something about its episode: "item", "instruction", "task", "embodiment", "action_dim" or "state_dim"."""
         return self.cache.index[name][self.episode]

@@ -163,9 +163,9 @@ done
 # 4. The report.
 if [ -z "$target" ] && [ "$node_rank" = 0 ]; then
     say "== report"
-    finished=()
+    begun=()
     for folder in "${folders[@]}"; do
-        [ ! -f "$folder/summary.json" ] || finished+=("$folder")
+        [ ! -f "$folder/config.json" ] || begun+=("$folder")
     done
-    "$python" -P -m tools.report "${finished[@]}" --to "$output_dir/report.html" | tee -a "$FLATWORLD_LOG"
+    "$python" -P -m tools.report "${begun[@]}" --to "$output_dir/report.html" | tee -a "$FLATWORLD_LOG"
 fi

@@ -1513,11 +1513,13 @@ class Evaluator:
         """The current frame and those after it."""
         return batch["pixels"] / 255 if self.codec.decodes else batch["latents"][:, self.now :].float()
 
-    def add_errors(self, scores: metrics.Averages, errors: Tensor, prefix: str = "", suffix: str = "") -> None:
+    def add_errors(
+        self, scores: metrics.Averages, errors: Tensor, prefix: str = "", suffix: str = "", episode: Any = None
+    ) -> None:
         if self.codec.decodes:
-            scores.add_psnr(f"{prefix}psnr{suffix}", errors)
+            scores.add_psnr(f"{prefix}psnr{suffix}", errors, episode)
         else:
-            scores.add(f"{prefix}latent_mse{suffix}", errors)
+            scores.add(f"{prefix}latent_mse{suffix}", errors, episode)
 
     def score_chunk(
         self, scores: metrics.Averages, model: Denoiser, windows: list[data.Window], batch: data.Batch
@@ -1535,11 +1537,10 @@ class Evaluator:
             guesses["_copy_codec"] = self.decoded_start(batch)
             guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
         for suffix, guess in guesses.items():
-            errors = metrics.squared_error(guess, future)
-            self.add_errors(scores, errors[real], suffix=suffix)
-            if len(self.val.caches) > 1:
-                for window, own, own_real in zip(windows, errors, real):
-                    self.add_errors(scores, own[own_real], f"dataset/{window.cache.source.name}/", suffix)
+            for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
+                self.add_errors(scores, errors[is_real], "", suffix, window.key)
+                if len(self.val.caches) > 1:
+                    self.add_errors(scores, errors[is_real], f"dataset/{window.cache.source.name}/", suffix, window.key)
         if self.codec.decodes:
             scores.add("ssim", metrics.ssim(predicted[real], future[real]))
             if self.lpips is not None:
@@ -1548,13 +1549,19 @@ class Evaluator:
             for view, camera in enumerate(window.cache.source.cameras):
                 self.add_errors(scores, errors[:, view], prefix=f"view/{camera}/")
 
-    def score_rollout(self, scores: metrics.Averages, batch: data.Batch, imagined: Tensor) -> None:
+    def score_rollout(
+        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, imagined: Tensor
+    ) -> None:
         truth = self.truth(batch)
         future = truth[:, 1:]
         real = batch["views"][:, None].expand(future.shape[:3])
         guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]}
         for suffix, guess in guesses.items():
-            self.add_errors(scores, metrics.squared_error(guess, future)[real], "rollout/", suffix)
+            errors = metrics.squared_error(guess, future)
+            for window, own, is_real in zip(windows, errors, real):
+                self.add_errors(scores, own[is_real], "rollout/", suffix, window.key)
+            for ahead in range(future.shape[1]):
+                self.add_errors(scores, errors[:, ahead][batch["views"]], f"horizon/{ahead + 1}/", suffix)
 
     def score_outcomes(
         self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
@@ -1571,7 +1578,8 @@ class Evaluator:
         }
         for name, guess in guesses.items():
             truth = batch[name.partition("_")[0]][:, 1:]
-            scores.add(name, (guess - truth).square()[truth.isfinite()])
+            for window, errors, is_known in zip(windows, (guess - truth).square(), truth.isfinite()):
+                scores.add(name, errors[is_known], window.key)
 
     def score_in_world(self, scores: metrics.Averages, model: Denoiser, windows: list[data.Window]) -> None:
         """A built-in world's own measures, from each episode's first frame alone.
@@ -1642,7 +1650,7 @@ class Evaluator:
             self.score_chunk(scores, model, windows, batch)
         for windows, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
             imagined = self.imagined(model, batch, batch["actions"])
-            self.score_rollout(scores, batch, imagined)
+            self.score_rollout(scores, windows, batch, imagined)
             if outcomes:  # they are read off imagined frames, from the true first state on
                 latents = torch.cat([batch["latents"][:, self.now : self.now + 1], imagined], 1)
                 latents = model.standardise(latents, batch["views"])

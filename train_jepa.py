@@ -940,9 +940,10 @@ def planning_scores(model: JEPA, val: data.Windows, world: Environment, args: Ar
             some = pairs[first : first + 10]
             paths = act(model, world, some, budget, trm, seed=first, scores=details if name == "success" else None)
             for index, (path, (start, goal)) in enumerate(zip(paths, some), first):
-                successes.add(name, torch.tensor(world.reached(path[-1], goal)))
+                successes.add(name, torch.tensor(world.reached(path[-1], goal)), index)
                 if name != "success_hard_no_trm":  # its goals are success_hard's
-                    successes.add(f"{name}_random", torch.tensor(reaches_by_chance(world, start, goal, budget, index)))
+                    by_chance = reaches_by_chance(world, start, goal, budget, index)
+                    successes.add(f"{name}_random", torch.tensor(by_chance), index)
     scores = successes.result() | details.result()
     for name, (pairs, _, _) in trials.items():
         if len(pairs):
@@ -952,27 +953,28 @@ def planning_scores(model: JEPA, val: data.Windows, world: Environment, args: Ar
     return scores | {"episodes": len(usual)}
 
 
-def embeddings_and_states(model: JEPA, windows: data.Windows) -> tuple[Tensor, Tensor]:
-    """Of frames spread over the first dataset, where the state is finite."""
+def embeddings_and_states(model: JEPA, windows: data.Windows) -> tuple[Tensor, Tensor, list[int]]:
+    """Of frames spread over the first dataset, where the state is finite. With each one's episode."""
     chosen = data.Windows(windows.caches, windows.of_dataset(0), 1).spread(8 if model.args.smoke else 2000)
     frames = np.stack([window.cache.frames(window.episode)[window.start, 0] for window in chosen])
     states = torch.tensor(np.stack([window.cache.state(window.episode)[window.start] for window in chosen]))
     finite = states.isfinite().all(1)
-    return encode_frames(model, frames).cpu().double()[finite], states.double()[finite]
+    episodes = [window.episode for window, is_finite in zip(chosen, finite) if is_finite]
+    return encode_frames(model, frames).cpu().double()[finite], states.double()[finite], episodes
 
 
-def probe_r2(model: JEPA, train: data.Windows, val: data.Windows) -> float:
-    """How much of the state's variance a ridge regression from the embedding explains, on held-out frames."""
-    x, y = embeddings_and_states(model, train)
-    x_val, y_val = embeddings_and_states(model, val)
+def probe_r2(model: JEPA, train: data.Windows, val: data.Windows) -> list[tuple[int, Tensor]]:
+    """Each held-out frame's episode, and how much of the state's variance a ridge regression explains in it."""
+    x, y, _ = embeddings_and_states(model, train)
+    x_val, y_val, episodes = embeddings_and_states(model, val)
     mean = x.mean(0)
     deviation = x.std(0) + 1e-12
     x = (x - mean) / deviation
     x_val = (x_val - mean) / deviation
     weights = torch.linalg.solve(x.T @ x + 1e-3 * len(x) * torch.eye(x.shape[1]), x.T @ (y - y.mean(0)))
-    errors = (x_val @ weights + y.mean(0) - y_val).square().mean(0)
+    errors = (x_val @ weights + y.mean(0) - y_val).square()
     varies = y_val.var(0) > 1e-10
-    return (1 - errors / y_val.var(0, correction=0))[varies].mean().item()
+    return list(zip(episodes, (1 - errors / y_val.var(0, correction=0))[:, varies].mean(1)))
 
 
 @torch.no_grad()
@@ -989,7 +991,8 @@ def evaluate(
         return read_window(val.span, window, rng) | {"other_actions": other["actions"]}
 
     averages = metrics.Averages()
-    for _, batch in data.eval_batches(val.spread(args.eval_batches * args.batch_size), read, args.batch_size, device):
+    chosen = val.spread(args.eval_batches * args.batch_size)
+    for windows, batch in data.eval_batches(chosen, read, args.batch_size, device):
         terms, _ = loss_terms(model, batch["pixels"], batch["actions"], draw_directions(args, device))
         averages.add("loss", total_loss(terms, args).expand(len(batch["pixels"])))
         # With the window's last frame as the goal, its own actions should cost less than another window's.
@@ -997,15 +1000,20 @@ def evaluate(
         past = batch["actions"][:, : history - 1]
         candidates = torch.stack([batch["actions"], batch["other_actions"]], 1)[:, :, history - 1 :]
         own, other = model.cost(embeddings[:, :history], past, candidates, embeddings[:, -1], "none")["total"].T
-        averages.add("action_accuracy", torch.where(own == other, 0.5, (own < other).float()))
+        for window, is_right in zip(windows, torch.where(own == other, 0.5, (own < other).float())):
+            averages.add("action_accuracy", is_right, window.key)
+            averages.add("action_accuracy_chance", torch.tensor(0.5), window.key)
     scores = averages.result()
 
     state_widths = set(val.caches[0].index["state_dim"])
     if len(state_widths) == 1 and 0 not in state_widths:
         ranks.seed(device, args.seed)
         untrained = JEPA(args, model.action_width, model.action_choices).to(device).eval()
-        scores["probe_r2"] = probe_r2(model, train, val)
-        scores["probe_r2_untrained"] = probe_r2(untrained, train, val)
+        probes = metrics.Averages()
+        for name, encoder in {"probe_r2": model, "probe_r2_untrained": untrained}.items():
+            for episode, share in probe_r2(encoder, train, val):
+                probes.add(name, share, episode)
+        scores |= probes.result()
     if world:
         scores |= planning_scores(model, val, world, args)
     return metrics.headlines_first(scores)

@@ -761,16 +761,19 @@ def score_rollouts(
     # Their number does not depend on --batch_size, so that the two encodings meet the same starts.
     mine = ranks.share(starts.spread(2 if args.smoke else 32 * args.eval_batches))
     for first in range(0, len(mine), 256):
-        pairs = [start_and_future(window, count) for window in mine[first : first + 256]]
+        some = mine[first : first + 256]
+        pairs = [start_and_future(window, count) for window in some]
         with ranks.autocast(model.embed.weight.device, args.precision):
             generated = generate(model, encoding, [scene for scene, _ in pairs], count, args.seq_len)
-        for (scene, future), states in zip(pairs, generated):
+        for window, (scene, future), states in zip(some, pairs, generated):
             guesses = {"": states[..., :2]} | baselines(scene, count)
             for suffix, positions in guesses.items():
-                error = torch.tensor(np.linalg.norm(positions - future[..., :2], axis=-1).mean())
-                scores.add(f"{prefix}error_px{suffix}", error)
+                errors = torch.tensor(np.linalg.norm(positions - future[..., :2], axis=-1).mean(1))  # by frame
+                scores.add(f"{prefix}error_px{suffix}", errors.mean(), window.key)
                 if not prefix and not suffix:
-                    scores.add(f"type/{scene.kind}/error_px", error)
+                    scores.add(f"type/{scene.kind}/error_px", errors.mean())
+                for ahead, error in enumerate([] if prefix else errors, 1):
+                    scores.add(f"horizon/{ahead}/error_px{suffix}", error)
 
 
 def score_loss(

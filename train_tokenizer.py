@@ -837,9 +837,9 @@ def evaluate(
         truth = batch["clip"] / 255
         rebuilt = rebuild(batch["clip"])
         errors = metrics.squared_error(rebuilt, truth)
-        scores.add_psnr("psnr", errors)
-        scores.add_psnr("psnr_mean_image", metrics.squared_error(mean, truth))
-        scores.add_psnr("psnr_downsampled", metrics.squared_error(downsampled(truth, args), truth))
+        for suffix, guess in {"": rebuilt, "_mean_image": mean, "_downsampled": downsampled(truth, args)}.items():
+            for window, own in zip(windows, metrics.squared_error(guess, truth)):
+                scores.add_psnr(f"psnr{suffix}", own, window.key)
         scores.add("mse", errors)
         scores.add("ssim", metrics.ssim(rebuilt, truth))
         if lpips is not None:

@@ -5,12 +5,14 @@ import os
 import socket
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Hashable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from support import ranks, released
+from support import margins, ranks, released
 from support.errors import first_line, require
 from support.files import load_pt
 
@@ -51,14 +53,21 @@ class Averages:
         self.counts: Counter[str] = Counter()
         self.in_decibels: set[str] = set()
         self.for_medians: dict[str, list[float]] = defaultdict(list)
+        self.by_episode: dict[str, margins.Tally] = defaultdict(dict)
 
-    def add(self, name: str, values: Tensor) -> None:
-        self.sums[name] += values.float().sum().item()
+    def add(self, name: str, values: Tensor, episode: Hashable = None) -> None:
+        """If a score and its baseline both name their episodes, the result has the interval of their margin too."""
+        total = values.float().sum().item()
+        self.sums[name] += total
         self.counts[name] += values.numel()
+        if episode is not None and values.numel():
+            tally = self.by_episode[name].setdefault(episode, [0.0, 0])
+            tally[0] += total
+            tally[1] += values.numel()
 
-    def add_psnr(self, name: str, squared_errors: Tensor) -> None:
+    def add_psnr(self, name: str, squared_errors: Tensor, episode: Hashable = None) -> None:
         """The result is the PSNR of their mean."""
-        self.add(name, squared_errors)
+        self.add(name, squared_errors, episode)
         self.in_decibels.add(name)
 
     def add_to_median(self, name: str, value: float) -> None:
@@ -75,7 +84,24 @@ class Averages:
                 means[name] = psnr(mean) if any(name in part.in_decibels for part in parts) else mean
         for name in dict.fromkeys(name for part in parts for name in part.for_medians):
             means[name] = statistics.median(value for part in parts for value in part.for_medians.get(name, []))
-        return means
+        return means | self.margins(parts)
+
+    @staticmethod
+    def margins(parts: list["Averages"]) -> dict[str, float]:
+        """margin/BASELINE/low and high bound the score less that baseline, over margin/BASELINE/episodes."""
+        tallies: dict[str, margins.Tally] = defaultdict(dict)
+        for part in parts:
+            for name, tally in part.by_episode.items():
+                for episode, (total, count) in tally.items():
+                    before = tallies[name].get(episode, [0.0, 0])
+                    tallies[name][episode] = [before[0] + total, before[1] + count]
+        found: dict[str, float] = {}
+        for name, tally in tallies.items():
+            scale: Any = psnr if any(name in part.in_decibels for part in parts) else float
+            for baseline in (f"{name}_{ending}" for ending in margins.BASELINES):
+                bounds = margins.interval(tally, tallies[baseline], scale) if baseline in tallies else {}
+                found |= {f"margin/{baseline}/{key}": value for key, value in bounds.items()}
+        return found
 
 
 def headlines_first(scores: dict[str, float]) -> dict[str, float]:

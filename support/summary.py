@@ -17,6 +17,8 @@ from support.logger import Logger
 from support.logs import say
 from support.stop import StopRequest
 
+FOR_THE_REPORT = ("margin/", "horizon/")
+
 
 def introduce(kind: str, model: nn.Module, args: Args, device: torch.device) -> dict[str, Any]:
     """Print what is about to train. Returns those facts, for `finish`."""
@@ -45,8 +47,9 @@ def write_summary(folder: Path, status: str, step: int, progress: Progress, fact
 def print_results(folder: Path, step: int, progress: Progress) -> None:
     if progress.evaluated == step:
         say(f"held-out scores at step {step}:")
-        width = max(map(len, progress.eval), default=0)
-        for name, value in progress.eval.items():
+        scores = {name: value for name, value in progress.eval.items() if not name.startswith(FOR_THE_REPORT)}
+        width = max(map(len, scores), default=0)
+        for name, value in scores.items():
             say(f"  {name:<{width}}  {value:.4g}")
     samples = [file for file in folder.glob("samples/[!.]*") if file.suffix in (".png", ".mp4")]
     if samples:

@@ -6,11 +6,13 @@ import json
 import multiprocessing
 import os
 import runpy
+import shutil
 import socket
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,6 +24,7 @@ ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("FLATWORLD_TEST_DATA", ROOT.parent / "shared/data"))
 PEERS = Path(os.environ.get("FLATWORLD_PEERS", ROOT / "cache/peers"))
 real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real data are not in {SHARED}")
+NASTY = "<img src=x onerror=alert(1)>'s"
 STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
 SMALL = {
     "tokenizer": "--data world:push:6 --arch anchored --H 32 --W 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",
@@ -276,3 +279,27 @@ def lerobot_v3(root, lengths, frames=None, times=None):
     )
     write_video(root / "videos/cam/chunk-000/file-000.mp4", [numbered(n) for n in range(frames or total)], times=times)
     return root
+
+
+@contextmanager
+def browser_page(**options):
+    """No page of it may raise an error, open a dialog, or ask for anything beyond this machine."""
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("there is no chromium on PATH")
+    from playwright.sync_api import expect, sync_playwright
+
+    expect.set_options(timeout=30_000)
+    with sync_playwright() as playwright:
+        context = playwright.chromium.launch(executable_path=chromium).new_context(**options)
+        errors = []
+        ours = ("data:", "file:", "http://127.0.0.1:", "http://localhost:")
+        context.on("weberror", lambda error: errors.append(error.error))
+        context.on("dialog", lambda dialog: errors.append(dialog.message))
+        context.on("request", lambda request: request.url.startswith(ours) or errors.append(request.url))
+        yield context.new_page()
+        assert not errors
+
+
+def fits_a_phone(page):
+    page.set_viewport_size({"width": 390, "height": 844})
+    return page.evaluate("document.documentElement.scrollWidth") <= 390

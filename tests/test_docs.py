@@ -24,6 +24,7 @@ PAGES = {
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],
     "docs/moe.md": ["train_moe.py"],
+    "docs/pages.md": ["tools/play.py", "tools/report.py", *TRAINERS],
     "docs/policies.md": ["train_ctrlworld.py", "tools/policy.py", "tools/agent.py"],
     "docs/rollouts.md": ["train_tokenizer.py", "train_ctrlworld.py", "tools/evaluate.py"],
     "docs/speed.md": ["tools/bench/__main__.py", *TRAINERS],

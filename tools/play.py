@@ -3,26 +3,23 @@
 bash run.sh play [RUN]        from another machine: ssh -L 8765:127.0.0.1:8765 HOST
 """
 
-import base64
-import io
-import json
+import os
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from PIL import Image
-
-from sources import World, discrete
-from support import flags, video
+from support import checkpoints, flags
 from support.cluster import variable
-from support.errors import InputError, require, run_main
-from support.files import parse_json
-from tools.starts import Start, add_model_flags, checkpoints_in, open_run
+from support.errors import InputError, first_line, require, run_main
+from support.files import parse_json, to_json
+from tools.game import Game
+from tools.starts import DEMO, Start, add_model_flags, checkpoints_in, open_run
 from train_ctrlworld import WorldModel
 
+PAGES = Path(__file__).with_name("pages")
+MAX_GAMES = 16
 MAX_BODY = 1 << 16
 HEADERS = {
     "Content-Security-Policy": (
@@ -34,76 +31,64 @@ HEADERS = {
 }
 
 
-def as_png(views: np.ndarray) -> str:
-    file = io.BytesIO()
-    [picture] = video.side_by_side(np.moveaxis(views, 1, -1)[None])
-    Image.fromarray(picture).save(file, "png", compress_level=1)
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+class Gone(InputError):
+    """A game that this server does not have."""
 
 
-class Game:
-    """One player's model, and what really happens under the same actions: a world's next state, or the recording."""
+class Games:
+    """Each tab names its own game in the header X-Game. Requests without it share one, which is always there."""
 
-    def __init__(self, model: WorldModel, starts: list[Start]) -> None:
+    def __init__(self, model: WorldModel, starts: list[Start], run: str) -> None:
         self.model = model
         self.starts = starts
+        self.run = run
         self.lock = threading.Lock()
-        self.reset({"start": 0})
+        self.shared = Game(model, starts)
+        self.shared.reset({"start": 0})
+        self.named: dict[str, Game] = {}  # the one that was played last comes last
 
-    def reset(self, request: dict[str, Any]) -> dict[str, Any]:
-        index = request.get("start")
-        require(type(index) is int and 0 <= index < len(self.starts), f"start must be 0 to {len(self.starts) - 1}")
-        start = self.starts[request["start"]]
-        instruction = request.get("instruction", start.instruction)
-        require(isinstance(instruction, str), "instruction must be text")
-        start.reset(self.model, instruction)
-        self.start = start
-        self.steps = 0
-        window = start.window
-        self.world = window.cache.source if isinstance(window.cache.source, World) else None
-        if self.world:
-            self.simulate = self.world.simulator(np.array(window.cache.state(window.episode)[window.start]))
-        ranges = self.model.embodiments[start.embodiment]
-        return {
-            "starts": [other.name for other in self.starts],
-            "instruction": instruction,
-            "world": bool(self.world),
-            "low": ranges["low"],
-            "high": ranges["high"],
-            "action": start.actions()[0].tolist(),
-            "model": as_png(start.frames(0)),
-            "truth": as_png(start.frames(0)),
-        }
+    def answer(self, path: str, name: str | None, request: dict[str, Any]) -> dict[str, Any]:
+        with self.lock:
+            if path == "/reset":
+                game = Game(self.model, self.starts)
+                answer = game.reset(request) | {"run": self.run}
+            elif name is None or name in self.named:
+                game = self.shared if name is None else self.named[name]
+                answer = game.step(request)
+            else:
+                raise Gone(
+                    f"This game has ended: the server was restarted, or {MAX_GAMES} other tabs have played since."
+                )
+            self.keep(name, game)
+        return answer
 
-    def step(self, request: dict[str, Any]) -> dict[str, Any]:
-        """`action` is held for one frame. If it is null, the recorded actions are replayed."""
-        count = self.model.actions_per_latent
-        width = self.model.action_dim
-        cache = self.start.window.cache
-        require("action" in request, "action is missing")
-        action = request["action"]
-        if action is None:
-            actions = self.start.actions()[self.steps : self.steps + count]
-            if len(actions) < count:
-                return {"ended": True}
-        else:
-            numbers = isinstance(action, list) and all(type(x) in (int, float) and abs(x) < 1e30 for x in action)
-            require(numbers and len(action) == width, f"action must be {width} finite numbers, or null")
-            actions = np.tile(np.array(action, np.float32), (count, 1))
-            if choices := self.model.action_choices:  # a slider can stop between two of them
-                actions = np.array(choices, np.float32)[discrete.nearest(actions, np.array(choices))]
-        frames = self.model.step(actions[None])[0, -1].cpu().numpy()
-        self.steps += count
-        if self.world:
-            states = [self.simulate(one) for one in actions]
-            truth = self.world.render(states[-1], cache.size[0], cache.size[1], cache.args.fit)
-        else:
-            truth = self.start.frames(self.steps // cache.stride)
-        return {"model": as_png(frames), "truth": as_png(truth), "action": actions[-1].tolist(), "steps": self.steps}
+    def keep(self, name: str | None, game: Game) -> None:
+        if name is None:
+            self.shared = game
+            return
+        self.named.pop(name, None)
+        self.named[name] = game
+        if len(self.named) > MAX_GAMES:
+            del self.named[next(iter(self.named))]
+
+
+def page() -> bytes:
+    """One document, with its style and its script inside."""
+    html = (PAGES / "play.html").read_text(encoding="utf-8")
+    for name in ("base.css", "play.css", "play.js"):
+        html = html.replace(f"/* {name} */", (PAGES / name).read_text(encoding="utf-8"))
+    return html.encode()
+
+
+def name_of(file: Path) -> str:
+    if file == DEMO:
+        return "the demo model"
+    shown = file.relative_to(os.getcwd()) if file.is_relative_to(os.getcwd()) else file
+    return f"{shown}, step {checkpoints.load(file, mmap=True).step:,}"
 
 
 class Handler(BaseHTTPRequestHandler):
-    game: Game
+    games: Games
     timeout = 10
     disable_nagle_algorithm = True
 
@@ -127,7 +112,7 @@ class Handler(BaseHTTPRequestHandler):
     def do_GET(self) -> None:
         if self.is_ours():
             if self.path == "/":
-                self.reply(200, Path(__file__).with_suffix(".html").read_bytes(), "text/html; charset=utf-8")
+                self.reply(200, page(), "text/html; charset=utf-8")
             else:
                 self.reply(404, b"there is only /")
 
@@ -142,11 +127,13 @@ class Handler(BaseHTTPRequestHandler):
             is_modest = re.fullmatch(r"[0-9]{1,6}", length) and int(length) <= MAX_BODY
             require(is_modest, f"the body must be 0 to {MAX_BODY} bytes")
             request = parse_json(self.rfile.read(int(length)).decode(errors="replace"), "the body")
-            with self.game.lock:
-                answer = self.game.reset(request) if self.path == "/reset" else self.game.step(request)
+            answer = self.games.answer(self.path, self.headers.get("X-Game"), request)
         except InputError as error:
-            return self.reply(400, str(error).encode())
-        self.reply(200, json.dumps(answer).encode(), "application/json")
+            return self.reply(410 if isinstance(error, Gone) else 400, str(error).encode(errors="replace"))
+        except Exception as error:
+            self.reply(500, f"The model failed: {first_line(error)}".encode(errors="replace"))
+            raise
+        self.reply(200, to_json(answer).encode(), "application/json")
 
     def log_request(self, code: int | str = "-", size: int | str = "-") -> None:
         """A line for each frame would bury the address."""
@@ -160,8 +147,8 @@ def main() -> None:
     if not (args.run or variable("DATA_ROOT") or checkpoints_in(flags.output_dir())):
         print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
         args.run = "demo"
-    _, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
-    Handler.game = Game(model, starts)
+    file, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
+    Handler.games = Games(model, starts, name_of(file))
     try:
         server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)
     except OSError as error:

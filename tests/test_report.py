@@ -1,0 +1,148 @@
+"""Margins and their intervals, verdicts, comparisons, and the report in Chromium."""
+
+import csv
+import json
+import shutil
+
+import filelock
+import numpy as np
+import pytest
+import scipy.stats
+import torch
+from helpers import NASTY, browser_page, fits_a_phone, run, run_sh, summary
+from hypothesis import given
+from hypothesis import strategies as st
+from playwright.sync_api import expect
+
+from support import margins, metrics
+from tools.reporting import charts
+from tools.reporting.comparison import Recipe, welch_half_interval
+from tools.reporting.verdicts import Margin
+
+
+@pytest.mark.parametrize("episodes", [2, 3, 4, 30])
+def test_a_margins_interval_is_the_paired_t_tests_however_many_windows_repeat_an_episode(episodes):
+    ours, theirs = torch.rand(2, episodes)
+    scores = metrics.Averages()
+    for episode in [*range(episodes)] * 5:
+        scores.add("error_px", ours[episode], episode)
+        scores.add("error_px_copy", theirs[episode], episode)
+    result = scores.result()
+    expected = scipy.stats.ttest_rel(ours, theirs).confidence_interval()
+    assert (result["margin/error_px_copy/low"], result["margin/error_px_copy/high"]) == pytest.approx(
+        expected, abs=2e-3
+    )
+    assert result["margin/error_px_copy/episodes"] == episodes
+
+
+def test_an_interval_in_decibels_covers_the_true_margin_19_times_in_20():
+    rng = np.random.default_rng(0)
+    covered = []
+    for _ in range(300):
+        errors = rng.gamma(4, 1, (2, 20)) * rng.gamma(4, 1, 20) * [[1e-4], [2e-4]]
+        bounds = margins.interval(*({i: [error, 1] for i, error in enumerate(own)} for own in errors), metrics.psnr)
+        covered.append(bounds["low"] < 10 * np.log10(2) < bounds["high"])
+    assert 0.9 < np.mean(covered) < 0.99
+
+
+def test_seeds_are_compared_by_welchs_interval():
+    first, second = [27.9, 28.1, 27.3, 28.4], [25.0, 26.5, 24.1, 25.2, 25.9]
+    low, high = scipy.stats.ttest_ind(first, second, equal_var=False).confidence_interval()
+    assert welch_half_interval(Recipe([], first), Recipe([], second)) == pytest.approx((high - low) / 2, rel=1e-3)
+
+
+@pytest.mark.parametrize(
+    "key, value, baseline, bounds, outcome",
+    [
+        ("psnr", 18.1431, 18.1421, (0.0005, 0.0015), "ties"),
+        ("psnr", 19.0, 18.0, (-0.2, 2.2), "ties"),
+        ("psnr", 19.0, 18.0, (0.2, 1.8), "beats"),
+        ("psnr", 19.0, 18.0, None, "leads"),
+        ("psnr", None, 18.0, None, "loses"),
+        ("unseen/error_px", 5.8, 3.4, (2.0, 2.8), "loses"),
+        ("error_px", 2.5, 5.3, (-3.0, -2.6), "beats"),
+    ],
+)
+def test_a_win_must_be_both_sure_and_more_than_negligible(key, value, baseline, bounds, outcome):
+    assert Margin(key, "copy", value, baseline, bounds, 9).outcome == outcome
+
+
+@given(st.lists(st.floats(1e-9, 1e9), min_size=1, max_size=50), st.integers(1, 99))
+def test_thinning_keeps_spikes_and_ends_and_ticks_span_the_values(values, repeats):
+    points = list(enumerate(values * repeats))
+    kept = charts.thinned(points, 10)
+    assert len(kept) <= 22 and (kept[0], kept[-1]) == (points[0], points[-1])
+    assert {min(values), max(values)} <= {value for _, value in kept}
+    for ticks in (charts.ticks, charts.logarithmic_ticks):
+        marks = ticks(min(values), 5 * max(values))
+        assert 2 <= len(marks) <= 9 and marks[0] <= min(values) * 1.001 and marks[-1] >= 4.999 * max(values)
+
+
+def edit(file, **changes):
+    values = json.loads(file.read_text())
+    file.write_text(json.dumps(values | changes))
+
+
+def test_every_run_is_listed_with_the_verdict_that_it_has_earned(train, world_model, tmp_path):
+    out = tmp_path / "out"
+    train("jepa", out / NASTY, "--data=world:tworoom:30", "--eval_every=3")
+    run("train_jepa.py", "--eval_only", "--out", out / NASTY)
+    scores = summary(out / NASTY)["eval"]
+    assert scores["margin/probe_r2_untrained/episodes"] == 3
+    for name in ("diverged", "crashed", "running", "worse at the end"):
+        shutil.copytree(world_model, out / name)
+    edit(out / "diverged/summary.json", status="diverged")
+    (out / "crashed/summary.json").unlink()
+    (out / "running/summary.json").unlink()
+    edit(out / "worse at the end/summary.json", step=9, eval=summary(world_model)["eval"] | {"psnr": 1.0})
+    with open(out / "worse at the end/metrics.jsonl", "a") as file:
+        print('{"step": 9, "eval/psnr": 1.0}', file=file)
+    with filelock.FileLock(out / "running/.lock"):
+        run_sh("report", cwd=tmp_path)
+
+    with browser_page() as page:
+        page.goto((out / "report.html").as_uri())
+        rows = page.locator(".overview tbody tr")
+        expect(rows).to_have_count(6)
+        for name, words in {
+            "diverged,": "It diverged at step 6",
+            "crashed,": "It crashed at step 6",
+            "running,": "it is running, at step 6 of 6",
+            "worse at the end,": "The scores are from step 9. best.pt is better",
+            f"{NASTY}/eval,": "by --eval_only",
+        }.items():
+            expect(rows.filter(has_text=name)).to_contain_text(words)
+        expect(rows.filter(has_text="crashed,")).to_contain_text(f"{summary(world_model)['eval']['psnr']:.1f} dB")
+        text = page.inner_text("body")
+        assert "It beats every baseline" not in text and "psnr_copy" not in text and ".mp4" not in text
+        expect(page.locator(".chart", has_text="PSNR by horizon").locator("li").last).to_have_text(
+            "copying the last frame"
+        )
+        expect(rows.locator("img, video")).to_have_count(6)
+        assert fits_a_phone(page)
+    run_sh("report", "absent", cwd=tmp_path, status=2).refused("holds no run")
+
+
+def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report_alone(world_model, tmp_path):
+    def copy(name, psnr, **flags):
+        shutil.copytree(world_model, tmp_path / name)
+        edit(tmp_path / name / "config.json", **flags)
+        edit(tmp_path / name / "summary.json", eval=summary(world_model)["eval"] | {"psnr": psnr})
+        return name
+
+    names = [copy(f"=a{seed}", 20 + seed / 5, seed=seed, lr=0.1) for seed in range(3)]
+    names += [copy(f"b{seed}", 25 + seed / 5, seed=seed, lr=0.2) for seed in range(3)]
+    text = run("tools/report.py", *names, cwd=tmp_path).text
+    assert "b0, b1, b2 is better than =a0, =a1, =a2, by 5.0 dB of PSNR, which is more than seeds explain" in text
+    assert "lr: 0.2 against 0.1" in text and "WARNING" not in text
+    [table] = tmp_path.glob("out/compare-*.csv")
+    rows = list(csv.DictReader(table.read_text().splitlines()))
+    assert [(row["run"], row["flag/lr"], row["psnr"]) for row in rows[2:4]] == [
+        ("b2", "0.2", "25.4"),
+        ("'=a0", "0.1", "20.0"),
+    ]
+    assert float(rows[0]["recipe_half_interval"]) == pytest.approx(scipy.stats.t.ppf(0.975, 2) * 0.2 / 3**0.5, rel=1e-3)
+
+    text = run("tools/report.py", "b0", copy("c", 25.05, data=["world:push:9"], lr=0.2), cwd=tmp_path).text
+    assert "The data differ (--data)" in text and "It is a tie" in text
+    assert len(list(tmp_path.glob("out/*.html"))) == 2 and not (tmp_path / "out/report.html").exists()

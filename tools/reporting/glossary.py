@@ -1,0 +1,156 @@
+"""What each model does, and what each score, baseline and picture means, in words."""
+
+from dataclasses import dataclass, replace
+
+from support.margins import BASELINES
+
+
+@dataclass
+class Model:
+    title: str
+    job: str
+    headlines: tuple[str, ...]  # its main score is the first of these that it has
+    pictures: dict[str, str]  # by their files' names; the first that it has stands for the model
+
+
+MODELS = {
+    "tokenizer": Model(
+        "Video tokenizer",
+        "Squeezes a frame into a few numbers, and draws it again.",
+        ("psnr",),
+        {
+            "val.png": "Held-out frames above, and below as the tokenizer draws them again.",
+            "train.png": "Training frames, from the top: the truth, the masked input, the masked patches filled in, "
+            "and the whole reconstruction. Without masking the first three are alike.",
+        },
+    ),
+    "ctrlworld": Model(
+        "World model",
+        "Predicts every camera's next frames from the actions.",
+        ("psnr", "latent_mse"),
+        {"rollout.mp4": "A held-out episode, with a column for each camera: the truth above the prediction."},
+    ),
+    "jepa": Model(
+        "JEPA planner",
+        "Finds the actions that lead from one picture to another.",
+        ("success", "action_accuracy"),
+        {
+            "plan.mp4": "Plans as they are carried out. Each stands beside its goal, which is framed in green.",
+            "plan.png": "Each row is a start, the held-out frames that are nearest to a plan's steps, and the goal.",
+            "disc.png": "Held-out episodes as paths through the model's embeddings, each from its dot.",
+        },
+    ),
+    "moe": Model(
+        "Physics model",
+        "Reads a scene of rigid bodies as tokens, and writes its next frames.",
+        ("error_px",),
+        {"scenes.mp4": "Four held-out scenes: the true objects are filled, and the model's are outlines."},
+    ),
+}
+
+
+@dataclass
+class Score:
+    title: str
+    meaning: str
+    unit: str = ""  # dB, px or %
+    lower_is_better: bool = False
+
+    def text(self, value: float | None) -> str:
+        if value is None:
+            return "not finite"
+        if self.unit == "%":
+            return f"{100 * value:.0f}%"
+        return f"{value:.1f} {self.unit}" if self.unit else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+
+    def difference(self, value: float, with_unit: bool = True) -> str:
+        number = f"{100 * value:+.0f}" if self.unit == "%" else f"{value:+.1f}" if self.unit else f"{value:+.2g}"
+        unit = {"%": "points"}.get(self.unit, self.unit) if with_unit else ""
+        return f"{number.replace('-', '−')} {unit}".strip()
+
+    def negligible(self, reference: float) -> float:
+        """A margin that is smaller than this is a tie, however sure it is."""
+        return {"dB": 0.1, "%": 0.01}.get(self.unit, 0.01 * abs(reference))
+
+
+SCORES = {
+    "psnr": Score("PSNR", "How close the pixels are to the true ones. 3 dB more is half the squared error.", "dB"),
+    "mse": Score("Squared error", "The mean over the pixels, which span 0 to 1.", "", True),
+    "ssim": Score("SSIM", "How alike the local structure is; 1 is the same."),
+    "lpips": Score("LPIPS", "How different the frames look to an image network; 0 is the same.", "", True),
+    "latent_mse": Score("Latent error", "The squared error of the predicted latents.", "", True),
+    "loss": Score("Loss", "What training minimises, on held-out windows.", "", True),
+    "state_mse": Score("State error", "The squared error of the predicted state, in standard deviations.", "", True),
+    "reward_mse": Score("Reward error", "The squared error of the predicted reward, in standard deviations.", "", True),
+    "success_brier": Score("Success error", "The squared error of the chance that the task is done.", "", True),
+    "whole": Score("Things stay whole", "Episodes that end with a whole block and a whole disc.", "%"),
+    "block_iou": Score("Block overlap", "The block's intersection with the true one, over their union."),
+    "disc_error_px": Score("Disc error", "Its median distance from the true disc, in a 512 px arena.", "px", True),
+    "success": Score("Goals reached", "The share of held-out goals that plans reach within their budget.", "%"),
+    "success_hard": Score("Hard goals reached", "The same for goals behind the wall.", "%"),
+    "action_accuracy": Score("Right actions", "How often it prefers a window's own actions to another's.", "%"),
+    "probe_r2": Score("State in the embedding", "The share of the state's variance that a linear probe finds.", "%"),
+    "plan_seconds": Score("Seconds a plan", "The time to find one plan.", "", True),
+    "episodes": Score("Goals", "How many were tried."),
+    "error_px": Score("Position error", "The mean distance of generated objects from the true ones.", "px", True),
+    "router_cv": Score("Experts' imbalance", "The spread of their loads over the mean; 0 is even.", "", True),
+    "least_expert_share": Score("Least used expert", "Its share of its layer's load.", "%"),
+}
+BASELINE_NAMES = {
+    "mean_image": "the mean image",
+    "mean": "the training mean",
+    "downsampled": "plain downsampling",
+    "copy": "copying the last frame",
+    "copy_codec": "copying through the codec",
+    "shuffled_actions": "shuffled actions",
+    "linear": "constant velocity",
+    "ballistic": "velocity and gravity",
+    "random": "random actions",
+    "no_trm": "plans without the reachability metric",
+    "untrained": "an untrained encoder",
+    "chance": "chance",
+}
+PLACES = {
+    "rollout": "over a long rollout",
+    "unseen": "on unseen kinds",
+    "replay": "after a whole replay",
+    "keys": "after 20 s of steering",
+    "dataset": "on",
+    "domain": "on",
+    "view": "in camera",
+    "type": "in scenes of",
+}
+
+
+def model_of(kind: str) -> Model:
+    return MODELS.get(kind) or Model(kind or "Unknown model", "A model of your own.", (), {})
+
+
+def split_baseline(key: str) -> tuple[str, str]:
+    """psnr_copy → psnr and copy. A key that is no baseline has an empty second part."""
+    endings = sorted((ending for ending in BASELINES if key.endswith(f"_{ending}")), key=len)
+    return (key.removesuffix(f"_{endings[-1]}"), endings[-1]) if endings else (key, "")
+
+
+def score_of(key: str) -> Score:
+    """A key is a score's name, perhaps with a place before it and a baseline after it."""
+    place, _, name = key.rpartition("/")
+    first, _, rest = place.partition("/")
+    if first == "cost":
+        return Score(
+            f"Plans' cost: {name}", "A part of what the planner minimises, in the plans that it chose.", "", True
+        )
+    if first == "interval":
+        name, _, end = name.rpartition("_")
+        return replace(score_of(name), title=f"{score_of(name).title}, {end} end", meaning="Of its 95% interval.")
+    name, ending = split_baseline(name)
+    if name.endswith("_codec") and name.removesuffix("_codec") in SCORES:
+        score = SCORES[name.removesuffix("_codec")]
+        score = replace(
+            score, title="The codec's ceiling", meaning="What a perfect world model would score through it."
+        )
+    else:
+        is_error = any(word in name for word in ("error", "mse", "loss"))
+        score = SCORES.get(name) or Score(name, "A score of this script's own.", "", is_error)
+    title = f"{score.title} {PLACES.get(first, first)} {rest}".strip()
+    return replace(score, title=f"{title}, for {BASELINE_NAMES[ending]}" if ending else title)

@@ -1,0 +1,151 @@
+"""What a run's folder says, whether the run has finished, stopped, diverged or crashed."""
+
+import os
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from support import checkpoints, scripts
+from support.checkpoints import Checkpoint
+from support.errors import InputError, require
+from support.files import digest, read_json
+from support.logs import read_metrics
+from support.released.formats import KINDS
+from tools.reporting.glossary import Model, model_of
+
+# These say where a run was and what it wrote down, and not what it learned.
+INCIDENTAL = {"out", "cache", "config", "resume", "vae", "script", "export", "cache_only", "accept_data_changes"}
+INCIDENTAL |= {"num_workers", "worker_processes", "log_every", "save_every", "keep", "viz_every", "video_every"}
+INCIDENTAL |= {"wandb_project", "wandb_run_name", "wandb_entity", "wandb_artifacts", "max_wall_hours"}
+
+
+def read_if_whole(file: Path) -> dict[str, Any]:
+    try:
+        return read_json(file)
+    except InputError:
+        return {}
+
+
+def is_locked(file: Path) -> bool:
+    try:
+        with filelock.FileLock(file, timeout=0):
+            return False
+    except filelock.Timeout:
+        return True
+    except OSError:
+        return False
+
+
+@dataclass
+class Run:
+    folder: Path
+    name: str
+
+    @cached_property
+    def summary(self) -> dict[str, Any]:
+        return read_if_whole(self.folder / "summary.json")
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return read_if_whole(self.folder / "config.json")
+
+    @cached_property
+    def rows(self) -> list[dict[str, Any]]:
+        return [row for row in read_metrics(self.folder / "metrics.jsonl") if isinstance(row, dict) and "step" in row]
+
+    @cached_property
+    def evaluations(self) -> list[dict[str, Any]]:
+        return [row for row in self.rows if any(key.startswith("eval/") for key in row)]
+
+    @cached_property
+    def script(self) -> Path | None:
+        """The copy that it keeps. It is read, and never run."""
+        return max(self.folder.glob("*.py"), key=os.path.getmtime, default=None)
+
+    @cached_property
+    def kind(self) -> str:
+        kind = str(self.summary.get("kind", ""))
+        try:
+            declaration = scripts.declaration_in(self.script) if self.script and not kind else None
+        except InputError:
+            return ""
+        return declaration.kind if declaration else KINDS.get(kind, kind)
+
+    @property
+    def model(self) -> Model:
+        return model_of(self.kind)
+
+    @cached_property
+    def status(self) -> str:
+        if "status" in self.summary:
+            return str(self.summary["status"])
+        return "running" if (self.folder / ".lock").exists() and is_locked(self.folder / ".lock") else "crashed"
+
+    @property
+    def step(self) -> int:
+        return self.summary.get("step", max((row["step"] for row in self.rows), default=0))
+
+    @cached_property
+    def scores(self) -> dict[str, float | None]:
+        last = self.evaluations[-1] if self.evaluations else {}
+        return self.summary.get("eval") or {key[5:]: value for key, value in last.items() if key.startswith("eval/")}
+
+    @property
+    def scored_step(self) -> int:
+        return self.evaluations[-1]["step"] if self.evaluations else self.step
+
+    @property
+    def headline(self) -> str:
+        """The key of its main score, or nothing if it has none."""
+        return next((key for key in self.model.headlines if key in self.scores), next(iter(self.scores), ""))
+
+    @cached_property
+    def best(self) -> Checkpoint | None:
+        return checkpoints.peek(self.folder / "best.pt")
+
+    @property
+    def data(self) -> str:
+        return ", ".join(
+            os.path.basename(path) if os.path.isabs(path) else path for path in self.config.get("data", [])
+        )
+
+    @cached_property
+    def flags(self) -> dict[str, Any]:
+        """What decides its scores, with its script's text, and its tokenizer's flags in place of that file's path."""
+        flags = {name: value for name, value in self.config.items() if name not in INCIDENTAL}
+        if self.script:
+            flags["the script's text"] = digest(scripts.text_of(self.script))[:6]
+        codec = self.best.extra.get("codec", {}) if self.best else {}
+        if "tokenizer" in codec:
+            theirs = codec["tokenizer"]["args"]
+            flags |= {f"{name} of its tokenizer": theirs[name] for name in theirs.keys() - INCIDENTAL - {"seed"}}
+        elif self.config.get("vae"):
+            flags["vae"] = self.config["vae"]
+        return flags
+
+    def samples(self) -> dict[str, Path]:
+        """The newest of each kind, by its name without the step."""
+        files = sorted(file for file in self.folder.glob("samples/[!.]*") if file.suffix in (".png", ".mp4"))
+        newest = {file.stem.rpartition("_")[0] + file.suffix: file for file in files}
+        return {name: newest[name] for name in [*self.model.pictures, *newest] if name in newest}
+
+
+def is_run(folder: Path) -> bool:
+    """One that crashed before its first step has only these."""
+    return (folder / "summary.json").exists() or ((folder / "samples").is_dir() and (folder / "train.log").exists())
+
+
+def find_runs(paths: list[str]) -> list[Run]:
+    """These runs, or those in these folders, each followed by its --eval_only results."""
+    folders: list[Path] = []
+    for text in paths:
+        path = Path(os.path.abspath(text))
+        found = [path] if is_run(path) or is_run(path / "eval") else sorted(path.glob("*/"))
+        found = [folder for own in found for folder in (own, own / "eval") if is_run(folder)]
+        require(found, f"{path} holds no run: there is no summary.json or train.log in or under it")
+        folders += found
+    above = os.path.commonpath([folder.parent.parent if folder.name == "eval" else folder.parent for folder in folders])
+    return [Run(folder, str(folder.relative_to(above))) for folder in dict.fromkeys(folders)]

@@ -127,9 +127,11 @@ def squared_error(a: Tensor, b: Tensor) -> Tensor:
 
 
 def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """One score a frame."""
+    """One score a frame, or none if the frames are too small for its window."""
     from torchmetrics.functional.image import structural_similarity_index_measure
 
+    if min(a.shape[-2:]) <= 5:
+        return torch.empty(0)
     pairs = zip(a.float().flatten(0, -4).split(16), b.float().flatten(0, -4).split(16))
     return torch.cat([structural_similarity_index_measure(x, y, data_range=1.0, reduction="none") for x, y in pairs])
 

@@ -96,6 +96,11 @@ def test_a_goal_that_no_episode_has_is_refused_before_training(train, tmp_path):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
+def test_frames_that_are_too_small_for_ssim_go_without_it(train, tmp_path):
+    train("tokenizer", tmp_path, "--H=4", "--W=4", "--patch=2", "--max_steps=1")
+    assert "psnr" in summary(tmp_path)["eval"] and "ssim" not in summary(tmp_path)["eval"]
+
+
 def test_a_config_goes_with_its_run_and_a_fork_gets_its_own_wandb_id(train, tmp_path):
     def wandb_id(name):
         return checkpoints.load(tmp_path / name / "latest.pt").progress.id

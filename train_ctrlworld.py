@@ -109,6 +109,7 @@ MLP_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "lr":              (8e-3,  1.3e-3,  3e-4),
     "min_lr_ratio":    (0.02,  0.02,    0.02),
     "grad_checkpoint": (False, False,   False),
+    "num_workers":     (1,     8,       8),
     "d_model":         (160,   384,     1024),
     "depth":           (4,     6,       16),
     "num_frames":      (2,     2,       2),

@@ -87,7 +87,8 @@ def lines_of(stage: str, report: Result) -> list[str]:
             continue
         gap = report.get("against_cpu", {}).get(name, {}).get("gap")
         cells = [trial["batch_size"], f"{trial['peak_memory_gb']:.1f}", f"{1000 * trial['step_seconds']:,.0f}"]
-        cells += [percent(trial["flops_share"]), percent(trial["data_wait"]), f"{trial['hours']:,.2f}"]
+        at_most = "≤ " * (trial["batch_size"] < report["batch_size"])  # the optimizer's time is scaled up with the rest
+        cells += [percent(trial["flops_share"]), percent(trial["data_wait"]), f"{at_most}{trial['hours']:,.2f}"]
         lines.append(row_of(name, [*cells, "" if gap is None else f"{gap:.2%}"]))
     if "largest_batch" in report:
         lines.append(f"  the largest batch that was seen to fit: {report['largest_batch']}")

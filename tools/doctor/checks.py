@@ -59,13 +59,13 @@ class Examination:
         self.batch_size = int(self.batch_size * share)
 
     def take_steps(self, name: str, precision: str, compiled: bool = False) -> None:
-        if not self.batch_size:
-            self.trials[name] = {"not_run": "even a batch of one is too much for this machine"}
+        if self.batch_size < 2:  # which the JEPA's BatchNorm needs
+            self.trials[name] = {"not_run": "even a batch of two is too much for this machine"}
             return
         last = self.saved_step + STEPS
         words = [f"--precision={precision}", f"--compile={compiled}", f"--batch_size={self.batch_size}"]
         result = self.attempt(name, train, self.plan.words("run", *words, f"--max_steps={last}", "--keep=1"))
-        if result.get("out_of_memory") and not self.trials and self.batch_size > 1:
+        if result.get("out_of_memory") and not self.trials and self.batch_size > 3:
             self.plan.notes.append(f"a batch of {self.batch_size} does not fit: lower it, and raise --grad_accum")
             self.batch_size //= 2
             return self.take_steps(name, precision, compiled)

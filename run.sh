@@ -67,7 +67,7 @@ if [ "$target" = test ]; then
     PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch
     "$python" -m mypy & # beside the tests, which leave a core idle as they start
     types=$!
-    "$python" -m pytest -n 2 --dist loadgroup "$@"
+    "$python" -m pytest -n 3 --dist loadgroup "$@" # many tests wait for a signal or a browser
     wait "$types" || { echo "error: mypy has found errors, which are above the tests' results" >&2 && exit 1; }
     exit 0
 fi

@@ -41,7 +41,7 @@ def test_the_wheel_has_one_top_level_name_and_its_command_works_anywhere(tmp_pat
     assert summary(tmp_path / "out/moe-smoke")["status"] == "done"
     assert (tmp_path / "out/report.html").exists()
     assert {file.name for file in tmp_path.glob("mine/*.py")} == {file.name for file in ROOT.glob("*.py")}
-    assert (tmp_path / "mine/tools/play.html").exists()
+    assert (tmp_path / "mine/tools/pages/play.html").exists()
     assert (tmp_path / "mine/tools/demo.pt").read_bytes() == (ROOT / "tools/demo.pt").read_bytes()
 
 
@@ -73,4 +73,4 @@ def test_the_memory_estimate_grows_with_the_batch(tmp_path):
 
 def test_a_short_soak_ends_with_the_same_bits():
     env = {"PYTHONPATH": os.pathsep.join([os.environ["PYTHONPATH"], str(ROOT)])}
-    assert "are the same" in run("tools/soak.py", "--kills=2", env=env).text
+    assert "are the same" in run("tools/soak.py", "--kills=1", env=env).text

@@ -76,7 +76,7 @@ class Game:
             "reads_instruction": model.args.text_cond,
             "dataset": self.source.name,
             "cameras": model.cameras,
-            "size": model.size,
+            "size": self.cache.size,
             "world": isinstance(self.world, World),  # whose two actions are a velocity in the picture
             "simulated": bool(self.world),
             "seconds_a_step": 1 / self.source.fps,

@@ -41,7 +41,8 @@ def logarithmic_ticks(low: float, high: float) -> list[float]:
     if last - first > 2:
         return [10.0**power for power in ticks(first, last, least_step=1)]
     values = [factor * 10.0**power for power in range(first, last + 1) for factor in (1, 2, 5)]
-    return values[sum(value <= low for value in values) - 1 : sum(value < high for value in values) + 1]
+    below = max(1, sum(value <= low for value in values))  # a logarithm can round up to the next power
+    return values[below - 1 : sum(value < high for value in values) + 1]
 
 
 def short(value: float) -> str:

@@ -72,7 +72,6 @@ class Game:
         return {
             "starts": [other.name for other in self.starts],
             "instruction": self.instruction,
-            "recorded_instruction": self.start.instruction,
             "reads_instruction": model.args.text_cond,
             "dataset": self.source.name,
             "cameras": model.cameras,

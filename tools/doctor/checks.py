@@ -7,6 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+from support import checkpoints
 from support.logs import note
 from tools.doctor.estimate import estimate
 from tools.doctor.plans import Plan
@@ -70,7 +71,7 @@ class Examination:
             self.batch_size //= 2
             return self.take_steps(name, precision, compiled)
         self.trials[name] = self.figures(result) if went_well(result) else result
-        self.saved_step = max((int(file.stem[5:]) for file in self.plan.folder.glob("run/step_*.pt")), default=0)
+        self.saved_step = max(map(checkpoints.step_of, checkpoints.numbered(self.plan.folder / "run")), default=0)
 
     def figures(self, result: Result) -> Result:
         rows = result["rows"]

@@ -11,7 +11,7 @@ from typing import Any
 from support.files import to_json
 from support.margins import student_95
 from tools.reporting.glossary import MODELS, Score, score_of
-from tools.reporting.runs import Run
+from tools.reporting.runs import Run, main_key
 from tools.reporting.verdicts import margins_of
 
 DATA_FLAGS = ("data", "max_episodes", "cameras", "frame_stride", "fit", "holdout_types", "val_data_dir")
@@ -61,7 +61,7 @@ def welch_half_interval(first: Recipe, second: Recipe) -> float:
 class Comparison:
     def __init__(self, runs: list[Run]) -> None:
         self.runs = runs
-        self.key = next((run.headline for run in runs if run.headline), "")
+        self.key = main_key(runs)
         self.score = score_of(self.key)
         groups = defaultdict(list)
         for run in runs:

@@ -7,7 +7,7 @@ from typing import Any
 from support.margins import BASELINES
 from tools.reporting.charts import Point, Series, chart
 from tools.reporting.glossary import BASELINE_NAMES, score_of
-from tools.reporting.runs import Run
+from tools.reporting.runs import Run, main_key
 
 
 def points_in(rows: list[dict[str, Any]], key: str, factor: float = 1) -> list[Point]:
@@ -16,10 +16,6 @@ def points_in(rows: list[dict[str, Any]], key: str, factor: float = 1) -> list[P
 
 def label(runs: list[Run], run: Run, what: str) -> str:
     return what if len(runs) == 1 else f"{run.name}: {what}"
-
-
-def main_key(runs: list[Run]) -> str:
-    return next((run.headline for run in runs if run.headline), "")
 
 
 def over_steps(runs: list[Run], key: str, meaning: str) -> str:

@@ -133,6 +133,10 @@ class Run:
         return {name: newest[name] for name in [*self.model.pictures, *newest] if name in newest}
 
 
+def main_key(runs: list[Run]) -> str:
+    return next((run.headline for run in runs if run.headline), "")
+
+
 def is_run(folder: Path) -> bool:
     """One that crashed before its first step has only these."""
     return (folder / "summary.json").exists() or ((folder / "samples").is_dir() and (folder / "train.log").exists())

@@ -96,8 +96,8 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
-    "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature", "learn_curvature",
-    "max_tangent_norm", "stabilize",
+    "d_predictor", "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature",
+    "learn_curvature", "max_tangent_norm", "stabilize",
 )
 # summary.json keeps these beside the planning scores.
 PROTOCOL_FLAGS = (
@@ -129,6 +129,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--encoder_depth", type=integer(1), help="the encoder's layers")
     group.add_argument("--encoder_heads", type=integer(1), help="the ViT's heads")
     group.add_argument("--d_model", type=integer(2), help="width of an embedding")
+    group.add_argument("--d_predictor", type=integer(), default=0, help="the predictor's width; 0 is --d_model")
     group.add_argument("--d_projector", type=integer(1), help="hidden width of both projectors")
     group.add_argument("--depth", type=integer(1), help="the predictor's blocks")
     group.add_argument("--n_heads", type=integer(1), help="its heads")
@@ -313,12 +314,16 @@ class ViT(nn.Module):
         return self.norm(x[:, 0])
 
 
+def predictor_width(args: Namespace) -> int:
+    return getattr(args, "d_predictor", 0) or args.d_model
+
+
 class PredictorBlock(nn.Module):
     """Causal attention over frames and an MLP, each under the frame's action, by AdaLN-zero."""
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
-        width = args.d_model
+        width = predictor_width(args)
         self.attention = SelfAttention(width, args.n_heads, args.head_dim, args.dropout)
         self.mlp = mlp(width, args.d_mlp, width, activation=nn.GELU)
         self.adaln = zeroed(Linear(width, 6 * width))
@@ -350,16 +355,18 @@ class JEPA(nn.Module):
     def __init__(self, args: Namespace, action_width: int, choices: Tensor | None = None) -> None:
         super().__init__()
         width = args.d_model
+        inner = predictor_width(args)
         self.args = args
         self.hyperbolic = args.geometry == "hyperbolic"
         self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
         self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
         inputs = action_width if choices is None else action_width // choices.shape[1] * len(choices)
-        self.action_embed = mlp(inputs, 4 * width, width)
-        self.frame_embed = learned(args.history_size, width)
+        self.action_embed = mlp(inputs, 4 * inner, inner)
+        self.widen = nn.Identity() if inner == width else Linear(width, inner)
+        self.frame_embed = learned(args.history_size, inner)
         self.blocks = nn.ModuleList(PredictorBlock(args) for _ in range(args.depth))
-        self.pred_projector = two_layers(width, args.d_projector, width, BatchNorm)
-        self.head = nn.Identity() if args.geometry == "lewm" else two_layers(width, 2 * width, width, nn.LayerNorm)
+        self.pred_projector = two_layers(inner, args.d_projector, width, BatchNorm)
+        self.head = nn.Identity() if args.geometry == "lewm" else two_layers(width, 2 * inner, width, nn.LayerNorm)
         raw_curvature = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))  # the inverse of `c`, below
         self.raw_curvature = nn.Parameter(raw_curvature, requires_grad=args.learn_curvature and self.hyperbolic)
         self.trm = trm_head(width).requires_grad_(False)  # fit_trm trains it, apart from the rest
@@ -418,7 +425,7 @@ class JEPA(nn.Module):
 
     def predict(self, embeddings: Tensor, conds: Tensor) -> Tensor:
         """(B, T, D): for each frame, the embedding that its action leads to."""
-        x = embeddings + self.frame_embed[: embeddings.shape[1]]
+        x = self.widen(embeddings) + self.frame_embed[: embeddings.shape[1]]
         for block in self.blocks:
             x = run_layer(block, self.args.grad_checkpoint, x, conds)
         return self.pred_projector(x)

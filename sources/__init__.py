@@ -11,6 +11,7 @@ from sources.environment import Environment
 from sources.gym import Gym, Recorder
 from sources.lance_tables import Lance
 from sources.lerobot import LeRobot
+from sources.maze import Maze
 from sources.physics import Physics
 from sources.push import Push, PushKeys
 from sources.rlds import Rlds
@@ -25,10 +26,11 @@ __all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "o
 
 FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
 Hdf5 = Arrays  # its name in version 0.1.0
-WORLDS: dict[str, type[Push | TwoRoom | Physics]] = {
+WORLDS: dict[str, type[Push | TwoRoom | Maze | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,
     "tworoom": TwoRoom,
+    "maze": Maze,
     "physics": Physics,
 }
 

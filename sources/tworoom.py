@@ -38,6 +38,15 @@ def floor(side: int) -> np.ndarray:
     return np.asarray(Image.fromarray(pixels).resize((side, side), Image.Resampling.BOX), dtype=np.float32)
 
 
+def with_dot(background: np.ndarray, place: np.ndarray) -> Image.Image:
+    side = len(background)
+    centres = (np.arange(side, dtype=np.float32) + 0.5) * (ARENA / side)
+    across, down = np.exp(-((centres - place[:, None]) ** 2) / (2 * DOT**2))
+    dot = (down[:, None] * across)[..., None]
+    pixels = background * (1 - dot) + dot * np.array([255, 0, 0], np.float32)
+    return Image.fromarray((pixels + 0.5).astype(np.uint8))
+
+
 class TwoRoom(World):
     count = 600
     views = ("pixels",)
@@ -79,11 +88,7 @@ class TwoRoom(World):
         return point if abs(point[0] - WALL) > HALF_WALL + DOT else self.somewhere(rng)
 
     def draw(self, state: np.ndarray, camera: str, side: int) -> Image.Image:
-        centres = (np.arange(side, dtype=np.float32) + 0.5) * (ARENA / side)
-        across, down = np.exp(-((centres - state[:, None]) ** 2) / (2 * DOT**2))
-        dot = (down[:, None] * across)[..., None]
-        pixels = floor(side) * (1 - dot) + dot * np.array([255, 0, 0], np.float32)
-        return Image.fromarray((pixels + 0.5).astype(np.uint8))
+        return with_dot(floor(side), state)
 
     def reached(self, state: np.ndarray, goal: np.ndarray) -> bool:
         return math.dist(state, goal) < 16

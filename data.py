@@ -173,6 +173,9 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
     val = []
     for dataset, cache in enumerate(caches):
         own = everything[:, 0] == dataset
+        if eligible.any() and not eligible[own].any():
+            say(f"{cache.source.name}: none of its episodes is trained on")
+            continue
         trained, held_out = split_one(cache, everything[own], eligible[own], span)
         train.append(trained)
         val.append(held_out)

@@ -11,7 +11,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +20,7 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.parallel import DistributedDataParallel
 
 import data
@@ -39,6 +40,7 @@ from model import (
 from optim import MuonAdamW, NanGuard, cosine, every
 from sources.physics import draw_scene
 from sources.scenes import Scene, frame_lines, parse_scene
+from sources.shapes import FAR, Bodies, Contacts, Shapes, dot, left_of, passes_through
 from support import aliases, checkpoints, cpu, flags, hardware, metrics, ranks, resume, summary, video
 from support.checkpoints import Checkpoint, Progress
 from support.errors import InputError, first_line, import_extra, require, run_main
@@ -63,7 +65,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "lr":           (6e-3,      2e-3,          6e-4),
     "min_lr_ratio": (0.02,      0.05,          0.05),
     "warmup_steps": (30,        300,           500),
-    "num_workers":  (1,         4,             2),
+    "num_workers":  (1,         8,             2),
     "seq_len":      (48,        512,           1024),
     "d_model":      (96,        384,           640),
     "depth":        (3,         8,             14),
@@ -82,11 +84,12 @@ NETWORK_FLAGS = (
 )
 # fmt: on
 DATA_FLAGS = ("holdout_types",)  # a resumed run cannot change these either
+ENCODINGS = ("relative", "numeric", "bpe")
 HELD_OUT = ["pong", "bowling", "ramp_roll", "angry_birds", "hourglass", "newtons_cradle"]
 
 
 def encoding_or_path(text: str) -> str:
-    return text if text in ("numeric", "bpe") else flags.path(text)
+    return text if text in ENCODINGS else flags.path(text)
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
@@ -96,9 +99,10 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     group = parser.add_argument_group("data")
     group.add_argument("--token_budget", type=integer(1), help="sets the steps, if --max_steps is 0")
-    group.add_argument("--seq_len", type=integer(8), help="context, in tokens; for text, by default at least 512")
+    group.add_argument("--real_share", type=real(0, 1), default=0.0, help="tokens that are no padding; 0 measures it")
+    group.add_argument("--seq_len", type=integer(8), help="tokens in a window; for text, by default at least 512")
     group.add_argument("--holdout_types", nargs="*", default=HELD_OUT, help="scene types that are never trained on")
-    group.add_argument("--tokenizer", type=encoding_or_path, default="numeric", help="or bpe, or a tokenizer.json")
+    group.add_argument("--tokenizer", type=encoding_or_path, default="relative", help="numeric, bpe or a file")
 
     group = parser.add_argument_group("network")
     group.add_argument("--vocab", type=integer(NumericEncoding.size), default=512, help="tied embeddings")
@@ -118,7 +122,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--bias_rate", type=real(), default=1e-3, help="how far a router's bias moves in a step")
 
     group = parser.add_argument_group("outputs")
-    group.add_argument("--horizon", type=integer(1), default=15, help="frames that an evaluation generates")
+    group.add_argument("--horizon", type=integer(1), default=15, help="frames for error_px; long/ has 4 times as many")
     group.add_argument("--prompt", nargs="+", type=flags.path, default=[], help="with --eval_only: scenes to continue")
     group.add_argument("--prompt_frames", type=integer(1), default=60, help="by this many frames")
 
@@ -126,18 +130,25 @@ def parse_args(argv: list[str] | None = None) -> Args:
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
     aliases.apply_reference_flags(args, KIND)
 
-    if args.tokenizer != "numeric":  # text needs a longer context, and keeps the tokens in a batch
+    args.prefer_those_of_init(KIND, ["tokenizer"])
+    if args.tokenizer not in ("relative", "numeric"):  # text needs a longer context, and keeps the tokens in a batch
         seq_len = max(args.seq_len, 512)
         args.prefer(seq_len=seq_len, batch_size=max(1, args.batch_size * args.seq_len // seq_len))
     if args.smoke:
         files = 1 if args.data[0].startswith("world:") else 100  # a built-in world's file has 100 scenes
         args.prefer(max_episodes=files, horizon=2, prompt_frames=4)
+    if not args.max_steps:
+        args.given.discard("max_steps")
     new_budget = "token_budget" in args.given and "max_steps" not in args.given and not args.smoke
     if new_budget or not args.max_steps:
-        tokens_a_step = args.batch_size * args.grad_accum * ranks.size() * args.seq_len
-        args.max_steps = math.ceil(args.token_budget / tokens_a_step)
+        args.max_steps = steps_for_budget(args)
     check_args(args)
     return args
+
+
+def steps_for_budget(args: Args) -> int:
+    tokens_a_step = args.batch_size * args.grad_accum * ranks.size() * args.seq_len * (args.real_share or 1)
+    return math.ceil(args.token_budget / tokens_a_step)
 
 
 def check_args(args: Args) -> None:
@@ -149,15 +160,16 @@ def check_args(args: Args) -> None:
     require(args.eval_only or not args.prompt, "--prompt needs --eval_only")
     for path in args.prompt:
         require(Path(path).exists(), f"{path} does not exist")
-    if args.tokenizer not in ("numeric", "bpe") and not args.eval_only:
+    if args.tokenizer not in ENCODINGS and not args.eval_only:
         require(Path(args.tokenizer).exists(), f"{args.tokenizer} does not exist")
 
 
 # ----------------------------------------------------------------------------------------------------------- network
 # B sequences of T tokens, or N tokens in all, of D channels. A layer has E routed experts.
 
-VALUES = 16  # numbers that a token carries beside its id
+VALUES = 16  # numbers that a token of the numeric encoding carries beside its id
 OCTAVES = 7  # frequencies at which the model sees each of them
+SENTENCE = 4  # tokens in a sequence of the relative encoding
 
 
 class KVCache:
@@ -182,6 +194,14 @@ class Routing(NamedTuple):
     picked: Tensor  # (N, E): 1 for the experts that a token went to
 
 
+def attention_kernels(keys: int, is_generating: bool) -> list[SDPBackend]:
+    if keys <= SENTENCE:  # the fused kernels would pad it to a tile of 64 or 128
+        return [SDPBackend.MATH]
+    kernels = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]
+    # cuDNN builds a plan for each new shape, and in generation every token brings one.
+    return kernels if is_generating else [*kernels, SDPBackend.CUDNN_ATTENTION]
+
+
 class Attention(nn.Module):
     """Grouped queries, QK-norm, and RoPE on half of each head."""
 
@@ -200,7 +220,8 @@ class Attention(nn.Module):
         v = v.transpose(1, 2)
         if cache is not None:
             k, v = cache.append(k, v)
-        y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
+        with sdpa_kernel(attention_kernels(k.shape[2], cache is not None)):
+            y = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, enable_gqa=True)
         return self.out(merge_heads(y))
 
 
@@ -273,13 +294,17 @@ class Layer(nn.Module):
 
 
 class PhysicsLM(nn.Module):
-    def __init__(self, args: Args, numeric: bool) -> None:
+    """If it is `numeric`, its first ids are bins, and a token carries VALUES numbers, or that many `features`."""
+
+    def __init__(self, args: Args, numeric: bool, features: int = 0) -> None:
         super().__init__()
         width = args.d_model
+        inputs = features or VALUES * (1 + 2 * OCTAVES)
+        self.has_octaves = numeric and not features
         self.head_dim = args.head_dim
         self.recompute = args.grad_checkpoint
         self.embed = nn.Embedding(args.vocab, width)
-        self.value_embed = Linear(VALUES * (1 + 2 * OCTAVES), width, bias=False) if numeric else None
+        self.value_embed = Linear(inputs, width, bias=False) if numeric else None
         self.layers = nn.ModuleList(Layer(args, dense=index < args.dense_layers) for index in range(args.depth))
         self.experts = [module for module in self.modules() if isinstance(module, Experts)]
         self.norm = RMSNorm(width)
@@ -294,9 +319,11 @@ class PhysicsLM(nn.Module):
     ) -> tuple[Tensor, list[Routing]]:
         """Final states (B, T, D), and each expert layer's routing. With `caches`, `mask` says what each token sees."""
         x = self.embed(ids)
-        if self.value_embed:
+        if self.has_octaves:
             phases = (values[..., None] * 2 ** torch.arange(1, OCTAVES + 1, device=x.device)).flatten(2)
-            x = x + self.value_embed(torch.cat([values, phases.sin() / 4, phases.cos() / 4], -1))
+            values = torch.cat([values, phases.sin() / 4, phases.cos() / 4], -1)
+        if self.value_embed:
+            x = x + self.value_embed(values)
         start = caches[0].length if caches else 0
         positions = torch.arange(start, start + ids.shape[1], device=x.device)
         angles = rope_angles(positions, self.head_dim // 2)[:, None]
@@ -328,13 +355,217 @@ class PhysicsLM(nn.Module):
 
 
 # --------------------------------------------------------------------------------------------------------- encodings
-# `encode` gives a scene's header and frames as ids, the values that each id carries, and where the loss begins.
-# `write` is the same sequence as a coroutine: it yields what the model reads, and is sent the model's next token.
 # sources/scenes.py lists the columns of a scene's tables. A state is x, y, vx, vy, angle and spin.
+
+BINS = 401
+
+
+def median_bin(logits: Tensor) -> Tensor:
+    """A bounce spreads its chance over many bins, so the likeliest one is often no bounce."""
+    return (logits[:, :BINS].softmax(-1).cumsum(-1) < 0.5).sum(-1)
+
+
+class Basis(NamedTuple):
+    """The axes and units in which each of N objects sees and is seen. Vectors are (2, N)."""
+
+    normal: Tensor  # away from the neighbour that approaches fastest, or up if it has none
+    side: Tensor  # ±1: it is mirrored, so that it always moves along its tangent
+    speed: Tensor  # in px/s
+    size: Tensor  # in px
+
+    @property
+    def tangent(self) -> Tensor:
+        return self.side * left_of(self.normal)
+
+    def parts(self, vector: Tensor) -> list[Tensor]:
+        return [dot(vector, self.normal), dot(vector, self.tangent)]
+
+    def squashed(self, *speeds: Tensor) -> list[Tensor]:
+        return [(4 * speed / self.speed).asinh() / 2 for speed in speeds]
+
+
+class RelativeEncoding:
+    """A sentence is one object in one frame. Its tokens carry what it touches, and say how its motion changes.
+
+    As in a graph simulator (Sanchez-Gonzalez et al., arXiv 2002.09405), an object sees no absolute place. It also has
+    its own Basis, so that a bounce is the same sentence at any place, angle and speed. The four tokens are μ-law bins
+    of the changes in velocity along the normal and the tangent and in spin, and of a shift along the normal.
+
+    `gather` picks rows of the scene on the host. All the rest works on whole batches, on the model's device.
+    """
+
+    identity = "relative"
+    START = BINS  # the id that begins a sentence
+    CANDIDATES = 10  # shapes that are gathered for an object
+    NEIGHBOURS = 4  # of which it sees this many
+    NEAR = 6.0  # px: if they are this close, or were a frame ago
+    SLOW = 16.0  # px/s: the unit of speed when nothing approaches
+    RANGE = 100.0  # the largest change, in its units
+    MU = 2000.0
+    features = 22 + 25 * NEIGHBOURS + SENTENCE
+
+    def gather(
+        self, scene: Scene, shapes: Shapes, states: np.ndarray, now: np.ndarray, before: np.ndarray, objects: np.ndarray
+    ) -> data.Sample:
+        """N objects, each with its candidates after it, in its two frames of `states` (T, shapes, 6).
+
+        Where `before` is `now`, the past is unknown.
+        """
+        columns = np.moveaxis(states, 2, 0)
+        places = np.add(columns[:2], scene.timestep * columns[2:4], order="C")
+        candidates, joints = shapes.nearest(places, now, objects, self.CANDIDATES)
+        chosen = np.column_stack([objects, candidates])
+        rows = states.reshape(-1, 6)
+        return {
+            "states": rows.take(now[:, None] * states.shape[1] + chosen, 0),  # (N, 1 + CANDIDATES, 6)
+            "before": rows.take(before[:, None] * states.shape[1] + chosen, 0),
+            "shapes": shapes.table.take(chosen, 0),
+            "joints": joints,  # (N, CANDIDATES)
+            "world": np.tile(scene.world, (len(objects), 1)),  # (N, 3)
+            "has_past": before < now,
+        }
+
+    def moved(self, states: Tensor, timestep: Tensor) -> Tensor:
+        """(6, ..., N) a frame later, at the same velocities. This sum is all that decoding knows of physics."""
+        return torch.cat(
+            [states[:2] + timestep * states[2:4], states[2:4], states[4:5] + timestep * states[5], states[5:]]
+        )
+
+    def describe(self, found: data.Batch) -> tuple[Tensor, Basis]:
+        """The values (N, SENTENCE, features) that each object's tokens carry, and its basis."""
+        states, before, shapes = (found[name].permute(2, 1, 0) for name in ("states", "before", "shapes"))
+        timestep = found["world"][:, 2]
+        change = states - before
+        rows = torch.cat([self.moved(states, timestep), shapes, change[2:4], change[5:]]).contiguous()
+        own = Bodies.of(rows[:, :1])
+
+        # The neighbours, (NEIGHBOURS, N): first those that approach fastest or overlap most
+        joints = found["joints"].T
+        contacts = Contacts.of(own, Bodies.of(rows[:, 1:]), joints > 0)
+        is_near = contacts.gap + timestep * contacts.closing.clamp_max(0) < self.NEAR
+        is_placed = is_near & (rows[0, 1:] < FAR / 2)  # a joint may hold on to the world at an unknown place
+        approach = contacts.closing.clamp_min(0) * (is_placed & (contacts.gap < self.NEAR))
+        urgency = torch.where(is_placed, approach - contacts.gap, torch.where(is_near, -FAR, -2 * FAR))
+        order = urgency.topk(self.NEIGHBOURS, 0).indices
+
+        def first(tensor: Tensor) -> Tensor:
+            return tensor.gather(-2, order.expand(*tensor.shape[:-2], -1, -1))
+
+        others = Bodies.of(first(rows[:, 1:]))
+        contacts = Contacts(*map(first, contacts))
+        is_placed = first(is_placed)
+        own = Bodies.of(rows[:, 0])
+
+        up = torch.stack([torch.zeros_like(timestep), torch.ones_like(timestep)])
+        normal = torch.where(is_placed[0], contacts.normal[:, 0], up)
+        passing = dot(own.velocity - others.velocity[:, 0] * is_placed[0], left_of(normal))
+        basis = Basis(normal, torch.where(passing < 0, -1.0, 1.0), self.SLOW + approach.amax(0), own.box.size)
+
+        about_itself = self.own_values(own, basis, found["world"][:, :2].T * timestep, found["has_past"])
+        where_they_touch = self.contact_values(own, others, contacts, basis, first(joints)) * is_placed
+        what_they_are = self.neighbour_values(own, others, basis, first(joints)) * first(is_near)
+        values = torch.cat([about_itself, where_they_touch.flatten(0, 1), what_they_are.flatten(0, 1)]).T
+        which_token = torch.eye(SENTENCE, device=values.device).expand(len(values), -1, -1)
+        return torch.cat([values[:, None].expand(-1, SENTENCE, -1), which_token], -1), basis
+
+    def own_values(self, own: Bodies, basis: Basis, fall: Tensor, has_past: Tensor) -> Tensor:
+        """(22, N). `fall` is gravity times the timestep."""
+        rim = basis.side * basis.size  # from a spin to a speed
+        is_box = own.box.radius == 0
+        cos, sin = basis.parts(own.box.along)
+        cos_twice = cos.square() - sin.square()
+        sin_twice = 2 * cos * sin
+        elongation = (own.box.half_width - own.box.half_height) / basis.size
+        values = [
+            *basis.squashed(*basis.parts(own.velocity), rim * own.spin),
+            *basis.squashed(*basis.parts(own.velocity_change), rim * own.spin_change),
+            *basis.squashed(*basis.parts(fall)),
+            *basis.parts(fall / basis.speed),
+            (torch.hypot(*own.velocity) / 4).asinh() / 2,
+            (torch.hypot(*own.velocity_change) / 4).asinh() / 2,
+            (basis.speed / self.SLOW).log() / 2,
+            has_past,
+            is_box,
+            elongation.abs(),
+            elongation * cos_twice,  # its tilt, in terms that a half turn leaves alone
+            elongation * sin_twice,
+            is_box * 2 * cos_twice * sin_twice,  # and a quarter turn
+            (basis.size / 16).log(),
+            2 * own.friction - 1,
+            2 * own.elasticity - 1,
+        ]
+        return torch.stack(values)
+
+    def contact_values(self, own: Bodies, others: Bodies, contacts: Contacts, basis: Basis, joints: Tensor) -> Tensor:
+        """(15, NEIGHBOURS, N)."""
+        gap = contacts.gap
+        length = torch.hypot(*own.box.centre[:, None] - others.box.centre) * (joints > 0)
+        values = [
+            torch.ones_like(gap),
+            (gap / 8).clamp(-3, 3),  # a pixel decides whether they touch, so the gap comes at several scales
+            (gap / 2).tanh(),
+            (2 * gap).tanh(),
+            (2 * gap - 4).tanh(),
+            *basis.parts(contacts.normal),
+            (contacts.closing / basis.speed).clamp(-2, 2),
+            *basis.squashed(contacts.closing, basis.side * contacts.sliding),
+            basis.side * contacts.lever / basis.size,
+            (basis.side * contacts.other_lever / others.box.size.clamp_min(1)).clamp(-2, 2),
+            contacts.spread / basis.size,
+            contacts.depth / basis.size,
+            (length / 32).asinh() / 2,
+        ]
+        return torch.stack(values)
+
+    def neighbour_values(self, own: Bodies, others: Bodies, basis: Basis, joints: Tensor) -> Tensor:
+        """(10, NEIGHBOURS, N)."""
+        values = [
+            torch.ones_like(others.spin),
+            joints == 1,
+            joints > 1,
+            others.box.radius == 0,
+            others.inverse_mass == 0,
+            (own.inverse_mass - others.inverse_mass) / (own.inverse_mass + others.inverse_mass),
+            2 * own.friction * others.friction,
+            2 * own.elasticity * others.elasticity,
+            *basis.squashed(*basis.parts(others.velocity_change)),
+        ]
+        return torch.stack(values)
+
+    def units(self, basis: Basis) -> Tensor:
+        """(SENTENCE, N): what the last bin of each token stands for."""
+        spin = basis.side * basis.speed / basis.size
+        return self.RANGE * torch.stack([basis.speed, basis.speed, spin, torch.ones_like(spin)])
+
+    def tokens(self, found: data.Batch) -> data.Batch:
+        """Sentences (N, SENTENCE), from what `gather` gave and each object's `next` state."""
+        values, basis = self.describe(found)
+        change = found["next"].T - self.moved(found["states"][:, 0].T, found["world"][:, 2])
+        numbers = torch.stack([*basis.parts(change[2:4]), change[5], dot(change[:2], basis.normal)])
+        shares = (numbers / self.units(basis)).clamp(-1, 1).T
+        squeezed = shares.sign() * (self.MU * shares.abs()).log1p() / math.log1p(self.MU)
+        bins = (squeezed * (BINS // 2)).round().long().contiguous() + BINS // 2
+        ids = F.pad(bins[:, :-1], (1, 0), value=self.START)
+        return {"ids": ids, "values": values, "targets": bins, "real": torch.ones_like(ids, dtype=torch.bool)}
+
+    def decode(self, found: data.Batch, basis: Basis, bins: Tensor) -> Tensor:
+        """The next states (N, 6)."""
+        squeezed = bins.T / (BINS // 2) - 1
+        shares = squeezed.sign() * (squeezed.abs() * math.log1p(self.MU)).expm1() / self.MU
+        along_normal, along_tangent, spin, shift = shares * self.units(basis)
+        states = self.moved(found["states"][:, 0].T, found["world"][:, 2])
+        states[:2] += shift * basis.normal
+        states[2:4] += along_normal * basis.normal + along_tangent * basis.tangent
+        states[5] += spin
+        return states.T
+
+
+# The other two encodings write a whole scene as one sequence. `encode` gives its header and frames as ids, the values
+# that each id carries, and where the loss begins. `write` is the same sequence as a coroutine: it yields what the model
+# reads, and is sent the model's next token.
 
 Tokens = tuple[np.ndarray, np.ndarray]  # ids (T,) and values (T, VALUES)
 Writer = Generator[Tokens, int, None]
-BINS = 401
 MU = 1000.0
 
 
@@ -440,8 +671,7 @@ class NumericEncoding:
             frames.append(state)
 
     def choose(self, logits: Tensor) -> Tensor:
-        """The median bin. A bounce spreads its chance over many, so the likeliest one is often no bounce."""
-        return (logits[:, :BINS].softmax(-1).cumsum(-1) < 0.5).sum(-1)
+        return median_bin(logits)
 
 
 class TextEncoding:
@@ -526,11 +756,14 @@ class TextEncoding:
         return logits[:, : self.size].argmax(-1)
 
 
-Encoding = NumericEncoding | TextEncoding
+SceneEncoding = NumericEncoding | TextEncoding
+Encoding = RelativeEncoding | SceneEncoding
 
 
 def open_encoding(args: Args, saved: Checkpoint | None, caches: list[Any]) -> tuple[Encoding, str]:
     """The encoding, and for text its tokenizer's definition, which travels in the checkpoint."""
+    if args.tokenizer == "relative":
+        return RelativeEncoding(), ""
     if args.tokenizer == "numeric":
         return NumericEncoding(), ""
     import_extra("tokenizers")
@@ -565,11 +798,15 @@ def example_scenes(caches: list[Any], args: Args) -> list[Scene]:
     return [caches[dataset].scene(index) for dataset, index, _, _ in data.thinned(trained_on, 500)]
 
 
+def context_needed(encoding: Encoding, scene: Scene) -> int:
+    return SENTENCE if isinstance(encoding, RelativeEncoding) else sum(encoding.cost(scene))
+
+
 def choose_windows(caches: list[Any], encoding: Encoding, args: Args) -> tuple[data.Windows, ...]:
     """Windows to train on, held-out ones, and those of held-out types, from the scenes that fit the context."""
     everything = data.whole_episodes(caches)
     unseen = has_held_out_type(caches, args)
-    needed = np.array([sum(encoding.cost(caches[dataset].scene(index))) for dataset, index, _, _ in everything])
+    needed = np.array([context_needed(encoding, caches[dataset].scene(index)) for dataset, index, _, _ in everything])
     fits = needed <= args.seq_len
     require((fits & ~unseen).any(), f"no scene fits the context: the smallest needs --seq_len {needed[~unseen].min()}")
     if not fits.all():
@@ -578,8 +815,24 @@ def choose_windows(caches: list[Any], encoding: Encoding, args: Args) -> tuple[d
     return train, val, data.Windows(caches, everything[fits & unseen], 2)
 
 
+def read_objects(encoding: RelativeEncoding, length: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
+    """Random objects in random frames, of the 100 around the window's start: enough for `length` tokens."""
+    scene = window.cache.scene(window.episode)
+    first = max(window.first, min(window.start - 50, window.end - 100))
+    states = scene.states[first : min(first + 100, window.end)]
+    count = length // SENTENCE
+    objects = rng.integers(len(scene.objects), size=count)
+    now = rng.integers(len(states) - 1, size=count)
+    knows_past = (now > 0) & (rng.random(count) < 0.9)  # a prompt may have one frame only
+    shapes = Shapes(scene)
+    found = encoding.gather(scene, shapes, shapes.states(states), now, now - knows_past, objects)
+    return found | {"next": states[now + 1, objects]}
+
+
 def read_window(encoding: Encoding, length: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
-    """The header, then as many frames as fit, padded to `length` tokens."""
+    """Objects for the relative encoding. Else the header, then as many frames as fit, padded to `length` tokens."""
+    if isinstance(encoding, RelativeEncoding):
+        return read_objects(encoding, length, window, rng)
     scene = window.cache.scene(window.episode)
     given, frame = encoding.cost(scene)
     end = min(window.end, window.start + 2 + (length - given) // frame)
@@ -592,6 +845,20 @@ def read_window(encoding: Encoding, length: int, window: data.Window, rng: np.ra
         "targets": targets,
         "real": np.arange(length) < len(ids) - 1,  # false for padding
     }
+
+
+def as_tokens(encoding: Encoding, batch: data.Batch) -> data.Batch:
+    """A batch of windows as ids, values, targets, and which of them are real."""
+    if isinstance(encoding, RelativeEncoding):
+        return encoding.tokens({name: tensor.flatten(0, 1) for name, tensor in batch.items()})
+    return batch
+
+
+def real_share(encoding: Encoding, length: int, windows: data.Windows) -> float:
+    """Of the `length` tokens in a window, those that are no padding, by 200 windows that are always the same."""
+    rng = np.random.default_rng(0)
+    batch = data.collate([read_window(encoding, length, windows.draw(rng), rng) for _ in range(200)])
+    return int(as_tokens(encoding, batch)["real"].sum()) / (200 * length)
 
 
 # -------------------------------------------------------------------------------------------------------------- loss
@@ -630,6 +897,49 @@ def variation(load: Tensor) -> Tensor:
 # -------------------------------------------------------------------------------------------------------- generation
 
 
+def next_states(model: PhysicsLM, encoding: RelativeEncoding, found: data.Batch) -> Tensor:
+    """(N, 6). All the objects write their sentences together, without a wait for the device."""
+    values, basis = encoding.describe(found)
+    caches = [KVCache() for _ in model.layers]
+    everything = torch.ones(1, SENTENCE, dtype=torch.bool, device=values.device)
+    ids = [torch.full((len(values),), encoding.START, device=values.device)]
+    for place in range(SENTENCE):
+        hidden, _ = model.hidden(ids[-1][:, None], values[:, place, None], caches, everything[:, : place + 1])
+        ids.append(median_bin(F.linear(hidden[:, -1], model.embed.weight).float()))
+    return encoding.decode(found, basis, torch.stack(ids[1:], 1))
+
+
+def gather_frame(encoding: RelativeEncoding, scene: Scene, shapes: Shapes, frames: np.ndarray) -> data.Sample:
+    """Every object in the last of one or two frames. They are taken in strips, so that each has few candidates."""
+    states = shapes.states(frames)
+    order = frames[-1, :, 0].argsort()
+    strips = []
+    for objects in np.array_split(order, math.ceil(len(order) / 128)):
+        before = np.zeros_like(objects)
+        strips.append(encoding.gather(scene, shapes, states, before + len(frames) - 1, before, objects))
+    back = order.argsort()
+    return {name: np.concatenate([strip[name] for strip in strips])[back] for name in strips[0]}
+
+
+def generate_objects(model: PhysicsLM, encoding: RelativeEncoding, scenes: list[Scene], count: int) -> list[np.ndarray]:
+    device = model.embed.weight.device
+    at_once = 2048 if ranks.is_laptop(device) else 16384  # objects
+    shapes = [Shapes(scene) for scene in scenes]
+    ends = np.cumsum([len(scene.objects) for scene in scenes])
+    timelines = [list(scene.states[-2:]) for scene in scenes]
+    for _ in range(count):
+        latest = [np.stack(frames[-2:]) for frames in timelines]
+        parts = list(map(partial(gather_frame, encoding), scenes, shapes, latest))
+        found = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        states = []
+        for first in range(0, ends[-1], at_once):
+            some = {name: tensor[first : first + at_once].to(device) for name, tensor in found.items()}
+            states.append(next_states(model, encoding, some))
+        for frames, state in zip(timelines, np.split(torch.cat(states).cpu().numpy(), ends)):
+            frames.append(state)
+    return [np.stack(frames[-count:]) for frames in timelines]
+
+
 def send(writer: Writer, token: int) -> Tokens | None:
     """What the model reads next, or None if the writer has finished."""
     try:
@@ -638,7 +948,7 @@ def send(writer: Writer, token: int) -> Tokens | None:
         return None
 
 
-def run_writers(model: PhysicsLM, encoding: Encoding, writers: list[Writer]) -> None:
+def run_writers(model: PhysicsLM, encoding: SceneEncoding, writers: list[Writer]) -> None:
     """Feed each writer the model's tokens, all in one batch, until every one has finished."""
     device = model.embed.weight.device
     prompts = [next(writer) for writer in writers]
@@ -674,6 +984,8 @@ def run_writers(model: PhysicsLM, encoding: Encoding, writers: list[Writer]) -> 
 @torch.no_grad()
 def generate(model: PhysicsLM, encoding: Encoding, scenes: list[Scene], count: int, length: int) -> list[np.ndarray]:
     """`count` frames after each scene's last. When a context of `length` is full, it starts again from the header."""
+    if isinstance(encoding, RelativeEncoding):
+        return generate_objects(model, encoding, scenes, count)
     timelines = [[scene.states[-1]] for scene in scenes]
     while True:
         writers = []
@@ -704,7 +1016,7 @@ def continue_prompts(model: PhysicsLM, encoding: Encoding, args: Args, log: Logg
         try:
             with open_input(file) as opened:
                 scene, header, last_frame = parse_scene(opened, str(file))
-            needed = sum(encoding.cost(scene))
+            needed = context_needed(encoding, scene)
             require(needed <= args.seq_len, f"{file} has {len(scene.objects)} objects, and needs --seq_len {needed}")
         except InputError as error:
             problems.append(str(error))
@@ -753,27 +1065,58 @@ def longest_runs(windows: data.Windows, count: int) -> data.Windows:
     return data.Windows(windows.caches, windows.stretches, count + 1)
 
 
-def score_rollouts(
-    scores: metrics.Averages, prefix: str, model: PhysicsLM, encoding: Encoding, args: Args, windows: data.Windows
-) -> None:
-    starts = longest_runs(windows, args.horizon)
+def rollouts(
+    model: PhysicsLM, encoding: Encoding, args: Args, windows: data.Windows, count: int, number: int
+) -> Iterator[tuple[data.Window, Scene, np.ndarray, dict[str, np.ndarray]]]:
+    """For this rank's share of `number` starts: the true future, and by their suffixes the guesses at it."""
+    starts = longest_runs(windows, count)
     count = starts.span - 1
-    # Their number does not depend on --batch_size, so that the two encodings meet the same starts.
-    mine = ranks.share(starts.spread(2 if args.smoke else 32 * args.eval_batches))
+    mine = ranks.share(starts.spread(2 if args.smoke else number))
     for first in range(0, len(mine), 256):
         some = mine[first : first + 256]
         pairs = [start_and_future(window, count) for window in some]
         with ranks.autocast(model.embed.weight.device, args.precision):
             generated = generate(model, encoding, [scene for scene, _ in pairs], count, args.seq_len)
         for window, (scene, future), states in zip(some, pairs, generated):
-            guesses = {"": states[..., :2]} | baselines(scene, count)
-            for suffix, positions in guesses.items():
-                errors = torch.tensor(np.linalg.norm(positions - future[..., :2], axis=-1).mean(1))  # by frame
-                scores.add(f"{prefix}error_px{suffix}", errors.mean(), window.key)
-                if not prefix and not suffix:
-                    scores.add(f"type/{scene.kind}/error_px", errors.mean())
-                for ahead, error in enumerate([] if prefix else errors, 1):
-                    scores.add(f"horizon/{ahead}/error_px{suffix}", error)
+            guesses = {"": states}
+            for suffix, positions in baselines(scene, count).items():
+                unchanged = np.broadcast_to(scene.states[-1, :, 2:], future[..., 2:].shape)
+                guesses[suffix] = np.concatenate([positions, unchanged], -1)
+            yield window, scene, future, guesses
+
+
+def errors_px(guess: np.ndarray, future: np.ndarray) -> Tensor:
+    """For each frame, the mean over the objects."""
+    return torch.tensor(np.linalg.norm(guess[..., :2] - future[..., :2], axis=-1).mean(1))
+
+
+def score_rollouts(
+    scores: metrics.Averages, prefix: str, model: PhysicsLM, encoding: Encoding, args: Args, windows: data.Windows
+) -> None:
+    number = 32 * args.eval_batches  # not by --batch_size, so that all encodings meet the same starts
+    for window, scene, future, guesses in rollouts(model, encoding, args, windows, args.horizon, number):
+        for suffix, guess in guesses.items():
+            errors = errors_px(guess, future)
+            scores.add(f"{prefix}error_px{suffix}", errors.mean(), window.key)
+            scores.add(f"type/{scene.kind}/error_px{suffix}", errors.mean())
+            for ahead, error in enumerate([] if prefix else errors, 1):
+                scores.add(f"horizon/{ahead}/error_px{suffix}", error)
+
+
+def score_long_rollouts(
+    scores: metrics.Averages, prefix: str, model: PhysicsLM, encoding: Encoding, args: Args, windows: data.Windows
+) -> None:
+    """Four times the frames, from a quarter of the starts."""
+    number = 8 * args.eval_batches
+    for window, scene, future, guesses in rollouts(model, encoding, args, windows, 4 * args.horizon, number):
+        for suffix, guess in guesses.items():
+            errors = errors_px(guess, future)
+            scores.add(f"{prefix}error_px{suffix}", errors.mean(), window.key)
+            scores.add(f"{prefix}last_error_px{suffix}", errors[-1], window.key)
+        del guesses["_copy"]  # what does not move passes through nothing
+        for suffix, guess in (guesses | {"_truth": future}).items():
+            passes = passes_through(scene, np.concatenate([scene.states[-1:], guess]))
+            scores.add(f"{prefix}pass_through{suffix}", torch.tensor(passes.mean()), window.key)
 
 
 def score_loss(
@@ -785,6 +1128,7 @@ def score_loss(
     read = partial(read_window, encoding, args.seq_len)
     chosen = windows.spread(args.eval_batches * args.batch_size)
     for _, batch in data.eval_batches(chosen, read, args.batch_size, device):
+        batch = as_tokens(encoding, batch)
         with ranks.autocast(device, args.precision):
             total, _, picked = model(batch["ids"], batch["values"], batch["targets"])
         targets = int((batch["targets"] != IGNORE).sum())
@@ -799,8 +1143,10 @@ def evaluate(
 ) -> dict[str, float]:
     averages = metrics.Averages()
     score_rollouts(averages, "", model, encoding, args, val)
+    score_long_rollouts(averages, "long/", model, encoding, args, val)
     load = score_loss(averages, "", model, encoding, args, val)
     score_rollouts(averages, "unseen/", model, encoding, args, unseen)
+    score_long_rollouts(averages, "unseen/long/", model, encoding, args, unseen)
     score_loss(averages, "unseen/", model, encoding, args, unseen)
     scores = averages.result()
     load = torch.stack(ranks.gather(load)).sum(0)
@@ -848,10 +1194,16 @@ def main() -> int:
         return 0
     encoding, vocabulary = open_encoding(args, saved, caches)
     identity.record("encoding", encoding.identity)
+    if not args.prompt:
+        train, val, unseen = choose_windows(caches, encoding, args)
+        if not (saved or args.real_share or args.smoke or "max_steps" in args.given):  # padding is not in the budget
+            args.real_share = real_share(encoding, args.seq_len, train)
+            args.max_steps = steps_for_budget(args)
 
     # Model and optimizer
     ranks.seed(device, args.seed)
-    model = PhysicsLM(args, numeric=args.tokenizer == "numeric").to(device)
+    features = encoding.features if isinstance(encoding, RelativeEncoding) else 0
+    model = PhysicsLM(args, not isinstance(encoding, TextEncoding), features).to(device)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
     if saved:
@@ -873,11 +1225,10 @@ def main() -> int:
             ranks.on_first(partial(continue_prompts, model, encoding, args, log, step))
         return summary.finish(log, step, progress, StopRequest(0), "", facts)
 
-    train, val, unseen = choose_windows(caches, encoding, args)
     batches = data.Batches(lambda rng: read_window(encoding, args.seq_len, train.draw(rng), rng), args, device, step)
     meter = Meter(args, step, progress, "tokens", per_window=args.seq_len)
     with evaluating(model):
-        example = batches.example()
+        example = as_tokens(encoding, batches.example())
         forward = partial(model, example["ids"], example["values"], example["targets"])
         meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
     stop = StopRequest(args.max_wall_hours)
@@ -927,8 +1278,9 @@ def main() -> int:
             lr = cosine(step, args)
             optimizer.set_lr(lr)
             stats = metrics.StepStats()
-            micro_batches = next(batches)
+            micro_batches = [as_tokens(encoding, batch) for batch in next(batches)]
             counts = token_counts(micro_batches)
+            stats.add({"real_share": counts[1] / (args.batch_size * args.seq_len)})
             loads = []
             for micro, batch in enumerate(micro_batches):
                 ranks.seed(device, args.seed, step, micro, ranks.rank())
@@ -954,7 +1306,7 @@ def main() -> int:
             optimizer.zero_grad()
             step += 1
 
-            meter.end_step(row["loss"], batches.waited)
+            meter.end_step(row["loss"], batches.waited, row["real_share"])
             if guard.bad_steps > args.nan_cap:
                 break
             if every(args.log_every, step) or step == args.max_steps:

@@ -24,20 +24,24 @@ class Meter:
 
     def reset(self) -> None:
         self.steps = 0
+        self.units = 0
         self.seconds = 0.0
         self.waited = 0.0
 
     def start_step(self) -> None:
         self.began = time.perf_counter()
 
-    def end_step(self, loss: float, waited: float) -> None:
+    def end_step(self, loss: float, waited: float, real_share: float = 1.0) -> None:
+        """Only the `real_share` of the step's units counts: the rest is padding."""
+        units = round(self.per_step * real_share)
         seconds = time.perf_counter() - self.began
         self.steps += 1
         self.seconds += seconds
         self.waited += waited
         self.steps_left -= 1
         self.progress.train_seconds += seconds
-        self.progress.units += self.per_step
+        self.units += units
+        self.progress.units += units
         self.bar.set_postfix(loss=f"{loss:.4g}", refresh=False)
         self.bar.update()
         if len(self.first_steps) < 20:
@@ -49,7 +53,7 @@ class Meter:
     def rates(self) -> dict[str, float]:
         """Since the last call."""
         rates = {
-            f"{self.unit}_per_second": self.per_step * self.steps / self.seconds,
+            f"{self.unit}_per_second": self.units / self.seconds,
             "data_wait": min(1.0, self.waited / self.seconds),
         }
         if self.seconds_at_peak:

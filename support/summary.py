@@ -17,7 +17,7 @@ from support.logger import Logger
 from support.logs import say
 from support.stop import StopRequest
 
-FOR_THE_REPORT = ("margin/", "horizon/")
+FOR_THE_REPORT = ("margin/", "horizon/", "type/")
 
 
 def introduce(kind: str, model: nn.Module, args: Args, device: torch.device) -> dict[str, Any]:

@@ -182,12 +182,14 @@ torch.Tensor.backward = overflowing
     assert logged[-1]["loss"] < logged[0]["loss"]
 
 
-def test_a_short_run_learns_gravity_and_keeps_every_expert(train, tmp_path):
+@pytest.mark.parametrize("encoding, steps", [("relative", 80), ("numeric", 250)])
+def test_a_short_run_learns_gravity_and_keeps_every_expert(train, tmp_path, encoding, steps):
     train(
         "moe",
         tmp_path,
+        f"--tokenizer={encoding}",
         "--data=world:physics:300",
-        "--max_steps=250",
+        f"--max_steps={steps}",
         "--batch_size=16",
         "--horizon=8",
         "--eval_batches=4",
@@ -195,7 +197,8 @@ def test_a_short_run_learns_gravity_and_keeps_every_expert(train, tmp_path):
     result = summary(tmp_path)
     assert result["eval"]["error_px"] < result["eval"]["error_px_linear"]
     assert result["eval"]["least_expert_share"] > 0.1
-    assert result["tokens_seen"] == 250 * 16 * 48
+    assert result["eval"]["long/pass_through_truth"] < result["eval"]["long/pass_through_ballistic"]
+    assert 0.7 < result["tokens_seen"] / (steps * 16 * 48) <= 1
     assert result["best_loss"] == result["eval"]["loss"]
     assert "unseen/error_px_ballistic" in result["eval"]
 
@@ -212,10 +215,17 @@ def test_the_references_command_line_trains_on_text(train, tmp_path):
 
 
 @real_data
+def test_every_real_scene_is_continued(train, tmp_path):
+    train("moe", tmp_path)
+    run("train_moe.py", "--eval_only", "--out", tmp_path, "--prompt_frames=1", "--prompt", SHARED / "physics")
+    assert len(list(tmp_path.glob("eval/samples/*.jsonl"))) == 31
+
+
+@real_data
 def test_every_real_scene_is_read_and_continued_or_told_its_context(train, tmp_path):
     source = open_source(str(SHARED / "physics"))
     assert sum(not isinstance(scene, str) for index in range(31) for scene in source.scenes(index)) == 31
-    train("moe", tmp_path)
+    train("moe", tmp_path, "--tokenizer=numeric")
     words = ["--eval_only", "--out", tmp_path, "--prompt_frames=3", "--prompt"]
     done = run("train_moe.py", *words, SHARED / "physics")
     written = sorted((tmp_path / "eval/samples").glob("*.jsonl"))

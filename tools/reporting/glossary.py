@@ -87,12 +87,15 @@ SCORES = {
     "block_iou": Score("Block overlap", "The block's intersection with the true one, over their union."),
     "disc_error_px": Score("Disc error", "Its median distance from the true disc, in a 512 px arena.", "px", True),
     "success": Score("Goals reached", "The share of held-out goals that plans reach within their budget.", "%"),
-    "success_hard": Score("Hard goals reached", "The same for goals behind the wall.", "%"),
+    "success_hard": Score("Hard goals reached", "The same for goals that heading straight does not reach.", "%"),
     "action_accuracy": Score("Right actions", "How often it prefers a window's own actions to another's.", "%"),
     "probe_r2": Score("State in the embedding", "The share of the state's variance that a linear probe finds.", "%"),
     "plan_seconds": Score("Seconds a plan", "The time to find one plan.", "", True),
     "episodes": Score("Goals", "How many were tried."),
     "error_px": Score("Position error", "The mean distance of generated objects from the true ones.", "px", True),
+    "last_error_px": Score("Last position error", "The same distance, in the last frame alone.", "px", True),
+    "pass_through": Score("Passing through", "Objects whose centre crosses a wall or enters another shape.", "%", True),
+    "pass_through_truth": Score("The truth's passing through", "How often the simulator itself lets that happen.", "%"),
     "router_cv": Score("Experts' imbalance", "The spread of their loads over the mean; 0 is even.", "", True),
     "least_expert_share": Score("Least used expert", "Its share of its layer's load.", "%"),
 }
@@ -112,6 +115,7 @@ BASELINE_NAMES = {
 }
 PLACES = {
     "rollout": "over a long rollout",
+    "long": "over a long rollout",
     "unseen": "on unseen kinds",
     "replay": "after a whole replay",
     "keys": "after 20 s of steering",
@@ -152,5 +156,7 @@ def score_of(key: str) -> Score:
     else:
         is_error = any(word in name for word in ("error", "mse", "loss"))
         score = SCORES.get(name) or Score(name, "A score of this script's own.", "", is_error)
+    if first == "unseen":
+        rest = PLACES.get(rest, rest)
     title = f"{score.title} {PLACES.get(first, first)} {rest}".strip()
     return replace(score, title=f"{title}, for {BASELINE_NAMES[ending]}" if ending else title)

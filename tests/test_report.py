@@ -3,6 +3,7 @@
 import csv
 import json
 import shutil
+from types import SimpleNamespace
 
 import filelock
 import numpy as np
@@ -17,7 +18,7 @@ from playwright.sync_api import expect
 from support import margins, metrics
 from tools.reporting import charts
 from tools.reporting.comparison import Recipe, welch_half_interval
-from tools.reporting.verdicts import Margin
+from tools.reporting.verdicts import Margin, margins_of
 
 
 @pytest.mark.parametrize("episodes", [2, 3, 4, 30])
@@ -43,6 +44,13 @@ def test_an_interval_in_decibels_covers_the_true_margin_19_times_in_20():
         bounds = margins.interval(*({i: [error, 1] for i, error in enumerate(own)} for own in errors), metrics.psnr)
         covered.append(bounds["low"] < 10 * np.log10(2) < bounds["high"])
     assert 0.9 < np.mean(covered) < 0.99
+
+
+def test_a_scores_margins_stand_together_and_a_scene_types_are_left_out_of_the_verdict():
+    keys = ["long/error_px", "long/last_error_px", "type/ramp/error_px", "error_px"]
+    scores = {key + ending: 1.0 for ending in ("", "_copy", "_linear") for key in keys}
+    found = margins_of(SimpleNamespace(scores=scores, headline="error_px"))
+    assert [margin.key for margin in found] == ["error_px"] * 2 + ["long/error_px"] * 2 + ["long/last_error_px"] * 2
 
 
 def test_seeds_are_compared_by_welchs_interval():

@@ -66,12 +66,13 @@ def margins_of(run: Run) -> list[Margin]:
     margins = []
     for name, value in scores.items():
         key, ending = split_baseline(name)
-        if ending and key in scores and not name.startswith("horizon/"):
+        if ending and key in scores and not name.startswith(("horizon/", "type/")):  # details get no verdict
             low, high = scores.get(f"margin/{name}/low"), scores.get(f"margin/{name}/high")
             bounds = None if low is None or high is None else (low, high)
             episodes = int(scores.get(f"margin/{name}/episodes") or 0)
             margins.append(Margin(key, ending, scores[key], value, bounds, episodes))
-    return sorted(margins, key=lambda margin: margin.key != run.headline)
+    keys = list(scores)
+    return sorted(margins, key=lambda margin: (margin.key != run.headline, keys.index(margin.key)))
 
 
 def verdict(run: Run) -> tuple[str, str]:

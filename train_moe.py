@@ -798,15 +798,14 @@ def example_scenes(caches: list[Any], args: Args) -> list[Scene]:
     return [caches[dataset].scene(index) for dataset, index, _, _ in data.thinned(trained_on, 500)]
 
 
-def context_needed(encoding: Encoding, scene: Scene) -> int:
-    return SENTENCE if isinstance(encoding, RelativeEncoding) else sum(encoding.cost(scene))
-
-
 def choose_windows(caches: list[Any], encoding: Encoding, args: Args) -> tuple[data.Windows, ...]:
     """Windows to train on, held-out ones, and those of held-out types, from the scenes that fit the context."""
     everything = data.whole_episodes(caches)
     unseen = has_held_out_type(caches, args)
-    needed = np.array([context_needed(encoding, caches[dataset].scene(index)) for dataset, index, _, _ in everything])
+    if isinstance(encoding, RelativeEncoding):  # no scene has to be read for that
+        needed = np.full(len(everything), SENTENCE)
+    else:
+        needed = np.array([sum(encoding.cost(caches[dataset].scene(index))) for dataset, index, _, _ in everything])
     fits = needed <= args.seq_len
     require((fits & ~unseen).any(), f"no scene fits the context: the smallest needs --seq_len {needed[~unseen].min()}")
     if not fits.all():
@@ -856,9 +855,11 @@ def as_tokens(encoding: Encoding, batch: data.Batch) -> data.Batch:
 
 def real_share(encoding: Encoding, length: int, windows: data.Windows) -> float:
     """Of the `length` tokens in a window, those that are no padding, by 200 windows that are always the same."""
+    if isinstance(encoding, RelativeEncoding):
+        return length // SENTENCE * SENTENCE / length
     rng = np.random.default_rng(0)
-    batch = data.collate([read_window(encoding, length, windows.draw(rng), rng) for _ in range(200)])
-    return int(as_tokens(encoding, batch)["real"].sum()) / (200 * length)
+    real = [read_window(encoding, length, windows.draw(rng), rng)["real"] for _ in range(200)]
+    return float(np.mean(real))
 
 
 # -------------------------------------------------------------------------------------------------------------- loss
@@ -909,6 +910,10 @@ def next_states(model: PhysicsLM, encoding: RelativeEncoding, found: data.Batch)
     return encoding.decode(found, basis, torch.stack(ids[1:], 1))
 
 
+def joined(samples: list[data.Sample]) -> data.Sample:
+    return {name: np.concatenate([sample[name] for sample in samples]) for name in samples[0]}
+
+
 def gather_frame(encoding: RelativeEncoding, scene: Scene, shapes: Shapes, frames: np.ndarray) -> data.Sample:
     """Every object in the last of one or two frames. They are taken in strips, so that each has few candidates."""
     states = shapes.states(frames)
@@ -918,7 +923,7 @@ def gather_frame(encoding: RelativeEncoding, scene: Scene, shapes: Shapes, frame
         before = np.zeros_like(objects)
         strips.append(encoding.gather(scene, shapes, states, before + len(frames) - 1, before, objects))
     back = order.argsort()
-    return {name: np.concatenate([strip[name] for strip in strips])[back] for name in strips[0]}
+    return {name: rows[back] for name, rows in joined(strips).items()}
 
 
 def generate_objects(model: PhysicsLM, encoding: RelativeEncoding, scenes: list[Scene], count: int) -> list[np.ndarray]:
@@ -929,12 +934,11 @@ def generate_objects(model: PhysicsLM, encoding: RelativeEncoding, scenes: list[
     timelines = [list(scene.states[-2:]) for scene in scenes]
     for _ in range(count):
         latest = [np.stack(frames[-2:]) for frames in timelines]
-        parts = list(map(partial(gather_frame, encoding), scenes, shapes, latest))
-        found = {name: torch.from_numpy(np.concatenate([part[name] for part in parts])) for name in parts[0]}
+        found = joined(list(map(partial(gather_frame, encoding), scenes, shapes, latest)))
         states = []
         for first in range(0, ends[-1], at_once):
-            some = {name: tensor[first : first + at_once].to(device) for name, tensor in found.items()}
-            states.append(next_states(model, encoding, some))
+            some = {name: torch.from_numpy(rows[first : first + at_once]) for name, rows in found.items()}
+            states.append(next_states(model, encoding, data.to_device(some, device)))
         for frames, state in zip(timelines, np.split(torch.cat(states).cpu().numpy(), ends)):
             frames.append(state)
     return [np.stack(frames[-count:]) for frames in timelines]
@@ -1016,7 +1020,7 @@ def continue_prompts(model: PhysicsLM, encoding: Encoding, args: Args, log: Logg
         try:
             with open_input(file) as opened:
                 scene, header, last_frame = parse_scene(opened, str(file))
-            needed = context_needed(encoding, scene)
+            needed = SENTENCE if isinstance(encoding, RelativeEncoding) else sum(encoding.cost(scene))
             require(needed <= args.seq_len, f"{file} has {len(scene.objects)} objects, and needs --seq_len {needed}")
         except InputError as error:
             problems.append(str(error))

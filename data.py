@@ -184,6 +184,36 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
     return Windows(caches, np.concatenate(train), span), Windows(caches, np.concatenate(val), span)
 
 
+def with_every_frame(cache: EpisodeCache) -> EpisodeCache:
+    """The same dataset at the same size, with no frame skipped."""
+    require(not cache.by_time, f"{cache.source.name}'s frames are kept by time, not by steps: give --frame_stride")
+    return EpisodeCache(cache.source, Namespace(**vars(cache.args) | {"frame_stride": 1}), cache.size).prepare()
+
+
+def at_every_step(windows: Windows, dense_caches: Sequence[EpisodeCache]) -> Windows:
+    """The same stretches in caches `with_every_frame`, where a window can start at any step, not only at a kept one.
+
+    Its frames are then every `stride`-th row of its span, for the stride that all of the windows' own caches have.
+    """
+    (stride,) = {cache.stride for cache in windows.caches}
+    stretches = []
+    for dataset, (cache, dense) in enumerate(zip(windows.caches, dense_caches)):
+        place_of = {item: episode for episode, item in enumerate(dense.index["item"])}
+        for _, episode, first, end in windows.of_dataset(dataset):
+            item = cache.index["item"][episode]
+            if item in place_of:  # else one of its other frames is damaged, which the cache has said
+                stretches.append((dataset, place_of[item], first * stride, (end - 1) * stride + 1))
+    require(bool(stretches), "no training episode can be read at every step")
+    return Windows(dense_caches, np.array(stretches), (windows.span - 1) * stride + 1)
+
+
+def median_image(windows: Windows) -> Tensor:
+    """Each pixel's median over up to 300 frames from each camera, in [0, 1]: the scene without what moves through it."""
+    spread = Windows(windows.caches, windows.stretches, 1).spread(300)
+    frames = np.concatenate([window.cache.frames(window.episode)[window.start] for window in spread])
+    return torch.from_numpy(frames).median(0).values / 255
+
+
 def thinned(items: Any, most: int) -> Any:
     """Every k-th item of a list or an array, so that at most `most` are left."""
     return items[:: len(items) // most + 1]

@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.nn.functional as F
+from einops import rearrange
 from PIL import ImageOps
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
@@ -93,16 +94,58 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "eval_every":        (0,      2000,   5000),
     "save_every":        (500,    2000,   10_000),
 }
+# With --encoder points, these take their place.
+POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
+    #                      tiny        small       full
+    "max_steps":          (3600,       30_000,     100_000),
+    "batch_size":         (40,         128,        128),
+    "optimizer":          ("muon",     "muon",     "muon"),
+    "lr":                 (6e-3,       1e-3,       5e-4),
+    "dense_windows":      (True,       True,       False),
+    "patch":              (2,          2,          4),
+    "encoder_width":      (16,         64,         128),
+    "encoder_depth":      (1,          2,          4),
+    "n_points":           (8,          16,         32),
+    "d_model":            (8,          16,         32),
+    "predictor":          ("residual", "residual", "residual"),
+    "d_predictor":        (96,         256,        512),
+    "d_mlp":              (192,        1024,       2048),
+    "head":               (False,      False,      False),
+    "dropout":            (0.0,        0.0,        0.0),
+    "pred_weight":        (0.0,        0.0,        0.0),
+    "sigreg_weight":      (0.015,      0.005,      0.005),
+    "sigreg_directions":  (32,         128,        128),
+    "contrastive_weight": (1.0,        1.0,        1.0),
+    "contrast_rollout":   (True,       True,       True),
+    "temperature":        (0.15,       0.15,       0.15),
+    "cone_weight":        (0.0,        0.0,        0.0),
+    "rollout_weight":     (4.0,        4.0,        4.0),
+    "rollout_warmup":     (3600,       30_000,     100_000),
+    "rollout_starts":     (3,          3,          3),
+    "cem_iterations":     (6,          10,         10),
+    "replan_every":       (1,          1,          1),
+    "keep_deadline":      (True,       True,       True),
+    "whiten_cost":        (True,       True,       True),
+    "cost_min":           (0.0,        0.0,        0.0),
+    "cost_mean":          (0.0,        0.0,        0.0),
+    "cost_progress":      (0.0,        0.0,        0.0),
+    "cost_cone":          (0.0,        0.0,        0.0),
+}
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
     "d_predictor", "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature",
-    "learn_curvature", "max_tangent_norm", "stabilize",
+    "learn_curvature", "max_tangent_norm", "stabilize", "n_points", "predictor", "head", "whiten_cost",
 )
+# Checkpoints of the first release lack these.
+ADDED_FLAGS = {
+    "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
+    "keep_deadline": False, "whiten_cost": False,
+}
 # summary.json keeps these beside the planning scores.
 PROTOCOL_FLAGS = (
     "goal_steps", "budget", "hard_budget", "frame_stride", "horizon", "replan_every", "cem_samples", "cem_iterations",
-    "cem_elites", "trm",
+    "cem_elites", "keep_deadline", "trm",
 )
 # fmt: on
 
@@ -113,6 +156,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flags.add_video_flags(parser)
     flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:tworoom"], frame_stride=5, min_lr_ratio=0.02, weight_decay=1e-3, eval_batches=8)
+    parser.epilog = flags.describe_presets("--encoder points", POINTS_PRESETS)
 
     group = parser.add_argument_group("network")
     group.add_argument(
@@ -121,14 +165,21 @@ def parse_args(argv: list[str] | None = None) -> Args:
         default="hyperbolic",
         help="euclidean swaps the distance; lewm also has no head",
     )
-    group.add_argument("--encoder", choices=["cnn", "vit"], help="stride-2 convolutions, or a ViT")
+    group.add_argument("--encoder", choices=["cnn", "vit", "points"], help="points are places in the picture")
     group.add_argument("--height", type=integer(8, 8192), help="of a frame, in px")
     group.add_argument("--width", type=integer(8, 8192), help="of a frame, in px")
-    group.add_argument("--patch", type=integer(1), help="the ViT's patch")
+    group.add_argument("--patch", type=integer(1), help="the ViT's patch, or the pixels to a cell of the points' maps")
+    group.add_argument("--n_points", type=integer(1), default=8, help="that --encoder points finds")
     group.add_argument("--encoder_width", type=integer(8), help="the ViT's width, or the last convolution's channels")
     group.add_argument("--encoder_depth", type=integer(1), help="the encoder's layers")
     group.add_argument("--encoder_heads", type=integer(1), help="the ViT's heads")
     group.add_argument("--d_model", type=integer(2), help="width of an embedding")
+    group.add_argument(
+        "--predictor",
+        choices=["adaln", "residual"],
+        default="adaln",
+        help="residual adds the action to its input, and predicts the change of the embedding",
+    )
     group.add_argument("--d_predictor", type=integer(), default=0, help="the predictor's width; 0 is --d_model")
     group.add_argument("--d_projector", type=integer(1), help="hidden width of both projectors")
     group.add_argument("--depth", type=integer(1), help="the predictor's blocks")
@@ -136,6 +187,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--head_dim", type=integer(1), help="their width")
     group.add_argument("--d_mlp", type=integer(1), help="its MLP's hidden width")
     group.add_argument("--history_size", type=integer(1), help="frames that it sees")
+    group.add_argument("--head", action=Switch, default=True, help="an MLP between embeddings and their distances")
     group.add_argument("--curvature", type=real(1e-3, 50), default=1.0, help="c, where the manifold's curvature is −c")
     group.add_argument("--learn_curvature", action=Switch, help="train it too")
     group.add_argument("--max_tangent_norm", type=real(1e-3, 20), default=5.0, help="cap on a tangent vector")
@@ -153,6 +205,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--radius_weight", type=real(), default=0.0, help="of norms above --radius_target")
     group.add_argument("--num_preds", type=integer(1), default=1, help="steps of the predictor before the loss")
     group.add_argument("--rollout_steps", type=integer(1), default=3, help="length of the autoregressive rollout")
+    group.add_argument("--rollout_starts", type=integer(1), default=1, help="rollouts from a window, a frame apart")
+    group.add_argument("--contrast_rollout", action=Switch, help="the contrastive term takes all of a rollout's steps")
+    group.add_argument("--dense_windows", action=Switch, help="windows start at any step, so every frame is cached")
     group.add_argument("--rollout_warmup", type=integer(), default=0, help="steps over which its terms fade in")
     group.add_argument("--sigreg_directions", type=integer(1), help="random projections")
     group.add_argument("--sigreg_knots", type=integer(2), default=17, help="points at which SIGReg compares")
@@ -175,9 +230,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
     group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
     group.add_argument("--replan_every", type=integer(1), default=5, help="blocks carried out before the next plan")
+    group.add_argument(
+        "--keep_deadline", action=Switch, help="a new plan refines the last one's rest, and ends with it"
+    )
     group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
     group.add_argument("--cem_iterations", type=integer(1), help="rounds")
     group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
+    group.add_argument("--whiten_cost", action=Switch, help="a direction's unit is its usual change between frames")
     group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
     group.add_argument("--cost_min", type=real(), default=0.35, help="of the least one")
     group.add_argument("--cost_mean", type=real(), default=0.15, help="of the mean one")
@@ -196,13 +255,19 @@ def parse_args(argv: list[str] | None = None) -> Args:
     aliases.add_reference_flags(parser, KIND)
     args = flags.parse(parser, argv, __file__, KIND, PRESETS)
 
+    if args.data[0].startswith("world:push") and args.preset == "tiny" and args.geometry != "lewm":
+        args.prefer(encoder="points")  # on this budget, the CNN does not learn the block's angle
+    args.prefer_those_of_init(KIND, ["encoder"])
+    if args.encoder == "points":
+        args.prefer_preset(POINTS_PRESETS)
     if args.data[0].startswith("gym:"):  # its things may have momentum, which one frame does not show
         args.prefer(frame_stride=0, history_size=max(2, args.history_size), replan_every=1)
     args.prefer_those_of_init(KIND, (*NETWORK_FLAGS, "frame_stride", "fit"))
     if args.preset == "full" and "batch_size" not in args.given and not args.smoke:
         args.batch_size = max(1, PRESETS["batch_size"][2] // ranks.size())
     if args.geometry == "lewm":
-        args.prefer(contrastive_weight=0.0, rollout_weight=0.0, cost_min=0.0, cost_mean=0.0, cost_progress=0.0)
+        args.prefer(pred_weight=1.0, sigreg_weight=0.09, contrastive_weight=0.0, rollout_weight=0.0)
+        args.prefer(cost_min=0.0, cost_mean=0.0, cost_progress=0.0)
     if "trm" in args.given and "trm_weight" not in args.given:
         args.trm_weight = 4.0 if args.trm == "hybrid" else 0.5  # between z-scores, the cost would outvote a detour
     if "replan_every" not in args.given:
@@ -218,7 +283,7 @@ def check_args(args: Args) -> None:
     require(args.batch_size * ranks.size() > 1, "--batch_size must be at least 2: BatchNorm needs a batch")
     require(args.cem_elites <= args.cem_samples, "--cem_elites is above --cem_samples")
     require(args.replan_every <= args.horizon, "--replan_every is above --horizon")
-    length = window_length(args)
+    length = start_length(args)
     require(args.cone_offset < length, f"--cone_offset must be under the window's {length} frames")
     if args.encoder == "vit":
         whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
@@ -233,8 +298,13 @@ def fit_protocol(args: Args, source: Source) -> None:
         args.prefer(frame_stride=stride, goal_steps=5 * stride, budget=10 * stride)
 
 
-def window_length(args: Namespace) -> int:
+def start_length(args: Namespace) -> int:
+    """The frames that one start takes: those that are seen, and those that are predicted."""
     return args.history_size + max(args.num_preds, args.rollout_steps)
+
+
+def window_length(args: Namespace) -> int:
+    return start_length(args) + args.rollout_starts - 1
 
 
 # ----------------------------------------------------------------------------------------------------------- network
@@ -314,8 +384,32 @@ class ViT(nn.Module):
         return self.norm(x[:, 0])
 
 
+class Points(nn.Module):
+    """Where things are: the mean place in each of some softmax maps (Finn et al., arXiv 1509.06113)."""
+
+    background: Tensor  # the training set's median image, scaled as the input is. Points would settle on what is still
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        width = args.encoder_width
+        self.patch_embed = nn.Conv2d(3, width, 2 * args.patch, stride=args.patch, padding=(args.patch + 1) // 2)
+        self.layers = nn.ModuleList(nn.Conv2d(width, width, 3, padding=1) for _ in range(args.encoder_depth - 1))
+        self.to_maps = nn.Conv2d(width, args.n_points, 3, padding=1, bias=False)
+        self.register_buffer("background", torch.zeros(3, args.height, args.width))
+
+    def forward(self, pixels: Tensor) -> Tensor:
+        x = self.patch_embed(pixels - self.background).relu_()
+        for layer in self.layers:
+            x = layer(x).relu_()
+        maps = self.to_maps(x).float()
+        shares = (2 * maps).flatten(2).mT.softmax(1)  # (B, cells, points), as the maps lie in memory
+        places = torch.cartesian_prod(*(torch.linspace(-1, 1, size, device=x.device) for size in maps.shape[2:]))
+        with torch.autocast(x.device.type, enabled=False):  # bf16 has only 256 steps from the middle to the edge
+            return (places.T @ shares).flatten(1)
+
+
 def predictor_width(args: Namespace) -> int:
-    return getattr(args, "d_predictor", 0) or args.d_model
+    return args.d_predictor or args.d_model
 
 
 class PredictorBlock(nn.Module):
@@ -337,6 +431,23 @@ class PredictorBlock(nn.Module):
         return x.addcmul(gate, self.drop(self.mlp(modulate(x, shift, scale))))
 
 
+class ResidualBlock(nn.Module):
+    """The same two layers, without the modulation. A lone frame needs no attention."""
+
+    def __init__(self, args: Namespace) -> None:
+        super().__init__()
+        width = predictor_width(args)
+        has_history = args.history_size > 1
+        self.attention = SelfAttention(width, args.n_heads, args.head_dim, args.dropout) if has_history else None
+        self.mlp = mlp(width, args.d_mlp, width, activation=nn.GELU)
+        self.drop = nn.Dropout(args.dropout)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.attention:
+            x = x + self.drop(self.attention(F.layer_norm(x, x.shape[-1:]), causal=True))
+        return x + self.drop(self.mlp(F.layer_norm(x, x.shape[-1:])))
+
+
 def trm_head(width: int) -> nn.Sequential:
     return mlp(4 * (width + 1), 256, 256, 1)
 
@@ -349,28 +460,43 @@ class JEPA(nn.Module):
     """Embeddings are the projector's output. Points are embeddings after the head, as tangent vectors."""
 
     trm_stats: Tensor  # (2, D + 1): mean and deviation of the reachability metric's inputs
+    whitening: Tensor | None  # (D, D): with --whiten_cost, what the cost multiplies points by
     action_stats: Tensor  # (4, A): mean, deviation, least, greatest
     action_choices: Tensor | None  # (K, A / frameskip): if actions are discrete, all that there are
 
     def __init__(self, args: Namespace, action_width: int, choices: Tensor | None = None) -> None:
         super().__init__()
+        for name, value in ADDED_FLAGS.items():
+            vars(args).setdefault(name, value)
         width = args.d_model
         inner = predictor_width(args)
         self.args = args
         self.hyperbolic = args.geometry == "hyperbolic"
-        self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
-        self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
+        self.is_residual = args.predictor == "residual"
+        self.encoder: nn.Module
+        if args.encoder == "points":
+            self.encoder = Points(args)
+            self.projector = nn.Sequential(BatchNorm(2 * args.n_points), Linear(2 * args.n_points, width))
+        else:
+            self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
+            self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
         inputs = action_width if choices is None else action_width // choices.shape[1] * len(choices)
-        self.action_embed = mlp(inputs, 4 * inner, inner)
+        self.action_embed = mlp(inputs, inner) if self.is_residual else mlp(inputs, 4 * inner, inner).append(nn.SiLU())
         self.widen = nn.Identity() if inner == width else Linear(width, inner)
         self.frame_embed = learned(args.history_size, inner)
-        self.blocks = nn.ModuleList(PredictorBlock(args) for _ in range(args.depth))
-        self.pred_projector = two_layers(inner, args.d_projector, width, BatchNorm)
-        self.head = nn.Identity() if args.geometry == "lewm" else two_layers(width, 2 * inner, width, nn.LayerNorm)
+        if self.is_residual:
+            self.blocks = nn.ModuleList(ResidualBlock(args) for _ in range(args.depth))
+            self.to_change = zeroed(Linear(inner, width))
+        else:
+            self.blocks = nn.ModuleList(PredictorBlock(args) for _ in range(args.depth))
+            self.pred_projector = two_layers(inner, args.d_projector, width, BatchNorm)
+        has_head = args.head and args.geometry != "lewm"
+        self.head = two_layers(width, 2 * inner, width, nn.LayerNorm) if has_head else nn.Identity()
         raw_curvature = torch.tensor(math.log(math.expm1(args.curvature - 1e-5)))  # the inverse of `c`, below
         self.raw_curvature = nn.Parameter(raw_curvature, requires_grad=args.learn_curvature and self.hyperbolic)
         self.trm = trm_head(width).requires_grad_(False)  # fit_trm trains it, apart from the rest
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
+        self.register_buffer("whitening", torch.eye(width) if args.whiten_cost else None)
         self.register_buffer("action_stats", torch.ones(4, action_width))
         self.register_buffer("action_choices", None if choices is None else choices.clone())
 
@@ -406,6 +532,10 @@ class JEPA(nn.Module):
         period = next(size for size in periods if self.action_stats.equal(self.action_stats.roll(size, 1)))
         return self.args.frame_stride or width // period
 
+    def set_background(self, image: Tensor) -> None:
+        """For points: the training set's median image, (3, H, W) in [0, 1]."""
+        self.encoder.get_buffer("background").copy_(image * 255 / 64 - 2)
+
     def encode(self, pixels: Tensor) -> Tensor:
         """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
         if video.white_level(pixels) == 1:
@@ -419,13 +549,18 @@ class JEPA(nn.Module):
             steps = actions.unflatten(-1, (-1, 1, self.action_choices.shape[1]))
             nearest = (steps - self.action_choices).abs().sum(-1).argmin(-1, keepdim=True)
             one_hot = nearest == torch.arange(len(self.action_choices), device=actions.device)
-            return F.silu(self.action_embed(one_hot.flatten(-2).float()))
+            return self.action_embed(one_hot.flatten(-2).float())
         mean, deviation, _, _ = self.action_stats
-        return F.silu(self.action_embed((actions - mean) / deviation))
+        return self.action_embed((actions - mean) / deviation)
 
     def predict(self, embeddings: Tensor, conds: Tensor) -> Tensor:
         """(B, T, D): for each frame, the embedding that its action leads to."""
         x = self.widen(embeddings) + self.frame_embed[: embeddings.shape[1]]
+        if self.is_residual:
+            x = x + conds
+            for block in self.blocks:
+                x = run_layer(block, self.args.grad_checkpoint, x)
+            return embeddings + self.to_change(x)
         for block in self.blocks:
             x = run_layer(block, self.args.grad_checkpoint, x, conds)
         return self.pred_projector(x)
@@ -503,6 +638,9 @@ class JEPA(nn.Module):
         points, _ = self.points(path)
         goal_point, _ = self.points(goal)
         goal_point = goal_point[:, None, None]
+        if self.whitening is not None:
+            points = points @ self.whitening
+            goal_point = goal_point @ self.whitening
         squared = self.distance(points, goal_point).square()  # (B, S, horizon)
         parts = {
             "last": squared[..., -1],
@@ -568,12 +706,12 @@ def last_actions(actions: Tensor, args: Namespace) -> Tensor:
 # -------------------------------------------------------------------------------------------------------------- data
 
 
-def read_window(length: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
-    """The first camera's frames (T, 3, H, W), and the actions (T − 1, A) that lead from each to the next."""
-    rows = slice(window.start, window.start + length)
+def read_window(length: int, window: data.Window, rng: np.random.Generator, skip: int = 1) -> data.Sample:
+    """The first camera's frames (T, 3, H, W), `skip` rows apart, and the actions (T − 1, A) from each to the next."""
+    end = window.start + (length - 1) * skip + 1
     return {
-        "pixels": window.cache.frames(window.episode)[rows, 0],
-        "actions": window.cache.actions(window.episode)[rows][1:].reshape(length - 1, -1),
+        "pixels": window.cache.frames(window.episode)[window.start : end : skip, 0],
+        "actions": window.cache.actions(window.episode)[window.start + 1 : end].reshape(length - 1, -1),
     }
 
 
@@ -655,9 +793,14 @@ def sigreg(
 
 
 def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
-    """InfoNCE in both directions, between points (N, D). In training, a rank's rows meet the negatives of all ranks."""
+    """InfoNCE in both directions, between points (N, D), or within each of K sets (N, K, D).
+
+    In training, a rank's rows meet the negatives of all ranks.
+    """
     count = len(guesses)
-    labels = torch.arange(count, device=guesses.device)
+    guesses = guesses.view(count, -1, guesses.shape[-1])
+    targets = targets.view_as(guesses)
+    labels = torch.arange(count, device=guesses.device)[:, None].expand(guesses.shape[:2])
     if model.training and ranks.size() > 1:
         all_targets = ranks.concat_with_grad(targets)
         all_guesses = ranks.concat_with_grad(guesses)
@@ -665,10 +808,10 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
         to_guesses = model.distance(targets[:, None], all_guesses)
         labels = labels + ranks.rank() * count
     else:
-        to_targets = model.distance(guesses[:, None], targets)
-        to_guesses = to_targets.T
+        to_targets = model.distance(guesses[:, None], targets)  # (N, N, K)
+        to_guesses = to_targets.transpose(0, 1)
     logits = torch.cat([to_targets, to_guesses]) / -model.args.temperature
-    loss = F.cross_entropy(logits, labels.repeat(2), label_smoothing=model.args.label_smoothing)
+    loss = F.cross_entropy(logits, labels.repeat(2, 1), label_smoothing=model.args.label_smoothing)
     positive = to_targets.gather(1, labels[:, None]).mean()
     negative = (to_targets.sum(1).mean() - positive) / max(1, to_targets.shape[1] - 1)
     return loss, {"positive_distance": positive, "negative_distance": negative}
@@ -682,6 +825,12 @@ def loss_terms(
     history = args.history_size
     embeddings = model.encode(pixels)  # (B, T, D)
     conds = model.condition(actions)  # (B, T − 1, D)
+    terms = {"sigreg": sigreg(embeddings, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)}
+
+    # Each start becomes a window of its own, so a frame is encoded once and used several times.
+    length = start_length(args)
+    embeddings = torch.cat([embeddings[:, start : start + length] for start in range(args.rollout_starts)])
+    conds = torch.cat([conds[:, start : start + length - 1] for start in range(args.rollout_starts)])
 
     # The predictor always takes one step, as it does in a plan. To look further, it takes several.
     predicted = embeddings[:, :history]
@@ -689,23 +838,29 @@ def loss_terms(
         predicted = model.predict(predicted, conds[:, ahead : ahead + history])
     predicted_frames = slice(args.num_preds, args.num_preds + history)
     # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
-    with_rollout = args.rollout_weight > 0 or args.rollout_hyp_weight > 0
+    with_rollout = args.rollout_weight > 0 or args.rollout_hyp_weight > 0 or args.contrast_rollout
     if with_rollout:
         rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
     rolled_frames = slice(history, history + args.rollout_steps)
 
     points, norms = model.points(embeddings)
     guesses, _ = model.points(predicted)
-    guesses = guesses.flatten(0, 1)
-    targets = points[:, predicted_frames].flatten(0, 1)
-    terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, predicted_frames].float())}
+    targets = points[:, predicted_frames]
+    terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, predicted_frames].float())
     terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
-    terms["sigreg"] = sigreg(embeddings, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
     if with_rollout:
         terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, rolled_frames].float())
         rolled_points, _ = model.points(rolled)
         terms["rollout_hyp"] = model.distance(rolled_points, points[:, rolled_frames]).square().mean()
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
+    # A window's starts are not each other's negatives. They differ only in what moves fast, which would then take over.
+    sets = "(starts b) t d -> (b t) starts d"
+    if args.contrast_rollout:
+        guesses = rolled_points
+        targets = points[:, rolled_frames]
+        sets = "(starts b) t d -> b (starts t) d"
+    guesses = rearrange(guesses, sets, starts=args.rollout_starts)
+    targets = rearrange(targets, sets, starts=args.rollout_starts)
     terms["contrastive"], stats = contrastive(model, guesses, targets)
     stats["tangent_norm"] = norms.mean()
     stats["near_cap"] = (safe_norm(points) > 0.95 * args.max_tangent_norm).float().mean()
@@ -734,13 +889,27 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 
 
 @torch.no_grad()
-def plan(model: JEPA, context: Tensor, past: Tensor, goal: Tensor, trm: str, generator: torch.Generator) -> Tensor:
-    """The cross-entropy method, for a batch of goals at once. Returns raw actions (B, horizon, A)."""
-    if model.action_choices is not None:
-        return plan_discrete(model, model.action_choices, context, past, goal, trm, generator)
+def plan(
+    model: JEPA,
+    context: Tensor,
+    past: Tensor,
+    goal: Tensor,
+    trm: str,
+    generator: torch.Generator,
+    rest: Tensor | None = None,
+) -> Tensor:
+    """The cross-entropy method, for a batch of goals at once. Returns raw actions (B, horizon, A).
+
+    Given the `rest` of an earlier plan, it searches around that, for a plan of the same length.
+    """
     args = model.args
+    horizon = args.horizon if rest is None else rest.shape[1]
+    if model.action_choices is not None:
+        return plan_discrete(model, model.action_choices, context, past, goal, trm, generator, horizon)
     mean, deviation, least, greatest = model.action_stats
-    shape = (len(goal), args.cem_samples, args.horizon, model.action_width)
+    if rest is not None:
+        mean = rest[:, None]
+    shape = (len(goal), args.cem_samples, horizon, model.action_width)
     for _ in range(args.cem_iterations):
         noise = torch.randn(shape, generator=generator, device=goal.device)
         noise[:, 0] = 0  # the best plan so far stays in the running
@@ -754,12 +923,19 @@ def plan(model: JEPA, context: Tensor, past: Tensor, goal: Tensor, trm: str, gen
 
 
 def plan_discrete(
-    model: JEPA, choices: Tensor, context: Tensor, past: Tensor, goal: Tensor, trm: str, generator: torch.Generator
+    model: JEPA,
+    choices: Tensor,
+    context: Tensor,
+    past: Tensor,
+    goal: Tensor,
+    trm: str,
+    generator: torch.Generator,
+    horizon: int,
 ) -> Tensor:
     """The same method, with a categorical distribution for each step in place of a Gaussian."""
     args = model.args
     steps = model.action_width // choices.shape[1]
-    shape = (len(goal), args.cem_samples, args.horizon, steps, len(choices))
+    shape = (len(goal), args.cem_samples, horizon, steps, len(choices))
     shares = goal.new_ones(len(goal), 1, *shape[2:])
     elites = None
     for _ in range(args.cem_iterations):
@@ -787,6 +963,21 @@ def embed_episodes(model: JEPA, windows: data.Windows, frames: int) -> list[Tens
         encode_frames(model, window.cache.frames(window.episode)[window.first : window.end, 0])
         for window in episodes[:: total // frames + 1]
     ]
+
+
+def fit_whitening(model: JEPA, train: data.Windows) -> None:
+    """Make points change equally fast in all directions, at the same overall size.
+
+    Otherwise a plan serves what is quick, such as the robot itself, and neglects what is slow to move.
+    """
+    episodes = [model.points(episode)[0].cpu().double() for episode in embed_episodes(model, train, 10_000)]
+    points = torch.cat(episodes)
+    changes = torch.cat([episode.diff(dim=0) for episode in episodes])
+    if not (changes.isfinite().all() and changes.any()):
+        return
+    variances, directions = torch.linalg.eigh(changes.T @ changes)
+    whitening = directions * (variances + 0.01 * variances.mean()).rsqrt() @ directions.T
+    model.get_buffer("whitening").copy_(whitening * points.norm() / (points @ whitening).norm())
 
 
 def fit_trm(model: JEPA, train: data.Windows) -> None:
@@ -853,16 +1044,21 @@ def act(
     simulators = [world.simulator(start) for start, _ in pairs]
     generator = torch.Generator(model.device).manual_seed(seed)
     past = goal_embeddings.new_zeros(len(pairs), 0, model.action_width)
-    for _ in range(math.ceil(budget / (frameskip * args.replan_every))):
+    plans = past  # what has not been carried out yet
+    steps_taken = 0
+    while steps_taken < budget:
         going = [i for i, path in enumerate(paths) if not world.reached(path[-1], goals[i])]
         if not going:
             break
         frames_back = range(past.shape[1], -1, -1)
         context = torch.stack([see([paths[i][-1 - frameskip * back] for i in going]) for back in frames_back], 1)
         began = time.perf_counter()
-        chosen = plan(model, context, past[going], goal_embeddings[going], trm, generator)
-        blocks = past.new_zeros(len(pairs), args.replan_every, model.action_width)
-        blocks[going] = chosen[:, : args.replan_every]
+        rest = plans[going] if args.keep_deadline and plans.shape[1] else None
+        chosen = plan(model, context, past[going], goal_embeddings[going], trm, generator, rest)
+        plans = past.new_zeros(len(pairs), *chosen.shape[1:])
+        plans[going] = chosen
+        blocks = plans[:, : args.replan_every]
+        plans = plans[:, args.replan_every :]
         actions = blocks.reshape(len(pairs), -1, world.action_dim).cpu().numpy()
         if scores:
             scores.add("plan_seconds", torch.full((len(going),), (time.perf_counter() - began) / len(going)))
@@ -871,8 +1067,8 @@ def act(
             for name, part in parts.items():
                 scores.add(f"cost/{name}", part)
         for i in going:
-            steps_left = budget + 1 - len(paths[i])
-            walk(world, simulators[i], paths[i], actions[i][:steps_left], goals[i])
+            walk(world, simulators[i], paths[i], actions[i][: budget - steps_taken], goals[i])
+        steps_taken += actions.shape[1]
         past = last_actions(torch.cat([past, blocks], 1), args)
     return paths
 
@@ -990,6 +1186,8 @@ def evaluate(
 ) -> dict[str, float]:
     device = model.device
     history = args.history_size
+    if args.whiten_cost:
+        fit_whitening(model, train)
     if args.trm != "none":
         fit_trm(model, train)
 
@@ -1016,6 +1214,8 @@ def evaluate(
     if len(state_widths) == 1 and 0 not in state_widths:
         ranks.seed(device, args.seed)
         untrained = JEPA(args, model.action_width, model.action_choices).to(device).eval()
+        if args.encoder == "points":
+            untrained.set_background(data.median_image(train))
         probes = metrics.Averages()
         for name, encoder in {"probe_r2": model, "probe_r2_untrained": untrained}.items():
             for episode, share in probe_r2(encoder, train, val):
@@ -1084,7 +1284,7 @@ def disc_picture(model: JEPA, val: data.Windows) -> np.ndarray:
 
 # -------------------------------------------------------------------------------------------------------------- loop
 
-NOT_HIDDEN = ("embed", "adaln", "encoder.0.")  # matrices with such names get AdamW, not Muon
+NOT_HIDDEN = ("embed", "adaln", "encoder.0.", "to_change")  # matrices with such names get AdamW, not Muon
 # --init skips these where the new data give them another shape.
 DATA_SHAPED = ("action_embed.0", "action_stats", "action_choices")
 
@@ -1112,13 +1312,16 @@ def main() -> int:
             source.cameras = source.cameras[:1]
     caches = [data.EpisodeCache(source, args, (args.height, args.width)).prepare() for source in sources]
     identity.record_caches(caches)
+    dense_caches = [data.with_every_frame(cache) for cache in caches] if args.dense_windows else []
     if args.cache_only:
         ranks.disconnect()
         return 0
     action_width = find_action_width(caches)
     train, val = data.split(caches, window_length(args))
-    train.weigh_datasets(args.data_weights)
-    batches = data.Batches(lambda rng: read_window(train.span, train.draw(rng), rng), args, device, step)
+    drawn = data.at_every_step(train, dense_caches) if args.dense_windows else train
+    drawn.weigh_datasets(args.data_weights)
+    skip = caches[0].stride if args.dense_windows else 1
+    batches = data.Batches(lambda rng: read_window(train.span, drawn.draw(rng), rng, skip), args, device, step)
     world = world_to_plan_in(val, args)
 
     # Model and optimizer
@@ -1135,6 +1338,8 @@ def main() -> int:
     else:
         if args.init:
             resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, DATA_SHAPED)
+        if args.encoder == "points":
+            model.set_background(data.median_image(train))
         if not known:
             model.action_stats.copy_(action_stats(train))
         if choices is not None:  # --init may have brought another dataset's

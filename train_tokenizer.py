@@ -789,13 +789,6 @@ def mean_image(train: data.Windows) -> Tensor:
     return torch.tensor(total / count / 255, dtype=torch.float32)
 
 
-def median_image(train: data.Windows) -> Tensor:
-    """Each pixel's median over up to 300 frames from each camera: the scene without what moves through it."""
-    windows = data.Windows(train.caches, train.stretches, 1).spread(300)
-    frames = np.concatenate([window.cache.frames(window.episode)[window.start] for window in windows])
-    return torch.from_numpy(frames).median(0).values / 255
-
-
 def downsampled(clips: Tensor, args: Args) -> Tensor:
     """Frames shrunk to as many numbers as their latents, and enlarged again."""
     scale = min(1, math.sqrt(args.n_latents * args.d_bottleneck / (3 * args.height * args.width)))
@@ -916,7 +909,7 @@ def main() -> int:
     # Model and optimizer
     model = Tokenizer(args).to(device)
     if args.arch == "points":
-        model.set_background(median_image(train))
+        model.set_background(data.median_image(train))
     model.encoder.recompute = args.grad_checkpoint
     model.decoder.recompute = args.grad_checkpoint
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)

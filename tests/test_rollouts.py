@@ -41,7 +41,7 @@ def test_the_background_is_the_scene_without_what_moves_through_it(tmp_path, cac
     pixels[np.arange(16), np.arange(16)] = 255  # a line sweeps down
     write_hdf5(tmp_path / "a.h5", pixels, np.ones((16, 1)), [16])
     caches = [cached(tmp_path / "a.h5", (16, 16))]
-    background = train_tokenizer.median_image(data.Windows(caches, data.whole_episodes(caches), 2))
+    background = data.median_image(data.Windows(caches, data.whole_episodes(caches), 2))
     assert background.mul(255).round().permute(1, 2, 0).tolist() == scene.tolist()
 
 

@@ -6,7 +6,6 @@ It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. do
 """
 
 import json
-import site
 import statistics
 import subprocess
 import sys
@@ -21,6 +20,7 @@ from support.errors import InputError, require, run_main
 from support.files import ROOT, make_folder, read_json, to_json, write_text
 from support.logs import read_metrics
 from tools.bench import environment
+from tools.bench.install import call, peer_python
 
 KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "rollout"]
@@ -31,27 +31,6 @@ PEERS = {
     "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
-
-
-def call(*words: Any) -> None:
-    done = subprocess.run(list(map(str, words)), env=environment(), capture_output=True, text=True)
-    require(not done.returncode, f"{' '.join(map(str, words[:4]))} failed:\n{(done.stdout + done.stderr)[-2000:]}")
-
-
-def peer_python(key: str, root: str) -> str:
-    """A peer's own environment. It sees our packages behind its own, so both sides run one torch where they can."""
-    if key not in PEERS:
-        return sys.executable
-    folder = Path(root, PEERS[key][0])
-    python = folder / "bin/python"
-    if not (folder / "installed").exists():
-        print(f"installing {PEERS[key][0]} into {folder}", flush=True)
-        call(sys.executable, "-m", "venv", folder)
-        if PEERS[key] != ["lerobot"]:  # lerobot pins an older torch
-            write_text(next(folder.glob("lib/*/site-packages")) / "ours.pth", "\n".join(site.getsitepackages()))
-        call(python, "-m", "pip", "install", *PEERS[key])
-        (folder / "installed").touch()
-    return str(python)
 
 
 class Side:
@@ -84,7 +63,8 @@ def spread(ratios: list[float]) -> dict[str, Any]:
 
 def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     ours = Side(sys.executable, "ours", key, vars(args) | more)
-    peer = Side(peer_python(key, args.peers), "peers", key, vars(args) | more | ours.facts)
+    python = peer_python(PEERS[key], args.peers) if key in PEERS else sys.executable
+    peer = Side(python, "peers", key, vars(args) | more | ours.facts)
     our_rates = []
     peer_rates = []
     for _ in range(args.rounds):

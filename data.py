@@ -208,7 +208,7 @@ def at_every_step(windows: Windows, dense_caches: Sequence[EpisodeCache]) -> Win
 
 
 def median_image(windows: Windows) -> Tensor:
-    """Each pixel's median over up to 300 frames from each camera, in [0, 1]: the scene without what moves through it."""
+    """Each pixel's median over up to 300 frames from each camera, in [0, 1]: the scene without what moves."""
     spread = Windows(windows.caches, windows.stretches, 1).spread(300)
     frames = np.concatenate([window.cache.frames(window.episode)[window.start] for window in spread])
     return torch.from_numpy(frames).median(0).values / 255

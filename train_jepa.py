@@ -140,12 +140,12 @@ NETWORK_FLAGS = (
 # Checkpoints of the first release lack these.
 ADDED_FLAGS = {
     "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
-    "keep_deadline": False, "whiten_cost": False,
+    "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0,
 }
 # summary.json keeps these beside the planning scores.
 PROTOCOL_FLAGS = (
     "goal_steps", "budget", "hard_budget", "frame_stride", "horizon", "replan_every", "cem_samples", "cem_iterations",
-    "cem_elites", "keep_deadline", "trm",
+    "cem_elites", "cem_correlation", "keep_deadline", "trm",
 )
 # fmt: on
 
@@ -236,6 +236,12 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
     group.add_argument("--cem_iterations", type=integer(1), help="rounds")
     group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
+    group.add_argument(
+        "--cem_correlation",
+        type=real(0, 1),
+        default=0.0,
+        help="of the noise on one action and the next; near 1 if actions are places to go to",
+    )
     group.add_argument("--whiten_cost", action=Switch, help="a direction's unit is its usual change between frames")
     group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
     group.add_argument("--cost_min", type=real(), default=0.35, help="of the least one")
@@ -888,6 +894,14 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 # ---------------------------------------------------------------------------------------------------------- planning
 
 
+def smooth(noise: Tensor, frameskip: int, correlation: float) -> Tensor:
+    """White noise on blocks (..., horizon, A) → an AR(1) process over their actions, of the same variance."""
+    steps = torch.arange(noise.shape[-2] * frameskip, device=noise.device)
+    mixing = (correlation ** (steps[:, None] - steps).abs()).tril()
+    mixing[:, 1:] *= math.sqrt(1 - correlation**2)
+    return (mixing @ noise.view(*noise.shape[:-2], len(steps), -1)).view_as(noise)
+
+
 @torch.no_grad()
 def plan(
     model: JEPA,
@@ -912,6 +926,8 @@ def plan(
     shape = (len(goal), args.cem_samples, horizon, model.action_width)
     for _ in range(args.cem_iterations):
         noise = torch.randn(shape, generator=generator, device=goal.device)
+        if args.cem_correlation:
+            noise = smooth(noise, model.frameskip, args.cem_correlation)
         noise[:, 0] = 0  # the best plan so far stays in the running
         candidates = torch.addcmul(mean, deviation, noise)
         costs = model.cost(context, past, candidates, goal, trm)["total"]

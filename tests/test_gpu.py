@@ -24,6 +24,7 @@ NETWORKS = {
     "mlp": ["ctrlworld", "--backbone=mlp", "--train_chunks=2", "--unroll=2", "--unroll_after=0"],
     "dit": ["ctrlworld", "--outcome_steps=0"],
     "jepa": ["jepa", "--eval_episodes=1", "--horizon=2", "--budget=10", "--trm=add"],
+    "jepa_points": ["jepa", "--encoder=points", "--eval_episodes=1", "--budget=10", "--cem_correlation=0.5"],
     "moe": ["moe"],
 }
 ADD_TO_A_STEP = """

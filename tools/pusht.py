@@ -2,7 +2,7 @@
 
 python -m tools.pusht [RUN]
 
-gym-pusht needs an older pymunk than ours, so it is installed into an environment of its own, where this script then runs.
+gym-pusht needs an older pymunk than ours, so it gets an environment of its own, where this script then runs.
 """
 
 import importlib.util

@@ -137,7 +137,7 @@ def losses(folder):
 
 def peer_python(name):
     if not (PEERS / name / "installed").exists():
-        pytest.skip(f"{name} is not in {PEERS}: `bash run.sh bench` installs it")
+        pytest.skip(f"{name} is not in {PEERS}: the benchmark or tool that uses it installs it")
     return PEERS / name / "bin/python"
 
 

@@ -817,7 +817,8 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
         to_targets = model.distance(guesses[:, None], targets)  # (N, N, K)
         to_guesses = to_targets.transpose(0, 1)
     logits = torch.cat([to_targets, to_guesses]) / -model.args.temperature
-    loss = F.cross_entropy(logits, labels.repeat(2, 1), label_smoothing=model.args.label_smoothing)
+    logits = rearrange(logits, "rows columns k -> (rows k) columns")
+    loss = F.cross_entropy(logits, labels.repeat(2, 1).flatten(), label_smoothing=model.args.label_smoothing)
     positive = to_targets.gather(1, labels[:, None]).mean()
     negative = (to_targets.sum(1).mean() - positive) / max(1, to_targets.shape[1] - 1)
     return loss, {"positive_distance": positive, "negative_distance": negative}
@@ -829,14 +830,13 @@ def loss_terms(
     """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
     args = model.args
     history = args.history_size
-    embeddings = model.encode(pixels)  # (B, T, D)
+    encoded = model.encode(pixels)  # (B, T, D)
+    embeddings = encoded
     conds = model.condition(actions)  # (B, T − 1, D)
-    terms = {"sigreg": sigreg(embeddings, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)}
-
-    # Each start becomes a window of its own, so a frame is encoded once and used several times.
-    length = start_length(args)
-    embeddings = torch.cat([embeddings[:, start : start + length] for start in range(args.rollout_starts)])
-    conds = torch.cat([conds[:, start : start + length - 1] for start in range(args.rollout_starts)])
+    if args.rollout_starts > 1:  # each becomes a window of its own, so a frame is encoded once and used several times
+        length = start_length(args)
+        embeddings = torch.cat([encoded[:, start : start + length] for start in range(args.rollout_starts)])
+        conds = torch.cat([conds[:, start : start + length - 1] for start in range(args.rollout_starts)])
 
     # The predictor always takes one step, as it does in a plan. To look further, it takes several.
     predicted = embeddings[:, :history]
@@ -852,12 +852,13 @@ def loss_terms(
     points, norms = model.points(embeddings)
     guesses, _ = model.points(predicted)
     targets = points[:, predicted_frames]
-    terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, predicted_frames].float())
+    terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, predicted_frames].float())}
     terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
     if with_rollout:
         terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, rolled_frames].float())
         rolled_points, _ = model.points(rolled)
         terms["rollout_hyp"] = model.distance(rolled_points, points[:, rolled_frames]).square().mean()
+    terms["sigreg"] = sigreg(encoded, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
     # A window's starts are not each other's negatives. They differ only in what moves fast, which would then take over.
     sets = "(starts b) t d -> (b t) starts d"

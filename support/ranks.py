@@ -1,6 +1,8 @@
 """This process's place among the ranks, and the few collectives that the trainers need."""
 
 import atexit
+import gc
+import importlib
 import inspect
 import os
 import threading
@@ -109,9 +111,21 @@ def connect(device: torch.device) -> None:
         return
     timeout = timedelta(seconds=float(os.environ.get("COLLECTIVE_TIMEOUT", 1800)))
     options: dict[str, Any] = {} if device.type == "cpu" else {"device_id": device}
+    importlib.import_module("torch.distributed.nn")  # imported later, its default arguments would keep the group alive
     dist.init_process_group(dist.get_default_backend_for_device(device), timeout=timeout, **options)
-    if device.type == "cpu":  # gloo's threads can abort an exiting process, which would hide its status
-        atexit.register(lambda: dist.destroy_process_group() if dist.is_initialized() else None)
+    if device.type == "cpu":
+        atexit.register(end_gloo_threads, [dist.group.WORLD])
+
+
+def end_gloo_threads(groups: list[Any]) -> None:
+    """One that frees a tensor while Python exits aborts the process. They end with the last reference to their group.
+
+    That has to be ours and not DDP's, which would wait for them while it holds the GIL that they need.
+    """
+    if dist.is_initialized():
+        dist.destroy_process_group()
+    gc.collect()
+    groups.clear()
 
 
 def connected() -> bool:

@@ -56,7 +56,7 @@ def test_links_lead_to_files_and_headings_that_exist(page):
         assert target.exists(), file
         if heading:
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-            assert heading in [title.lower().replace(" ", "-") for title in titles]
+            assert heading in [re.sub(r"[^\w -]", "", title).lower().replace(" ", "-") for title in titles]
 
 
 def test_the_walk_through_a_step_quotes_the_real_loop():

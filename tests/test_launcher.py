@@ -2,7 +2,6 @@
 
 import json
 import os
-import shlex
 import signal
 import subprocess
 import sys
@@ -300,19 +299,18 @@ def test_no_rank_outlives_a_killed_launcher(tmp_path, victim):
     wait_until_gone(ranks)
 
 
-def test_the_trainers_run_under_bare_torchrun(small, tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc_per_node=2",
-        f"--master_port={free_port()}",
-        "--",
-    ]
-    done = subprocess.run(
-        [*command, ROOT / "train_moe.py", *small("moe")], cwd=tmp_path, capture_output=True, text=True
+def test_the_trainers_run_under_bare_torchrun_and_leave_no_thread_that_could_abort_the_exit(small, tmp_path):
+    (tmp_path / "sitecustomize.py").write_text(
+        "import atexit, pathlib\n"
+        "names = lambda: [file.read_text() for file in pathlib.Path('/proc/self/task').glob('*/comm')]\n"
+        "atexit.register(lambda: print('at exit:', names()))\n"
     )
-    assert done.returncode == 0 and "× 2 ranks" in done.stdout, shlex.join(command) + done.stderr
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc_per_node=2", f"--master_port={free_port()}"]
+    command = [*torchrun, "--", ROOT / "train_moe.py", *small("moe")]
+    env = dict(os.environ, PYTHONPATH=str(tmp_path))
+    done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True)
+    assert done.returncode == 0 and "× 2 ranks" in done.stdout, done.stderr
+    assert done.stdout.count("at exit:") >= 2 and "gloo_runloop" not in done.stdout
     assert json.loads((tmp_path / "out/moe/summary.json").read_text())["step"] == 6
 
 

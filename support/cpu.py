@@ -11,9 +11,12 @@ from torch import Tensor
 
 from support import ranks
 
-# MKL, which torch uses for float32, runs at half of oneDNN's speed on AMD processors.
+# MKL, which torch uses for float32, has half of oneDNN's speed on AMD processors with AVX-512. On others it is quicker.
 CPUINFO = Path("/proc/cpuinfo")
-ONEDNN = CPUINFO.exists() and "AuthenticAMD" in CPUINFO.read_text() and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+IS_AMD = CPUINFO.exists() and "AuthenticAMD" in CPUINFO.read_text()
+ONEDNN = (
+    IS_AMD and torch.backends.cpu.get_cpu_capability() == "AVX512" and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
 M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
 M_MMAP_THRESHOLD = -3
 

@@ -6,7 +6,9 @@ from there, and not made again.
 """
 
 import fcntl
+import io
 import json
+import mmap
 import os
 import shutil
 import threading
@@ -38,10 +40,23 @@ def mapped(load: Callable[[int], np.ndarray], item: int) -> np.ndarray:
     return load(item)
 
 
+@lru_cache(maxsize=4096)
+def parse_header(header: bytes) -> tuple[Any, ...]:
+    """The shape, whether it is in Fortran's order, and the type."""
+    stream = io.BytesIO(header)
+    np.lib.format.read_magic(stream)
+    return np.lib.format.read_array_header_1_0(stream)
+
+
 def map_array(file: str | Path) -> np.ndarray:
+    """As np.load maps it, but it parses each header only once. In a large cache most windows open a file."""
     try:
-        return np.load(file, mmap_mode="r")
-    except (OSError, ValueError, EOFError) as error:
+        with open(file, "rb", buffering=0) as opened:
+            memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+        start = 10 + int.from_bytes(memory[8:10], "little")  # after the magic, the version and the header's length
+        shape, is_fortran, dtype = parse_header(memory[:start])
+        return np.ndarray(shape, dtype, memory, start, order="F" if is_fortran else "C")
+    except (OSError, ValueError, TypeError) as error:
         problem = f"{file} was removed or cannot be read, while its cache was in use ({first_line(error)})"
         raise ReadFailed(f"{problem}. Running again mends the cache.") from error
 

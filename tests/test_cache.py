@@ -11,8 +11,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import data
+from support import store
 from support.codecs import TokenizerCodec
-from support.errors import InputError
+from support.errors import InputError, ReadFailed
 from tools.bench.caches import hdf5_file
 from train_tokenizer import Tokenizer
 
@@ -125,3 +126,17 @@ def test_a_cache_larger_than_the_disk_is_refused_first(tmp_path, cached, monkeyp
     with pytest.raises(InputError, match="the cache needs"):
         cached(lerobot_v2(tmp_path / "d"))
     assert not list(tmp_path.glob("cache/**/*.npy"))
+
+
+@given(st.lists(st.integers(0, 4), max_size=3), st.sampled_from(["u1", "f2", ">f4", "i8"]), st.sampled_from("CF"))
+def test_an_array_is_mapped_as_numpy_loads_it_and_a_cut_file_is_named(tmp_path_factory, shape, dtype, order):
+    file = tmp_path_factory.mktemp("array") / "a.npy"
+    np.save(file, np.arange(np.prod(shape)).reshape(shape).astype(dtype, order=order))
+    whole = file.read_bytes()
+    file.write_bytes(whole + b"a trailer")
+    np.testing.assert_array_equal(store.map_array(file), np.load(file), strict=True)
+    assert not store.map_array(file).flags.writeable
+    for length in (0, 9, 40, len(whole) - 1):
+        file.write_bytes(whole[:length])
+        with pytest.raises(ReadFailed, match="a.npy"):
+            store.map_array(file)

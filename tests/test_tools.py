@@ -10,7 +10,7 @@ import zipfile
 
 import av
 import pytest
-from helpers import ROOT, run, run_sh, summary
+from helpers import PEERS, ROOT, peer_python, run, run_sh, summary
 
 
 def test_a_users_policy_runs_inside_the_model(world_model, tmp_path):
@@ -61,6 +61,18 @@ json.loads = replacing
     result = json.loads((tmp_path / "r.json").read_text())["muon_step"]
     assert (result["low"], result["ratio"], result["high"]) == (1, 3, 8)
     assert (result["ours"], result["peer"]) == (6, 2)
+    assert result["matched"] and not result["ablation"]
+    assert len(set(result["flops"])) == len(set(result["iterates_in"])) == 1
+
+
+@pytest.mark.parametrize("key, peer", [("tokenizer_step", "dreamer4"), ("moe_step", "transformers")])
+def test_the_two_sides_of_a_step_benchmark_have_the_same_size(key, peer, tmp_path):
+    peer_python(peer)
+    words = [key, "--rounds=1", "--seconds=0", "--json=r.json", "--data=world:push:6", "--peers", PEERS]
+    assert "NOT like for like" not in run("tools/bench/__main__.py", *words, cwd=tmp_path).text
+    result = json.loads((tmp_path / "r.json").read_text())[key]
+    for ours, theirs in (result["parameters"], result["flops"]):
+        assert ours > 100_000 and theirs == pytest.approx(ours, rel=0.1)
 
 
 def test_the_memory_estimate_grows_with_the_batch(tmp_path):

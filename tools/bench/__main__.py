@@ -14,7 +14,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from support import flags, hardware, ranks
+from support import cpu, flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import ROOT, make_folder, read_json, to_json, write_text
@@ -31,6 +31,8 @@ PEERS = {
     "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
+ABLATIONS = ["tokenizer_quality", "rollout"]  # their other side is our own code, at slower settings
+WITH_AMD_ROUTE = ["tokenizer_step", "moe_step"]
 
 
 class Side:
@@ -62,21 +64,36 @@ def spread(ratios: list[float]) -> dict[str, Any]:
 
 
 def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
-    ours = Side(sys.executable, "ours", key, vars(args) | more)
+    settings = vars(args) | more | {"amd_route": True}
+    ours = Side(sys.executable, "ours", key, settings)
     python = peer_python(PEERS[key], args.peers) if key in PEERS else sys.executable
-    peer = Side(python, "peers", key, vars(args) | more | ours.facts)
-    our_rates = []
-    peer_rates = []
+    peer = Side(python, "peers", key, settings | ours.facts)
+    sides = {"ours": ours, "peer": peer}
+    if key in WITH_AMD_ROUTE and cpu.ONEDNN and args.device == "cpu":
+        sides["plain"] = Side(sys.executable, "ours", key, settings | {"amd_route": False})
+    rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(args.rounds):
-        our_rates.append(ours.measure())
-        peer_rates.append(peer.measure())
-    ours.process.communicate()
-    peer.process.communicate()
-    result = spread([our / their for our, their in zip(our_rates, peer_rates)])
-    result["ours"] = statistics.median(our_rates)
-    result["peer"] = statistics.median(peer_rates)
+        for name, side in sides.items():
+            rates[name].append(side.measure())
+    for side in sides.values():
+        side.process.communicate()
+
+    def against_peer(name: str) -> dict[str, Any]:
+        return spread([our / their for our, their in zip(rates[name], rates["peer"])])
+
+    result = against_peer("ours")
+    result["ours"] = statistics.median(rates["ours"])
+    result["peer"] = statistics.median(rates["peer"])
     result["peer_version"] = peer.facts["version"]
+    if "plain" in sides:
+        result["without_amd_route"] = against_peer("plain")
+    for name in ("parameters", "flops", "iterates_in"):
+        if name in peer.facts:
+            result[name] = [ours.facts[name], peer.facts[name]]
+    if "flops" in result:
+        result["matched"] = all(max(result[name]) <= 1.1 * min(result[name]) for name in ("parameters", "flops"))
     if "megabytes" in peer.facts:  # here the ratio is of memory, and the speed stands beside it
+        result["shape"] = ours.facts["shape"]
         result["speed_ratio"] = result["ratio"]
         result["megabytes"] = [ours.facts["megabytes"][0], peer.facts["megabytes"][0]]
         result |= spread([their / our for our, their in zip(ours.facts["megabytes"], peer.facts["megabytes"])])
@@ -164,6 +181,27 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
     return alternate(key, args)
 
 
+def ratio_text(result: dict[str, Any]) -> str:
+    return f"{result['ratio']:.2f}× ({result['low']:.2f} to {result['high']:.2f})"
+
+
+def describe(key: str, result: dict[str, Any]) -> str:
+    """The ratio, and under it the rest. Of a pair, the first is ours."""
+    lines = [f"{key}: {ratio_text(result)}"]
+    if result["ablation"]:
+        lines[0] += ", an ablation: against our own slower settings"
+    if not result.get("matched", True):
+        lines[0] += ", NOT like for like: the sides' sizes differ by over 10%"
+    for name, value in result.items():
+        if name == "without_amd_route":
+            lines.append(f"  without the AMD route: {ratio_text(value)}")
+        elif name in ("parameters", "flops"):
+            lines.append(f"  {name}: ours {value[0]:,}, the peer's {value[1]:,}")
+        elif name not in ("ratio", "low", "high", "ablation", "matched"):
+            lines.append(f"  {name}: {float(f'{value:.4g}') if isinstance(value, float) else value}")
+    return "\n".join(lines)
+
+
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh bench")
     parser.add_argument("keys", nargs="*", help=f"by default all: {' '.join(KEYS)}")
@@ -175,6 +213,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
     parser.add_argument("--peer_minutes", type=flags.real(0.01), default=10.0, help="for tokenizer_quality's peer")
     parser.add_argument("--trial_steps", type=flags.integer(1), default=300, help="at each of its four rates")
+    parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's weights, for rollout")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
     parser.add_argument("--peers", type=flags.path, help="the peers' environments")
@@ -200,14 +239,8 @@ def main() -> None:
     print(f"{args.preset}, {args.precision}, {machine['hardware']}, {machine['versions']}", flush=True)
     results = {}
     for key in args.keys or KEYS:
-        result = measure(key, args)
-        results[key] = result
-        details = {
-            name: float(f"{value:.4g}") if isinstance(value, float) else value
-            for name, value in result.items()
-            if name not in ("ratio", "low", "high")
-        }
-        print(f"{key:<18}{result['ratio']:7.2f}× ({result['low']:.2f} to {result['high']:.2f})  {details}", flush=True)
+        results[key] = measure(key, args) | {"ablation": key in ABLATIONS}
+        print(describe(key, results[key]), flush=True)
         if args.json:
             write_text(Path(args.json), to_json(results, indent=2))
 

@@ -19,7 +19,6 @@ from optim import MuonAdamW, NanGuard, as_matrices
 from sources import open_source
 from sources.caches.episodes import stride_of
 from sources.lerobot import LeRobot
-from support import cpu
 from support.errors import require
 from support.metrics import StepStats
 from tools.bench import worker
@@ -32,9 +31,7 @@ def flags_of(trainer: Any, bench: Namespace, *words: str) -> Any:
 
 
 def clips(bench: Namespace, *words: str) -> tuple[Any, data.Batches]:
-    args = flags_of(
-        train_tokenizer, bench, "--data", bench.data, "--arch=anchored", *words
-    )  # the peers are transformers
+    args = flags_of(train_tokenizer, bench, "--data", bench.data, "--arch=anchored", *words)  # a transformer, as theirs
     cache = data.EpisodeCache(data.open_sources(args, args.data)[0], args, (args.height, args.width)).prepare()
     train = data.split([cache], args.seq_len)[0]
     read = partial(train_tokenizer.read_clip, args, sorted(set(map(train_tokenizer.domain_of, train.episodes()))))
@@ -54,40 +51,46 @@ def update(model: nn.Module, optimizer: MuonAdamW, guard: NanGuard, values: dict
 
 
 def tokenizer_step(bench: Namespace) -> Case:
-    args, batches = clips(bench)
+    args, batches = clips(bench, "--optimizer=adamw")  # as the peer has; muon_step compares Muons
     batch = batches.example()
     model = train_tokenizer.Tokenizer(args).to(bench.device)
     optimizer = MuonAdamW(model, args, train_tokenizer.NOT_HIDDEN)
     guard = NanGuard(args.precision)
 
-    def work() -> int:
-        guard.remember_buffers(model)
+    def forward() -> Any:
         weights = train_tokenizer.patch_weights([batch], args)[0]
         with worker.autocast(bench):
-            terms, stats = train_tokenizer.reconstruction_loss(model, model, batch, weights, None, 1)
+            return train_tokenizer.reconstruction_loss(model, model, batch, weights, None, 1)
+
+    def work() -> int:
+        guard.remember_buffers(model)
+        terms, stats = forward()
         update(model, optimizer, guard, {"loss": terms["mse"]} | stats, args.clip)
         return args.batch_size * args.seq_len
 
-    return work, {"flags": vars(args)}
+    return work, {"flags": vars(args)} | worker.size(model, forward, bench)
 
 
 def moe_step(bench: Namespace) -> Case:
-    args = flags_of(train_moe, bench)
+    args = flags_of(train_moe, bench, "--optimizer=adamw")
     model = train_moe.PhysicsLM(args, numeric=False).to(bench.device)
     optimizer = MuonAdamW(model, args, train_moe.NOT_HIDDEN)
     guard = NanGuard(args.precision)
     ids = torch.randint(args.vocab, (2, args.batch_size, args.seq_len), device=bench.device)
     batch = {"ids": ids[0], "values": ids[0], "targets": ids[1], "real": ids[0] >= 0}
 
+    def forward() -> Any:
+        with worker.autocast(bench):
+            return train_moe.language_loss(model, batch, train_moe.token_counts([batch]), args)
+
     def work() -> int:
         guard.remember_buffers(model)
-        with worker.autocast(bench):
-            loss, terms, load = train_moe.language_loss(model, batch, train_moe.token_counts([batch]), args)
+        loss, terms, load = forward()
         update(model, optimizer, guard, {"loss": loss} | terms, args.clip)
         model.rebalance(load, args.bias_rate)
         return ids[0].numel()
 
-    return work, {"flags": vars(args)}
+    return work, {"flags": vars(args)} | worker.size(model, forward, bench)
 
 
 def muon_step(bench: Namespace) -> Case:
@@ -97,11 +100,17 @@ def muon_step(bench: Namespace) -> Case:
     hidden = [parameter for group in groups if group["muon"] for parameter in group["params"]]
     bench.shapes = [list(matrix.shape) for parameter in hidden for matrix in as_matrices(parameter)]
     matrices = worker.muon_matrices(bench)
-    return worker.muon_case(matrices, MuonAdamW(matrices, args)), {"shapes": bench.shapes}
+    optimizer = MuonAdamW(matrices, args)
+    work = worker.muon_case(matrices, optimizer)
+    return work, {"shapes": bench.shapes, "iterates_in": str(optimizer.muon_dtype)} | worker.muon_size(matrices, work)
 
 
 def fused_ce_memory(bench: Namespace) -> Case:
-    return worker.cross_entropy_case(fused_cross_entropy, bench)
+    """On a batch of the physics model, at its own width and vocabulary."""
+    args = flags_of(train_moe, bench)
+    bench.shape = [args.batch_size * args.seq_len, args.d_model, bench.vocab or args.vocab]
+    work, facts = worker.cross_entropy_case(fused_cross_entropy, bench)
+    return work, facts | {"shape": bench.shape}
 
 
 def windows(bench: Namespace, *words: str) -> Case:
@@ -149,5 +158,4 @@ def rollout(bench: Namespace, **sampler: Any) -> Case:
 
 
 if __name__ == "__main__":
-    cpu.keep_freed_memory()  # as every run does
     worker.serve(globals())

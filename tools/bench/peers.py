@@ -3,14 +3,19 @@
 import os
 import shutil
 from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
+from support import ranks
 from tools.bench import worker
 from tools.bench.worker import Case
 
@@ -19,40 +24,62 @@ def named(package: str) -> dict[str, Any]:
     return {"version": f"{package} {version(package)}"}
 
 
-def tokenizer_step(bench: Namespace) -> Case:
-    """With fused AdamW, which costs less than our Muon, and without its extra losses."""
-    from dreamer4 import VideoTokenizer
-
-    args = Namespace(**bench.flags)
-    model = VideoTokenizer(
-        dim=args.d_model,
-        dim_latent=args.d_bottleneck,
-        patch_size=args.patch,
-        image_height=args.height,
-        image_width=args.width,
-        num_latent_tokens=args.n_latents,
-        encoder_depth=args.depth,
-        decoder_depth=args.depth,
-        time_block_every=args.time_every,
-        attn_heads=args.n_heads,
-        attn_dim_head=args.d_model // args.n_heads,
-        attn_softclamp_value=None,
-        ff_kwargs={"expansion_factor": args.mlp_ratio},
-        lpips_loss_weight=0.0,
-    ).to(bench.device)
+def adamw_step(model: nn.Module, loss: Callable[[], Tensor], units: int, bench: Namespace) -> Callable[[], int]:
     optimizer = torch.optim.AdamW(model.parameters(), fused=True)
-    clips = torch.rand(args.batch_size, 3, args.seq_len, args.height, args.width, device=bench.device)
 
     def work() -> int:
         with worker.autocast(bench):
-            loss = model(clips)
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            total = loss()
+        total.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
-        return args.batch_size * args.seq_len
+        return units
 
-    return work, named("dreamer4")
+    return work
+
+
+def tokenizer_step(bench: Namespace) -> Case:
+    """Without the flow decoder, attention pools, value residuals, soft clamp and extra losses, which ours lacks.
+
+    It still has a layer more, so its MLPs are narrowed until it has no more FLOPs than ours.
+    """
+    from dreamer4 import dreamer4
+
+    args = Namespace(**bench.flags)
+    transformer = dreamer4.AxialSpaceTimeTransformer
+    plain = {"use_attn_pool": False, "value_residual": False, "attn_softclamp_value": None}
+
+    def build(mlp_ratio: float) -> nn.Module:
+        def plain_transformer(**settings: Any) -> nn.Module:  # VideoTokenizer does not pass these on
+            return transformer(**settings | plain | {"ff_kwargs": {"expansion_factor": mlp_ratio}})
+
+        with mock.patch.object(dreamer4, "AxialSpaceTimeTransformer", plain_transformer):
+            return dreamer4.VideoTokenizer(
+                dim=args.d_model,
+                dim_latent=args.d_bottleneck,
+                patch_size=args.patch,
+                image_height=args.height,
+                image_width=args.width,
+                num_latent_tokens=args.n_latents,
+                encoder_depth=args.depth,
+                decoder_depth=args.depth,
+                time_block_every=args.time_every,
+                attn_heads=args.n_heads,
+                attn_dim_head=args.d_model // args.n_heads,
+                decoder_flow_steps=0,
+                lpips_loss_weight=0.0,
+            ).to(bench.device)
+
+    clips = torch.rand(args.batch_size, 3, args.seq_len, args.height, args.width, device=bench.device)
+    for share in (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5):
+        hidden = 16 * round(share * args.mlp_ratio * args.d_model * 2 / 3 / 16)  # aligned, so that it stays quick
+        model = build((hidden + 0.5) * 3 / 2 / args.d_model)
+        with mock.patch.object(dreamer4, "causal_lower_right", return_value=None):  # torch's FLOP counter trips on it
+            size = worker.size(model, partial(model, clips), bench)
+        if size["flops"] <= bench.flops:
+            break
+    return adamw_step(model, partial(model, clips), args.batch_size * args.seq_len, bench), named("dreamer4") | size
 
 
 def moe_step(bench: Namespace) -> Case:
@@ -79,36 +106,22 @@ def moe_step(bench: Namespace) -> Case:
         experts_implementation="grouped_mm",
     )
     model = Qwen3MoeForCausalLM(config).to(bench.device)
-    hidden = [
-        p for name, p in model.named_parameters() if p.ndim > 1 and "embed" not in name and "mlp.gate." not in name
-    ]
-    # torch's Muon takes only 2-D weights, so it gets views of the stacked experts.
-    views = []
-    for parameter in hidden:
-        indices: Any = range(len(parameter)) if parameter.ndim == 3 else [...]
-        views += [(parameter, index, parameter.detach()[index]) for index in indices]
-    muon = torch.optim.Muon([view for _, _, view in views], adjust_lr_fn="match_rms_adamw")
-    adamw = torch.optim.AdamW([p for p in model.parameters() if not any(p is q for q in hidden)], fused=True)
     ids = torch.randint(args.vocab, (args.batch_size, args.seq_len), device=bench.device)
 
-    def work() -> int:
-        with worker.autocast(bench):
-            loss = model(input_ids=ids, labels=ids).loss
-        loss.backward()
-        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-        for parameter, index, view in views:
-            view.grad = parameter.grad[index]
-        muon.step()
-        adamw.step()
-        model.zero_grad()
-        return ids.numel()
+    def loss() -> Tensor:
+        return model(input_ids=ids, labels=ids).loss
 
-    return work, named("transformers")
+    return adamw_step(model, loss, ids.numel(), bench), named("transformers") | worker.size(model, loss, bench)
 
 
 def muon_step(bench: Namespace) -> Case:
+    """torch's Muon always iterates in bf16. Where that is emulated, and slow, it gets float32 as ours does."""
+    if not ranks.has_bf16(torch.device(bench.device)):
+        mock.patch.object(Tensor, "bfloat16", Tensor.clone).start()
+    iterated = torch.optim._muon._zeropower_via_newtonschulz(torch.eye(2), (1.0, 0.0, 0.0), 1, 1e-7)
     matrices = worker.muon_matrices(bench)
-    return worker.muon_case(matrices, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw")), named("torch")
+    work = worker.muon_case(matrices, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw"))
+    return work, named("torch") | worker.muon_size(matrices, work) | {"iterates_in": str(iterated.dtype)}
 
 
 def fused_ce_memory(bench: Namespace) -> Case:
@@ -203,10 +216,8 @@ def plan(bench: Namespace) -> Case:
 
 
 def rollout(bench: Namespace) -> Case:
-    from support import cpu
     from tools.bench import ours
 
-    cpu.keep_freed_memory()
     return ours.rollout(bench, **bench.slow)
 
 

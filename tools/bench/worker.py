@@ -1,4 +1,4 @@
-"""The measuring loop that both sides run. It needs only torch, since a peer's environment may have no more."""
+"""The measuring loop that both sides run. It needs only torch and NumPy: a peer's environment may have no more."""
 
 import itertools
 import json
@@ -8,9 +8,12 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+
+from support import cpu, hardware
 
 Case = tuple[Callable[[], int], dict[str, Any]]  # work that returns how many units it did, and facts for the other side
 
@@ -22,6 +25,13 @@ def synchronize(args: Namespace) -> None:
 
 def autocast(args: Namespace) -> Any:
     return torch.autocast(torch.device(args.device).type, torch.bfloat16, enabled=args.precision == "bf16")
+
+
+def size(model: nn.Module, forward: Callable[[], Any], args: Namespace) -> dict[str, Any]:
+    """What the two sides of a step have to match in. The FLOPs are those of the forward pass."""
+    with autocast(args), mock.patch.object(cpu, "ONEDNN", False):  # that route pads, which is no work of the model's
+        flops = hardware.forward_flops(forward)
+    return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "flops": flops}
 
 
 def peak_megabytes(work: Callable[[], int], args: Namespace) -> float:
@@ -42,9 +52,9 @@ def peak_megabytes(work: Callable[[], int], args: Namespace) -> float:
 
 
 def cross_entropy_case(loss: Callable[[Tensor, Tensor, Tensor], Tensor], args: Namespace) -> Case:
-    """4,096 tokens of width 256, and a vocabulary of 32,000."""
-    inputs = [torch.randn(rows, 256, device=args.device).mul(0.1).requires_grad_() for rows in (4096, 32_000)]
-    targets = torch.randint(32_000, (4096,), device=args.device)
+    tokens, width, vocab = args.shape
+    inputs = [torch.randn(rows, width, device=args.device).mul(0.1).requires_grad_() for rows in (tokens, vocab)]
+    targets = torch.randint(vocab, (tokens,), device=args.device)
 
     def work() -> int:
         with autocast(args):
@@ -71,9 +81,15 @@ def muon_case(matrices: torch.nn.ParameterList, optimizer: torch.optim.Optimizer
     return work
 
 
+def muon_size(matrices: nn.ParameterList, work: Callable[[], int]) -> dict[str, Any]:
+    return {"parameters": sum(matrix.numel() for matrix in matrices), "flops": hardware.forward_flops(work)}
+
+
 def serve(cases: dict[str, Any]) -> None:
     args = Namespace(**json.loads(sys.argv[2]))
     torch.manual_seed(0)
+    cpu.keep_freed_memory()  # as every run of ours does
+    cpu.ONEDNN = cpu.ONEDNN and args.amd_route
     work, facts = cases[sys.argv[1]](args)
     for _ in range(2):
         work()

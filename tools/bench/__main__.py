@@ -6,6 +6,7 @@ It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. do
 """
 
 import json
+import signal
 import statistics
 import subprocess
 import sys
@@ -51,6 +52,8 @@ class Side:
         for line in self.process.stdout:
             if line.startswith("result "):
                 return json.loads(line.removeprefix("result "))
+        killed = self.process.wait() == -signal.SIGKILL
+        require(not killed, f"{self.name} was killed, most likely for memory, which both sides hold at once")
         self.errors.seek(0)
         raise InputError(f"{self.name} failed:\n{self.errors.read()[-2000:]}")
 

@@ -17,6 +17,7 @@ import numpy as np
 from sources.base import stamp
 from support.errors import InputError, first_line, import_extra, require
 from support.files import open_input
+from support.store import npy_header
 
 Columns = dict[str, Any]  # by path, such as "obs/front"
 HDF5 = (".h5", ".hdf5")
@@ -160,11 +161,6 @@ class ZarrTree(Tree):
 
     def attributes(self, group: str) -> dict[str, Any]:
         return dict((self.top[group] if group else self.top).attrs)
-
-
-def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
-    is_first_version = np.lib.format.read_magic(file) == (1, 0)
-    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
 
 
 @lru_cache(maxsize=16)

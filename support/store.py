@@ -40,12 +40,15 @@ def mapped(load: Callable[[int], np.ndarray], item: int) -> np.ndarray:
     return load(item)
 
 
-@lru_cache(maxsize=4096)
-def parse_header(header: bytes) -> tuple[Any, ...]:
+def npy_header(file: Any) -> tuple[tuple[int, ...], bool, np.dtype]:
     """The shape, whether it is in Fortran's order, and the type."""
-    stream = io.BytesIO(header)
-    np.lib.format.read_magic(stream)
-    return np.lib.format.read_array_header_1_0(stream)
+    is_first_version = np.lib.format.read_magic(file) == (1, 0)
+    return (np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0)(file)
+
+
+@lru_cache(maxsize=4096)
+def parse_header(header: bytes) -> tuple[tuple[int, ...], bool, np.dtype]:
+    return npy_header(io.BytesIO(header))
 
 
 def map_array(file: str | Path) -> np.ndarray:
@@ -120,8 +123,7 @@ def read_trailer(path: str, tables: Sequence[str]) -> dict[str, Any] | None:
     """What follows an item's rows, or None if the file is absent or not whole."""
     try:
         with open(path, "rb") as file:
-            np.lib.format.read_magic(file)
-            shape, _, dtype = np.lib.format.read_array_header_1_0(file)
+            shape, _, dtype = npy_header(file)
             file.seek(int(np.prod(shape)) * dtype.itemsize, os.SEEK_CUR)
             arrays = {name: np.lib.format.read_array(file) for name in tables}
             return json.load(file) | arrays | {"shape": shape, "bytes": file.tell()}

@@ -102,7 +102,8 @@ def muon_step(bench: Namespace) -> Case:
     matrices = worker.muon_matrices(bench)
     optimizer = MuonAdamW(matrices, args)
     work = worker.muon_case(matrices, optimizer)
-    return work, {"shapes": bench.shapes, "iterates_in": str(optimizer.muon_dtype)} | worker.muon_size(matrices, work)
+    facts = {"shapes": bench.shapes, "iterates_in": str(optimizer.muon_dtype)}
+    return work, facts | worker.size(matrices, work, bench)
 
 
 def fused_ce_memory(bench: Namespace) -> Case:

@@ -50,7 +50,9 @@ def tokenizer_step(bench: Namespace) -> Case:
     transformer = dreamer4.AxialSpaceTimeTransformer
     plain = {"use_attn_pool": False, "value_residual": False, "attn_softclamp_value": None}
 
-    def build(mlp_ratio: float) -> nn.Module:
+    def build(hidden: int) -> nn.Module:
+        mlp_ratio = (hidden + 0.5) * 3 / 2 / args.d_model  # it takes two thirds of ratio × width, and rounds down
+
         def plain_transformer(**settings: Any) -> nn.Module:  # VideoTokenizer does not pass these on
             return transformer(**settings | plain | {"ff_kwargs": {"expansion_factor": mlp_ratio}})
 
@@ -74,7 +76,7 @@ def tokenizer_step(bench: Namespace) -> Case:
     clips = torch.rand(args.batch_size, 3, args.seq_len, args.height, args.width, device=bench.device)
     for share in (1.0, 0.95, 0.9, 0.85, 0.8, 0.75, 0.7, 0.65, 0.6, 0.55, 0.5):
         hidden = 16 * round(share * args.mlp_ratio * args.d_model * 2 / 3 / 16)  # aligned, so that it stays quick
-        model = build((hidden + 0.5) * 3 / 2 / args.d_model)
+        model = build(hidden)
         with mock.patch.object(dreamer4, "causal_lower_right", return_value=None):  # torch's FLOP counter trips on it
             size = worker.size(model, partial(model, clips), bench)
         if size["flops"] <= bench.flops:
@@ -121,7 +123,7 @@ def muon_step(bench: Namespace) -> Case:
     iterated = torch.optim._muon._zeropower_via_newtonschulz(torch.eye(2), (1.0, 0.0, 0.0), 1, 1e-7)
     matrices = worker.muon_matrices(bench)
     work = worker.muon_case(matrices, torch.optim.Muon(matrices, adjust_lr_fn="match_rms_adamw"))
-    return work, named("torch") | worker.muon_size(matrices, work) | {"iterates_in": str(iterated.dtype)}
+    return work, named("torch") | worker.size(matrices, work, bench) | {"iterates_in": str(iterated.dtype)}
 
 
 def fused_ce_memory(bench: Namespace) -> Case:

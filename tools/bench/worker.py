@@ -27,10 +27,10 @@ def autocast(args: Namespace) -> Any:
     return torch.autocast(torch.device(args.device).type, torch.bfloat16, enabled=args.precision == "bf16")
 
 
-def size(model: nn.Module, forward: Callable[[], Any], args: Namespace) -> dict[str, Any]:
-    """What the two sides of a step have to match in. The FLOPs are those of the forward pass."""
+def size(model: nn.Module, work: Callable[[], Any], args: Namespace) -> dict[str, Any]:
+    """What the two sides of a step have to match in. `work` is a forward pass, or an optimizer's step."""
     with autocast(args), mock.patch.object(cpu, "ONEDNN", False):  # that route pads, which is no work of the model's
-        flops = hardware.forward_flops(forward)
+        flops = hardware.forward_flops(work)
     return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "flops": flops}
 
 
@@ -79,10 +79,6 @@ def muon_case(matrices: torch.nn.ParameterList, optimizer: torch.optim.Optimizer
         return 1
 
     return work
-
-
-def muon_size(matrices: nn.ParameterList, work: Callable[[], int]) -> dict[str, Any]:
-    return {"parameters": sum(matrix.numel() for matrix in matrices), "flops": hardware.forward_flops(work)}
 
 
 def serve(cases: dict[str, Any]) -> None:

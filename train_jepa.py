@@ -827,7 +827,10 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
 def loss_terms(
     model: JEPA, pixels: Tensor, actions: Tensor, directions: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
+    """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse.
+
+    Their order decides how gradients are rounded, and released runs resume to the same scores only in this one.
+    """
     args = model.args
     history = args.history_size
     encoded = model.encode(pixels)  # (B, T, D)

@@ -18,13 +18,15 @@ from typing import Any
 from support import cpu, flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
-from support.files import ROOT, make_folder, read_json, to_json, write_text
+from support.files import make_folder, read_json, to_json, write_text
 from support.logs import read_metrics
 from tools.bench import environment
-from tools.bench.install import call, peer_python
+from tools.bench.install import peer_python
+from tools.bench.races import referee
+from tools.bench.runs import run_trainer, train, trained
 
 KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory"]
-KEYS += ["windows", "streamed_windows", "plan", "rollout"]
+KEYS += ["windows", "streamed_windows", "plan", "rollout", "time_to_rollout", "time_to_plan"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -103,31 +105,6 @@ def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     return result
 
 
-def run_trainer(stage: str, out: Path, args: Namespace, *words: Any) -> None:
-    common = ["--out", out, "--cache", args.cache, "--device", args.device, "--preset", args.preset]
-    call(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
-
-
-def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]:
-    """Returns the run's summary, at once if it is done already."""
-    run_trainer(stage, out, args, "--data", args.data, *words)
-    return read_json(out / "summary.json")
-
-
-def trained(stage: str, args: Namespace) -> str:
-    """A run's checkpoint: the one in $OUTPUT_DIR, else one that is trained now."""
-    own_folder = Path(args.out, stage)
-    for folder in (flags.output_dir() / stage, own_folder):
-        if (folder / "summary.json").exists():
-            return str(folder / "best.pt")
-    words = ["--arch", "anchored"] if stage == "tokenizer" else []  # and so dit
-    if stage == "ctrlworld":
-        words = ["--vae", trained("tokenizer", args)]
-    print(f"training {stage} in {own_folder}", flush=True)
-    train(stage, own_folder, args, *words)
-    return str(own_folder / "best.pt")
-
-
 def seconds_to_reach(psnr: float, seed: int, root: Path, args: Namespace) -> float:
     """Of our shortest whole run that gets there. Each length has a schedule of its own."""
     for steps in (25, 50, 100, 200, 400, 800, 1600, 3200, 6400):
@@ -149,7 +126,7 @@ def tokenizer_quality(args: Namespace) -> dict[str, Any]:
 
     trials = {rate: train_peer(rate, "--max_steps", args.trial_steps) for rate in (1e-4, 3e-4, 1e-3, 3e-3)}
     rate = max(trials, key=lambda rate: trials[rate]["eval"]["psnr"])
-    steps = round(60 * args.peer_minutes * trials[rate]["step"] / trials[rate]["train_seconds"])
+    steps = round(60 * (args.peer_minutes or 10) * trials[rate]["step"] / trials[rate]["train_seconds"])
     # Its rate is constant, so the trial is the start of the long run.
     peer_seconds = train_peer(rate, "--max_steps", steps, "--eval_every", steps // 5 + 1)["train_seconds"]
     target = max(row.get("eval/psnr", 0) for row in read_metrics(root / f"peer-{rate}/metrics.jsonl"))
@@ -177,6 +154,8 @@ def rollout(args: Namespace) -> dict[str, Any]:
 def measure(key: str, args: Namespace) -> dict[str, Any]:
     if key == "tokenizer_quality":
         return tokenizer_quality(args)
+    if key in referee.PEERS:
+        return referee.race(key, args)
     if key == "rollout":
         return rollout(args)
     if key == "plan":
@@ -188,9 +167,15 @@ def ratio_text(result: dict[str, Any]) -> str:
     return f"{result['ratio']:.2f}× ({result['low']:.2f} to {result['high']:.2f})"
 
 
+def rounded(value: Any) -> Any:
+    if isinstance(value, list):
+        return [rounded(item) for item in value]
+    return float(f"{value:.4g}") if isinstance(value, float) else value
+
+
 def describe(key: str, result: dict[str, Any]) -> str:
     """The ratio, and under it the rest. Of a pair, the first is ours."""
-    lines = [f"{key}: {ratio_text(result)}"]
+    lines = [f"{key}: no ratio, since {result['no_ratio']}" if "no_ratio" in result else f"{key}: {ratio_text(result)}"]
     if result["ablation"]:
         lines[0] += ", an ablation: against our own slower settings"
     if not result.get("matched", True):
@@ -200,8 +185,8 @@ def describe(key: str, result: dict[str, Any]) -> str:
             lines.append(f"  without the AMD route: {ratio_text(value)}")
         elif name in ("parameters", "flops"):
             lines.append(f"  {name}: ours {value[0]:,}, the peer's {value[1]:,}")
-        elif name not in ("ratio", "low", "high", "ablation", "matched"):
-            lines.append(f"  {name}: {float(f'{value:.4g}') if isinstance(value, float) else value}")
+        elif name not in ("ratio", "low", "high", "no_ratio", "ablation", "matched"):
+            lines.append(f"  {name}: {rounded(value)}")
     return "\n".join(lines)
 
 
@@ -214,8 +199,10 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.Preset._fields, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--peer_minutes", type=flags.real(0.01), default=10.0, help="for tokenizer_quality's peer")
-    parser.add_argument("--trial_steps", type=flags.integer(1), default=300, help="at each of its four rates")
+    parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20, and 10 for tokenizer_quality")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="of our side in the time_to_ keys")
+    parser.add_argument("--test_cases", type=flags.integer(1), default=100, help="rollouts or goals that they score")
+    parser.add_argument("--trial_steps", type=flags.integer(1), default=300, help="at each rate, for tokenizer_quality")
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's weights, for rollout")
     parser.add_argument("--cache", type=flags.path, help="decoded data")

@@ -16,9 +16,9 @@ def call(*words: Any) -> None:
     require(not done.returncode, f"{' '.join(map(str, words[:4]))} failed:\n{(done.stdout + done.stderr)[-2000:]}")
 
 
-def peer_python(packages: list[str], root: str | Path) -> str:
+def peer_python(packages: list[str], root: str | Path, name: str = "") -> str:
     """A Python with these packages. It sees ours behind its own, so both sides run one torch where they can."""
-    folder = Path(root, packages[0])
+    folder = Path(root, name or packages[0])
     python = folder / "bin/python"
     if not (folder / "installed").exists():
         print(f"installing {packages[0]} into {folder}", flush=True)

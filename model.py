@@ -84,6 +84,23 @@ def merge_heads(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(2)
 
 
+class KVCache:
+    """One layer's keys and values so far, (B, heads, T, head_dim)."""
+
+    def __init__(self) -> None:
+        self.length = 0
+
+    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        self.k: Tensor = torch.cat([self.k, k], 2) if self.length else k
+        self.v: Tensor = torch.cat([self.v, v], 2) if self.length else v
+        self.length = self.k.shape[2]
+        return self.k, self.v
+
+    def keep(self, sequences: list[int]) -> None:
+        self.k = self.k[sequences]
+        self.v = self.v[sequences]
+
+
 class SelfAttention(nn.Module):
     def __init__(self, width: int, heads: int, head_width: int = 0, dropout: float = 0.0) -> None:
         super().__init__()
@@ -93,14 +110,20 @@ class SelfAttention(nn.Module):
         self.qkv = Linear(width, 3 * inner)
         self.out = Linear(inner, width)
 
-    def forward(self, x: Tensor, causal: bool = False) -> Tensor:
-        if x.shape[1] == 1:  # a lone token reads its own value
+    def forward(self, x: Tensor, causal: bool = False, cache: KVCache | None = None) -> Tensor:
+        """With a `cache`, the tokens come after those that are in it, and join them."""
+        if x.shape[1] == 1 and cache is None:  # a lone token reads its own value
             _, _, value_weight = self.qkv.weight.chunk(3)
             _, _, value_bias = self.qkv.bias.chunk(3)
             return self.out(cpu.linear(x, value_weight, value_bias))
         q, k, v = split_heads(self.qkv(x), self.heads)
         dropout = self.dropout if self.training else 0.0
-        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
+        mask = None
+        if cache is not None:
+            k, v = cache.append(k, v)
+        if causal and k.shape[2] > q.shape[2]:  # is_causal would put the queries at the start
+            mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal and mask is None)
         return self.out(merge_heads(y))
 
 

@@ -12,6 +12,7 @@ import math
 import os
 import shlex
 from argparse import Namespace
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -25,7 +26,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
+from model import KVCache, Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
 from sources import Source, World, discrete
 from sources.embodiments import (
@@ -415,7 +416,7 @@ class Block(nn.Module):
         self.mlp = mlp(width, 4 * width, width)
         self.adaln = zeroed(Linear(width, 9 * width))
 
-    def forward(self, x: Tensor, cond: Tensor) -> Tensor:  # (B, T, tokens, D), (B, T, D)
+    def forward(self, x: Tensor, cond: Tensor, cache: KVCache | None = None) -> Tensor:  # (B, T, tokens, D), (B, T, D)
         for_space, for_time, for_mlp = self.adaln(cond)[:, :, None].chunk(3, -1)
 
         shift, scale, gate = for_space.chunk(3, -1)
@@ -423,12 +424,24 @@ class Block(nn.Module):
         x = x.addcmul(1 + gate, y.view_as(x))
 
         shift, scale, gate = for_time.chunk(3, -1)
-        y = self.time(rearrange(modulate(x, shift, scale), "b t n d -> (b n) t d"), causal=True)
+        y = self.time(rearrange(modulate(x, shift, scale), "b t n d -> (b n) t d"), causal=True, cache=cache)
         x = x.addcmul(1 + gate, rearrange(y, "(b n) t d -> b t n d", b=len(x)))
 
         shift, scale, gate = for_mlp.chunk(3, -1)
         y = self.mlp(modulate(x, shift, scale))
         return x.addcmul(1 + gate, y)
+
+
+class Memory:
+    """What one call of dit has made of an unfinished chunk. It is causal, so later frames change none of that."""
+
+    def __init__(self) -> None:
+        self.frames = 0  # the past ones included
+        self.caches: dict[int, KVCache] = defaultdict(KVCache)  # of each block's attention over time
+        self.outputs: list[Tensor] = []
+
+
+Memories = dict[Any, Memory]  # one for each call that the sampler makes
 
 
 def choose_patch(args: Namespace, h: int, w: int) -> int:
@@ -488,15 +501,23 @@ class DiT(Denoiser):
         cond = self.condition(c_noise, past, x.shape[1], batch)
         sizes = {"i": self.patch, "j": self.patch, "v": x.shape[2], "h": x.shape[4] // self.patch}
 
-        x = torch.cat([history, x], 1)
+        memory: Any = batch.get("memory")
+        done = memory.frames if memory else 0
+        x = torch.cat([history, x], 1)[:, done:]
+        cond = cond[:, done:]
+        past = max(0, past - done)
         around = rearrange(self.current_embed(current.flatten(0, 2)), "(b v) d h w -> b 1 v (h w) d", b=len(x))
         x = self.patch_embed(rearrange(x, "b t v c (h i) (w j) -> b t v (h w) (c i j)", **sizes))
         x = x + (2 * around + self.place_embed + self.view_embed)
         x = x.flatten(2, 3)  # (B, T, tokens, D)
-        for block in self.blocks:
-            x = run_layer(block, self.recompute, x, cond)
+        for index, block in enumerate(self.blocks):
+            x = block(x, cond, memory.caches[index]) if memory else run_layer(block, self.recompute, x, cond)
         shift, scale = self.final_adaln(cond[:, past:, None]).chunk(2, -1)
         x = self.head(modulate(x[:, past:], shift, scale))
+        if memory:
+            memory.frames += cond.shape[1]
+            memory.outputs.append(x)
+            x = torch.cat(memory.outputs, 1)
         return rearrange(x, "b t (v h w) (c i j) -> b t v c (h i) (w j)", **sizes)
 
 
@@ -1079,7 +1100,14 @@ def karras_sigmas(args: Namespace) -> list[float]:
     return [*(roots**7).tolist(), 0.0]
 
 
-def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Batch, args: Namespace) -> Tensor:
+def sample_chunk(
+    model: Denoiser,
+    context: Tensor,
+    noise: Tensor,
+    batch: data.Batch,
+    args: Namespace,
+    memories: Memories | None = None,
+) -> Tensor:
     """Euler steps from noise to the frames after `context`, which is the past frames and then the current one."""
     history = context[:, :-1]
     current = context[:, -1:]
@@ -1088,20 +1116,31 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
         guidance = guidance[1:]
     ones = noise.new_ones(len(noise))
     sigmas = karras_sigmas(args)
+
+    def denoise(x: Tensor, step: int, keep: int) -> Tensor:
+        inputs: dict[str, Any] = batch | {"keep": keep * ones}
+        if memories is not None:
+            inputs["memory"] = memories.setdefault((step, keep, args.guidance, *sigmas), Memory())
+        return model(x, sigmas[step] * ones, history, current, inputs)
+
     x = current + sigmas[0] * noise
-    for sigma, next_sigma in itertools.pairwise(sigmas):
-        clean = model(x, sigma * ones, history, current, batch | {"keep": ones})
+    for step, (sigma, next_sigma) in enumerate(itertools.pairwise(sigmas)):
+        clean = denoise(x, step, keep=1)
         if args.guidance != 1:
-            unconditioned = model(x, sigma * ones, history, current, batch | {"keep": torch.zeros_like(ones)})
-            clean = torch.lerp(unconditioned, clean, guidance[: x.shape[1]])
+            clean = torch.lerp(denoise(x, step, keep=0), clean, guidance[: x.shape[1]])
         clean = model.confine(clean) * per_view(batch["views"])
         x = torch.lerp(clean, x, next_sigma / sigma)
     return x[:, 1:] if model.redraws_current else x
 
 
 @torch.no_grad()
-def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -> Tensor:
-    """The latents that follow `past`, one for each further row of actions. Later chunks see the model's own frames."""
+def imagine(
+    model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace, memories: Memories | None = None
+) -> Tensor:
+    """The latents that follow `past`, one for each further row of actions. Later chunks see the model's own frames.
+
+    `memories` come with what an earlier call made of the first chunk, and leave with the last one, if it is unfinished.
+    """
     timeline = model.standardise(past, batch["views"])
     known = past.shape[1]
     total = batch["actions"].shape[1]
@@ -1118,7 +1157,11 @@ def imagine(model: Denoiser, past: Tensor, batch: data.Batch, args: Namespace) -
         generators = [np.random.default_rng(seed + now + 1 - known) for seed in batch["seed"].tolist()]
         noise = torch.from_numpy(np.stack([rng.standard_normal(noise_shape, np.float32) for rng in generators]))
         noise = (noise if model.redraws_current else noise[:, :count]).to(past.device)
-        chunk = sample_chunk(model, timeline[:, context_rows], noise, batch | {"actions": actions}, args)
+        is_whole = count == args.num_frames - 1
+        in_use = memories if memories or not is_whole else None
+        chunk = sample_chunk(model, timeline[:, context_rows], noise, batch | {"actions": actions}, args, in_use)
+        if memories and is_whole:
+            memories.clear()
         timeline = torch.cat([timeline, chunk], 1)
         batch = {name: value for name, value in batch.items() if name != "start_state"}
     return timeline[:, known:total] * model.std + model.mean
@@ -1270,6 +1313,7 @@ class WorldModel:
         length = self.args.num_history * self.args.history_gap + 1
         self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
         self._ahead = self._past[:, :0]  # an unfinished chunk
+        self._memories: Memories = {}  # of that chunk
         self._actions: Tensor | None = None  # those that led to all of these
         if pose is not None:
             require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
@@ -1295,6 +1339,7 @@ class WorldModel:
         def merged(ours: Tensor, theirs: Tensor) -> Tensor:
             return ours.index_copy(0, torch.tensor(rows, device=self.device), theirs.to(ours.dtype))
 
+        self._memories = {}
         if self._actions is not None:
             self._settle(self._ahead.shape[1])
             self._actions = merged(self._actions, self._actions[rows] if fresh._actions is None else fresh._actions)
@@ -1354,8 +1399,10 @@ class WorldModel:
             self._actions = new_actions[:, :1].expand(-1, length, -1, -1)
         all_actions = torch.cat([self._actions, new_actions], 1)
         precision = "fp32" if ranks.is_laptop(self.device) else self.args.precision
+        memories = self._memories if self._can_remember() else None
+        self._memories = {}  # so that a step that fails leaves none
         with ranks.autocast(self.device, precision):
-            future = imagine(self._model, self._past, self._batch | {"actions": all_actions}, self.args)
+            future = imagine(self._model, self._past, self._batch | {"actions": all_actions}, self.args, memories)
         timeline = torch.cat([self._past, future], 1)
         if self._outcomes:
             self._read_outcomes(self._outcomes, timeline[:, -1 - new_actions.shape[1] :], new_actions)
@@ -1369,12 +1416,23 @@ class WorldModel:
         if self.args.keep_detail:
             frames = with_detail(frames, self._start, self._decoded_start, self.args.keep_detail)
 
-        # dit makes an unfinished chunk again next time, so that many short steps give the frames of one long one.
+        # dit goes on with an unfinished chunk next time, so that many short steps give the frames of one long one.
         unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
         self._ahead = future
+        self._memories = memories or {}
         self._actions = all_actions
         self._settle(future.shape[1] - unfinished)
         return frames.mul(255).round().byte()
+
+    def _can_remember(self) -> bool:
+        """Whether dit's keys and values, for every step of the sampler, are within 1 GB on a laptop and 4 on a GPU."""
+        args = self.args
+        if not isinstance(self._model, DiT):
+            return False
+        frames = len(self._past) * self._shape["views"] * (args.num_history + args.num_frames)
+        calls = args.sample_steps * (1 if args.guidance == 1 else 2)
+        size = 2 * self._model.place_embed.nbytes * frames * args.depth * calls
+        return size <= (1e9 if ranks.is_laptop(self.device) else 4e9)
 
     def _settle(self, count: int) -> None:
         """So many of the latents ahead become the past."""

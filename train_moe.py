@@ -26,6 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import (
     IGNORE,
+    KVCache,
     Linear,
     RMSNorm,
     SwiGLU,
@@ -170,23 +171,6 @@ def check_args(args: Args) -> None:
 VALUES = 16  # numbers that a token of the numeric encoding carries beside its id
 OCTAVES = 7  # frequencies at which the model sees each of them
 SENTENCE = 4  # tokens in a sequence of the relative encoding
-
-
-class KVCache:
-    """One layer's keys and values so far, (B, heads, T, head_dim)."""
-
-    def __init__(self) -> None:
-        self.length = 0
-
-    def append(self, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        self.k: Tensor = torch.cat([self.k, k], 2) if self.length else k
-        self.v: Tensor = torch.cat([self.v, v], 2) if self.length else v
-        self.length = self.k.shape[2]
-        return self.k, self.v
-
-    def keep(self, sequences: list[int]) -> None:
-        self.k = self.k[sequences]
-        self.v = self.v[sequences]
 
 
 class Routing(NamedTuple):

@@ -136,11 +136,12 @@ NETWORK_FLAGS = (
     "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
     "d_predictor", "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature",
     "learn_curvature", "max_tangent_norm", "stabilize", "n_points", "predictor", "head", "whiten_cost",
+    "cnn_activation",
 )
-# Checkpoints of the first release lack these.
+# Older checkpoints lack these.
 ADDED_FLAGS = {
     "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
-    "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0,
+    "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu",
 }
 # summary.json keeps these beside the planning scores.
 PROTOCOL_FLAGS = (
@@ -172,6 +173,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--n_points", type=integer(1), default=8, help="that --encoder points finds")
     group.add_argument("--encoder_width", type=integer(8), help="the ViT's width, or the last convolution's channels")
     group.add_argument("--encoder_depth", type=integer(1), help="the encoder's layers")
+    group.add_argument("--cnn_activation", choices=["relu", "gelu"], default="relu", help="gelu is slow on a CPU")
     group.add_argument("--encoder_heads", type=integer(1), help="the ViT's heads")
     group.add_argument("--d_model", type=integer(2), help="width of an embedding")
     group.add_argument(
@@ -263,7 +265,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     if args.data[0].startswith("world:push") and args.preset == "tiny" and args.geometry != "lewm":
         args.prefer(encoder="points")  # on this budget, the CNN does not learn the block's angle
-    args.prefer_those_of_init(KIND, ["encoder"])
+    start = args.prefer_those_of_init(KIND, ["encoder"])
+    if "cnn_activation" not in args.stored and (args.stored or start or "config" in args.given):
+        args.prefer(cnn_activation="gelu")  # a checkpoint or config that does not name it is from before the flag
     if args.encoder == "points":
         args.prefer_preset(POINTS_PRESETS)
     if args.data[0].startswith("gym:"):  # its things may have momentum, which one frame does not show
@@ -348,7 +352,8 @@ def cnn(args: Namespace) -> nn.Sequential:
     channels = 3
     for layers_left in reversed(range(args.encoder_depth)):
         outputs = max(8, args.encoder_width // 2**layers_left)
-        layers += [nn.Conv2d(channels, outputs, 3, stride=2, padding=1), nn.GELU()]
+        activation = nn.ReLU(inplace=True) if args.cnn_activation == "relu" else nn.GELU()
+        layers += [nn.Conv2d(channels, outputs, 3, stride=2, padding=1), activation]
         channels = outputs
     cells = math.ceil(args.height / 2**args.encoder_depth) * math.ceil(args.width / 2**args.encoder_depth)
     return nn.Sequential(*layers, nn.Flatten(), Linear(cells * channels, args.encoder_width))

@@ -224,3 +224,17 @@ def test_it_probes_a_real_files_state(tmp_path):
     )
     assert summary(tmp_path / "out/jepa")["eval"]["probe_r2_untrained"] > 0
     assert "plan_0000002.png" in done.text
+
+
+def test_what_was_trained_before_there_was_a_choice_of_activation_keeps_gelu(train, tmp_path):
+    train("jepa", tmp_path / "new")
+    train("jepa", tmp_path / "old", "--cnn_activation=gelu")
+    for file in tmp_path.glob("old/*.pt"):
+        saved = torch.load(file)
+        saved["args"].pop("cnn_activation", None)
+        torch.save(saved, file)
+    for name, activation, layer in [("new", "relu", torch.nn.ReLU), ("old", "gelu", torch.nn.GELU)]:
+        best = tmp_path / name / "best.pt"
+        assert isinstance(JEPA.load(best).encoder[1], layer)
+        for words in ([f"--out={best.parent}"], [f"--out={tmp_path / 'tuned'}", f"--init={best}"]):
+            assert train_jepa.parse_args(words).cnn_activation == activation

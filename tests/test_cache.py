@@ -140,3 +140,22 @@ def test_an_array_is_mapped_as_numpy_loads_it_and_a_cut_file_is_named(tmp_path_f
         file.write_bytes(whole[:length])
         with pytest.raises(ReadFailed, match="a.npy"):
             store.map_array(file)
+
+
+@pytest.mark.parametrize("limit, most_opened", [(256, 450), (1024, 150)])
+def test_episodes_stay_open_as_far_as_the_limit_on_open_files_allows(limit, most_opened, tmp_path):
+    (tmp_path / "read.py").write_text(f"""
+import resource
+resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
+import numpy as np
+from support import store
+
+def load(item):
+    return store.map_array(f"{{item}}.npy")
+
+for item in range(150):
+    np.save(f"{{item}}.npy", [item])
+assert [store.mapped(load, item)[0] for item in [*range(150)] * 3] == [*range(150)] * 3
+print("opened", store.mapped.cache_info().misses)
+""")
+    assert f"opened {most_opened}" in run(tmp_path / "read.py", cwd=tmp_path).text

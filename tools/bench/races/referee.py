@@ -19,6 +19,7 @@ from tools.bench.install import call, peer_python
 PEERS = {"time_to_rollout": "dreamer", "time_to_plan": "lewm"}  # the module of each race's other side
 LEWM = ["stable-worldmodel", "transformers", "imageio"]
 SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # of our default steps
+SHARE_FOR_EQUAL_TIME = 1.0
 
 
 def is_pusht(data: str) -> bool:
@@ -84,7 +85,7 @@ def race(key: str, args: Namespace) -> dict[str, Any]:
     facts |= {"peer_version": peer["version"], "peer_lr": peer["rates"], "peer_steps": peer["steps"]}
 
     if not peer["score"] > peer["trivial"]:
-        ours = our_result(our_python, key, 1, 0, args)
+        ours = our_result(our_python, key, SHARE_FOR_EQUAL_TIME, 0, args)
         at_equal_time = peer_result(their_python, key, math.ceil(ours["seconds"]), args)
         facts |= {"ours": ours["seconds"], "scores_at_equal_time": [ours["score"], at_equal_time["score"]]}
         return {"no_ratio": "the peer has not passed the trivial baseline"} | facts

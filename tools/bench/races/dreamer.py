@@ -1,7 +1,8 @@
 """The dreamer4 package's tokenizer and dynamics, through its own trainers and sampler.
 
 The recipe is that of its Moving MNIST scripts, its example of small pictures under actions: Muon at a constant rate,
-an average of the weights, and no LPIPS. Their sizes and batches are for a GPU, so `tiny` has less.
+an average of the weights, and no LPIPS. Their sizes and batches are for a GPU, so `tiny` has less,
+and goes without the attention pools and the soft clamp, which take half of a CPU's time or more.
 
 It also gets two things that ours has. Frames are tokenized one by one, and once. And it sees them less their median
 image, at unit variance: on a light background its latents otherwise collapse, and it learns only the mean picture.
@@ -14,10 +15,11 @@ from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
-from dreamer4 import DynamicsWorldModel, VideoTokenizer
+from dreamer4 import DynamicsWorldModel, VideoTokenizer, dreamer4
 from dreamer4.trainers import BehaviorCloneTrainer, VideoTokenizerTrainer
 from torch import Tensor
 
@@ -27,11 +29,12 @@ from tools.bench.races.tasks import Clips, Rollouts, Stopwatch, serve
 
 CLIP = 5  # frames, for the dynamics
 RATES = (3e-4, 1e-3, 3e-3)  # the first is its own
-TRIAL = 1 / 30  # of the time, for each rate in each stage
+TRIAL = 1 / 40  # of the time, for each rate in each stage
 TOKENIZER_SHARE = 0.5  # of the time
 
 # fmt: off
 DOCUMENTED = Namespace(
+    transformer={},
     patches_a_side=8,
     tokenizer={
         "dim": 128, "dim_latent": 32, "num_latent_tokens": 32, "encoder_depth": 4, "decoder_depth": 4, "attn_heads": 8,
@@ -42,6 +45,7 @@ DOCUMENTED = Namespace(
     dynamics_batch=64,
 )
 TINY = Namespace(
+    transformer={"use_attn_pool": False, "attn_softclamp_value": None},
     patches_a_side=4,
     tokenizer={
         "dim": 64, "dim_latent": 16, "num_latent_tokens": 8, "encoder_depth": 2, "decoder_depth": 2, "attn_heads": 2,
@@ -50,8 +54,9 @@ TINY = Namespace(
     tokenizer_batch=16,
     dynamics={
         "dim": 64, "depth": 4, "time_block_every": 2, "attn_heads": 2, "attn_dim_head": 32, "num_register_tokens": 1,
+        "policy_head_mlp_depth": 1, "value_head_mlp_depth": 1,
     },
-    dynamics_batch=16,
+    dynamics_batch=32,
 )
 # fmt: on
 
@@ -229,6 +234,12 @@ def best_stage(
 
 def race(bench: Namespace) -> dict[str, Any]:
     side = Dreamer(bench)
+    transformer = dreamer4.AxialSpaceTimeTransformer
+
+    def with_settings(**settings: Any) -> Any:  # VideoTokenizer does not pass these on
+        return transformer(**settings | side.sizes.transformer)
+
+    mock.patch.object(dreamer4, "AxialSpaceTimeTransformer", with_settings).start()
     first, first_trials = best_stage(side.tokenizer_stage, side.reconstruction, TOKENIZER_SHARE * bench.seconds, bench)
     tokenizer = first.best_model(side.reconstruction)
     with first.watch:

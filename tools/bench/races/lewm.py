@@ -31,7 +31,7 @@ from tools.pusht import ARENA
 
 HISTORY = 3  # frames
 HORIZON = 5  # blocks of actions, all of which are carried out before the next plan
-TRIAL = 1 / 30  # of the time, for each rate
+TRIAL = 1 / 40  # of the time, for each rate
 IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 

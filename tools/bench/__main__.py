@@ -26,7 +26,7 @@ from tools.bench.races import referee
 from tools.bench.runs import run_trainer, train, trained
 
 KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory"]
-KEYS += ["windows", "streamed_windows", "plan", "rollout", "time_to_rollout", "time_to_plan"]
+KEYS += ["windows", "streamed_windows", "plan", "rollout", "single_steps", "time_to_rollout", "time_to_plan"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -34,7 +34,7 @@ PEERS = {
     "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
-ABLATIONS = ["tokenizer_quality", "rollout"]  # their other side is our own code, at slower settings
+ABLATIONS = ["tokenizer_quality", "rollout", "single_steps"]  # their other side is our own code, at slower settings
 WITH_AMD_ROUTE = ["tokenizer_step", "moe_step"]
 
 
@@ -151,6 +151,14 @@ def rollout(args: Namespace) -> dict[str, Any]:
     return result
 
 
+def single_steps(args: Namespace) -> dict[str, Any]:
+    """Its speed does not depend on the weights, so the preset's dit and its codec are hardly trained."""
+    root = Path(args.out, "single_steps")
+    train("tokenizer", root / "tokenizer", args, "--smoke", "--arch=anchored")
+    train("ctrlworld", root / "ctrlworld", args, "--smoke", "--sample_steps=4", "--vae", root / "tokenizer/best.pt")
+    return alternate("single_steps", args, checkpoint=str(root / "ctrlworld/best.pt"))
+
+
 def measure(key: str, args: Namespace) -> dict[str, Any]:
     if key == "tokenizer_quality":
         return tokenizer_quality(args)
@@ -158,6 +166,8 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
         return referee.race(key, args)
     if key == "rollout":
         return rollout(args)
+    if key == "single_steps":
+        return single_steps(args)
     if key == "plan":
         return alternate(key, args, checkpoint=trained("jepa", args))
     return alternate(key, args)

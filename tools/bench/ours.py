@@ -4,6 +4,7 @@ import os
 from argparse import Namespace
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import numpy as np
 import torch
@@ -156,6 +157,16 @@ def rollout(bench: Namespace, **sampler: Any) -> Case:
     model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
     actions = np.zeros((1, 16 * model.actions_per_latent, model.action_dim))
     return lambda: model.step(actions).cpu().shape[1], {"version": "our sampler at 50 steps"}
+
+
+def single_steps(bench: Namespace, remembers: bool = True) -> Case:
+    """Sixteen frames of a dit for one start, each in a call of its own, decoding included."""
+    model = train_ctrlworld.WorldModel.load(bench.checkpoint, bench.device)
+    if not remembers:
+        mock.patch.object(model, "_can_remember", return_value=False).start()
+    model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
+    actions = np.zeros((1, model.actions_per_latent, model.action_dim))
+    return lambda: sum(model.step(actions).cpu().shape[1] for _ in range(16)), {"version": "recomputing the chunk"}
 
 
 if __name__ == "__main__":

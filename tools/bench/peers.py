@@ -223,5 +223,11 @@ def rollout(bench: Namespace) -> Case:
     return ours.rollout(bench, **bench.slow)
 
 
+def single_steps(bench: Namespace) -> Case:
+    from tools.bench import ours
+
+    return ours.single_steps(bench, remembers=False)
+
+
 if __name__ == "__main__":
     worker.serve(globals())

@@ -1,10 +1,10 @@
 """The dreamer4 package's tokenizer and dynamics, through its own trainers and sampler.
 
 The recipe is that of its Moving MNIST scripts, its example of small pictures under actions: Muon at a constant rate,
-an average of the weights, and no LPIPS. Their sizes and batches are for a GPU, so `tiny` has less,
-and goes without the attention pools and the soft clamp, which take half of a CPU's time or more.
+an average of the weights, and no LPIPS. Their sizes and batches are for a GPU, so `tiny` has less. It also goes
+without masking, the flow decoder, attention pools and the soft clamp, so as to learn more in a CPU's minutes.
 
-It also gets two things that ours has. Frames are tokenized one by one, and once. And it sees them less their median
+It gets two things that ours has. Frames are tokenized one by one, and once. And it sees them less their median
 image, at unit variance: on a light background its latents otherwise collapse, and it learns only the mean picture.
 """
 

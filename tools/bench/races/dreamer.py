@@ -53,6 +53,7 @@ TINY = Namespace(
     },
     tokenizer_batch=16,
     dynamics={
+        "num_spatial_tokens": 8,  # one for each latent: pooling them into fewer would lose their order
         "dim": 64, "depth": 4, "time_block_every": 2, "attn_heads": 2, "attn_dim_head": 32, "num_register_tokens": 1,
         "policy_head_mlp_depth": 1, "value_head_mlp_depth": 1,
     },

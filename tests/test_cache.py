@@ -114,11 +114,25 @@ def test_shards_and_ranks_build_the_same_cache(tmp_path):
     assert a == b
 
 
-def test_open_files_stay_bounded(tmp_path, cached):
-    cache = cached(hdf5_file(tmp_path / "a.h5", 400), (8, 8))
-    before = len(os.listdir("/dev/fd"))
-    assert sum(len(cache.frames(episode)) for episode in range(400)) == 1600
-    assert len(os.listdir("/dev/fd")) - before <= 128
+@pytest.mark.parametrize("limit, still_open, opened", [(256, 128, 800), (1024, 400, 400)])
+def test_open_files_stay_within_half_of_their_limit_and_are_not_opened_again(limit, still_open, opened, tmp_path):
+    hdf5_file(tmp_path / "a.h5", 400)
+    (tmp_path / "read.py").write_text(f"""
+import os, resource
+from argparse import Namespace
+resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
+import data
+from support.store import mapped
+
+args = Namespace(cache="cache", frame_stride=1, fit="crop", max_episodes=0, min_usable=0.5)
+cache = data.EpisodeCache(data.open_source("a.h5"), args, (8, 8)).prepare()
+mapped.cache_clear()
+before = len(os.listdir("/dev/fd"))
+assert sum(len(cache.frames(episode)) for episode in [*range(400)] * 2) == 3200
+assert len(os.listdir("/dev/fd")) - before <= {still_open}
+assert mapped.cache_info().misses == {opened}
+""")
+    run(tmp_path / "read.py", cwd=tmp_path)
 
 
 def test_a_cache_larger_than_the_disk_is_refused_first(tmp_path, cached, monkeypatch):
@@ -140,22 +154,3 @@ def test_an_array_is_mapped_as_numpy_loads_it_and_a_cut_file_is_named(tmp_path_f
         file.write_bytes(whole[:length])
         with pytest.raises(ReadFailed, match="a.npy"):
             store.map_array(file)
-
-
-@pytest.mark.parametrize("limit, most_opened", [(256, 450), (1024, 150)])
-def test_episodes_stay_open_as_far_as_the_limit_on_open_files_allows(limit, most_opened, tmp_path):
-    (tmp_path / "read.py").write_text(f"""
-import resource
-resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
-import numpy as np
-from support import store
-
-def load(item):
-    return store.map_array(f"{{item}}.npy")
-
-for item in range(150):
-    np.save(f"{{item}}.npy", [item])
-assert [store.mapped(load, item)[0] for item in [*range(150)] * 3] == [*range(150)] * 3
-print("opened", store.mapped.cache_info().misses)
-""")
-    assert f"opened {most_opened}" in run(tmp_path / "read.py", cwd=tmp_path).text

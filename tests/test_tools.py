@@ -75,6 +75,13 @@ def test_the_two_sides_of_a_step_benchmark_have_the_same_size(key, peer, tmp_pat
         assert ours > 100_000 and theirs == pytest.approx(ours, rel=0.1)
 
 
+def test_a_benchmark_against_our_own_code_is_labelled_as_an_ablation(tmp_path):
+    words = ["single_steps", "--rounds=1", "--seconds=0", "--json=r.json", "--data=world:push:6"]
+    assert "an ablation" in run("tools/bench/__main__.py", *words, cwd=tmp_path).text
+    result = json.loads((tmp_path / "r.json").read_text())["single_steps"]
+    assert result["ablation"] and result["peer_version"] == "recomputing the chunk"
+
+
 def test_the_memory_estimate_grows_with_the_batch(tmp_path):
     words = ["moe", "--depth=2", "--d_model=64", "--d_expert=64"]
     texts = [run("tools/bench/memory.py", *words, f"--batch_size={size}", cwd=tmp_path).text for size in (500, 1000)]

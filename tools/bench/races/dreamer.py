@@ -28,7 +28,7 @@ from support import metrics
 from tools.bench.races.tasks import Clips, Rollouts, Stopwatch, serve
 
 CLIP = 5  # frames, for the dynamics
-RATES = (3e-4, 1e-3, 3e-3)  # the first is its own
+RATES = (3e-4, 1e-3, 3e-3, 1e-2)  # the first is its own
 TRIAL = 1 / 40  # of the time, for each rate in each stage
 TOKENIZER_SHARE = 0.5  # of the time
 

@@ -42,7 +42,7 @@ DOCUMENTED = Namespace(
 )
 TINY = Namespace(
     side=64, patch=16, width=64, encoder_depth=3, encoder_heads=2, embedding=16, depth=2, heads=2, head_width=32,
-    hidden=128, dropout=0.0, directions=128, batch_size=64, rates=(3e-4, 1e-3, 3e-3),
+    hidden=128, dropout=0.0, directions=128, batch_size=64, rates=(3e-4, 1e-3, 3e-3, 1e-2),
 )
 # fmt: on
 

@@ -123,7 +123,7 @@ class SelfAttention(nn.Module):
             k, v = cache.append(k, v)
         if causal and k.shape[2] > q.shape[2]:  # is_causal would put the queries at the start
             mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout, is_causal=causal and mask is None)
+        y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout, is_causal=causal and mask is None)
         return self.out(merge_heads(y))
 
 

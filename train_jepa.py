@@ -352,8 +352,11 @@ def cnn(args: Namespace) -> nn.Sequential:
     channels = 3
     for layers_left in reversed(range(args.encoder_depth)):
         outputs = max(8, args.encoder_width // 2**layers_left)
-        activation = nn.ReLU(inplace=True) if args.cnn_activation == "relu" else nn.GELU()
-        layers += [nn.Conv2d(channels, outputs, 3, stride=2, padding=1), activation]
+        is_relu = args.cnn_activation == "relu"
+        # The projector's BatchNorm cancels the last bias where a ReLU is always on, and Adam would follow the rounding.
+        has_bias = layers_left > 0 or not is_relu
+        layers.append(nn.Conv2d(channels, outputs, 3, stride=2, padding=1, bias=has_bias))
+        layers.append(nn.ReLU(inplace=True) if is_relu else nn.GELU())
         channels = outputs
     cells = math.ceil(args.height / 2**args.encoder_depth) * math.ceil(args.width / 2**args.encoder_depth)
     return nn.Sequential(*layers, nn.Flatten(), Linear(cells * channels, args.encoder_width))

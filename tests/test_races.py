@@ -82,11 +82,16 @@ def test_the_ratio_is_of_our_shortest_run_that_has_the_peers_score_and_the_peer_
     assert race_against(5) == (result, [1200])
 
 
-def test_a_peer_that_is_no_better_than_the_trivial_baseline_gets_no_ratio(race_against):
-    result, peer_runs = race_against(3)
+@pytest.mark.parametrize("score", [2, 3, 3.002])  # a collapsed dreamer4 was 0.002 dB above the mean picture
+def test_a_peer_that_is_no_better_than_the_trivial_baseline_gets_no_ratio(race_against, score):
+    result, peer_runs = race_against(score)
     assert "ratio" not in result and peer_runs == [1200, 160]
-    assert result["scores_at_equal_time"] == [24, 0.4]
+    assert result["scores_at_equal_time"] == pytest.approx([24, score * 160 / 1200])
     assert "no ratio, since the peer has not passed" in describe("time_to_rollout", result | {"ablation": False})
+
+
+def test_a_shorter_race_keeps_the_whole_search_of_rates_while_it_fits():
+    assert [tasks.trial_seconds(Namespace(seconds=seconds)) for seconds in (1200, 180, 6)] == [30, 30, 1]
 
 
 def test_there_is_no_ratio_if_we_never_catch_up(race_against):

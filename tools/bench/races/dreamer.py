@@ -25,11 +25,10 @@ from torch import Tensor
 
 import data
 from support import metrics
-from tools.bench.races.tasks import Clips, Rollouts, Stopwatch, serve
+from tools.bench.races.tasks import Clips, Rollouts, Stopwatch, serve, trial_seconds
 
 CLIP = 5  # frames, for the dynamics
 RATES = (3e-4, 1e-3, 3e-3, 1e-2)  # the first is its own
-TRIAL = 1 / 40  # of the time, for each rate in each stage
 TOKENIZER_SHARE = 0.5  # of the time
 
 # fmt: off
@@ -226,7 +225,7 @@ def best_stage(
     for rate in RATES:
         torch.manual_seed(0)
         stages.append(make(rate))
-        stages[-1].train_until(TRIAL * bench.seconds)
+        stages[-1].train_until(trial_seconds(bench))
         scores[str(rate)] = judge(stages[-1].trainer.model.eval())
     best = stages[int(np.nanargmax(list(scores.values())))]
     best.train_until(seconds)

@@ -26,12 +26,11 @@ import data
 import train_jepa
 from sources.environment import State
 from tools.bench import worker
-from tools.bench.races.tasks import Clips, Goals, Stopwatch, cache_of, serve
+from tools.bench.races.tasks import Clips, Goals, Stopwatch, cache_of, serve, trial_seconds
 from tools.pusht import ARENA
 
 HISTORY = 3  # frames
 HORIZON = 5  # blocks of actions, all of which are carried out before the next plan
-TRIAL = 1 / 40  # of the time, for each rate
 IMAGENET_MEAN = torch.tensor([0.485, 0.456, 0.406])[:, None, None]
 IMAGENET_STD = torch.tensor([0.229, 0.224, 0.225])[:, None, None]
 
@@ -82,9 +81,8 @@ class Side:
         self.sizes = TINY if bench.preset == "tiny" else DOCUMENTED
         self.task = Goals(bench)
         self.skip = self.task.args.frame_stride
-        self.has_offsets = (
-            self.task.is_pusht
-        )  # its own Push-T takes offsets from the pusher, where the data have places
+        # Its own Push-T takes offsets from the pusher, where the data have places.
+        self.has_offsets = self.task.is_pusht
         cache = cache_of(self.task.args, (self.sizes.side, self.sizes.side))
         dense = [data.with_every_frame(cache)]  # its windows start at any step
         self.train, self.val = (data.at_every_step(part, dense) for part in data.split([cache], HISTORY + 1))
@@ -179,7 +177,7 @@ class Side:
 
 def race(bench: Namespace) -> dict[str, Any]:
     side = Side(bench)
-    trials = {rate: side.held_out_loss(side.fit(rate, TRIAL * bench.seconds)[0]) for rate in side.sizes.rates}
+    trials = {rate: side.held_out_loss(side.fit(rate, trial_seconds(bench))[0]) for rate in side.sizes.rates}
     rate = side.sizes.rates[int(np.nanargmin(list(trials.values())))]
     model, seconds, steps = side.fit(rate, bench.seconds)
     torch.save(model.state_dict(), Path(bench.folder, "weights.pt"))

@@ -20,6 +20,8 @@ PEERS = {"time_to_rollout": "dreamer", "time_to_plan": "lewm"}  # the module of 
 LEWM = ["stable-worldmodel", "transformers", "imageio"]
 SHARES = (1 / 16, 1 / 8, 1 / 4, 1 / 2, 1, 2)  # of our default steps
 SHARE_FOR_EQUAL_TIME = 1.0
+# A peer has to pass the trivial score by this, in dB and as a share of goals. Less can come from having learnt nothing.
+MARGINS = {"time_to_rollout": 0.2, "time_to_plan": 0.1}
 
 
 def is_pusht(data: str) -> bool:
@@ -84,11 +86,11 @@ def race(key: str, args: Namespace) -> dict[str, Any]:
     facts = {"data": args.data, "trivial_score": peer["trivial"], "peer_score": peer["score"], "peer": peer["seconds"]}
     facts |= {"peer_version": peer["version"], "peer_lr": peer["rates"], "peer_steps": peer["steps"]}
 
-    if not peer["score"] > peer["trivial"]:
+    if not peer["score"] > peer["trivial"] + MARGINS[key]:
         ours = our_result(our_python, key, SHARE_FOR_EQUAL_TIME, 0, args)
         at_equal_time = peer_result(their_python, key, math.ceil(ours["seconds"]), args)
         facts |= {"ours": ours["seconds"], "scores_at_equal_time": [ours["score"], at_equal_time["score"]]}
-        return {"no_ratio": "the peer has not passed the trivial baseline"} | facts
+        return {"no_ratio": f"the peer has not passed the trivial baseline by {MARGINS[key]}"} | facts
 
     runs = [first_to_reach(peer["score"], our_python, key, seed, args) for seed in range(args.seeds)]
     facts |= {"ours": statistics.median(run["seconds"] for run in runs), "our_scores": [run["score"] for run in runs]}

@@ -123,6 +123,11 @@ class Goals:
         }
 
 
+def trial_seconds(bench: Namespace) -> float:
+    """For each of a peer's rates. A few seconds would favour those that start fast and then collapse."""
+    return min(30, bench.seconds / 6)
+
+
 class Stopwatch:
     """It runs inside `with`, so that set-up and scoring are off the clock."""
 

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from sources import versions
 from sources.base import Source
 from sources.frames import fit
 from support.files import digest
@@ -30,7 +31,8 @@ class Generated(Source):
     @cached_property
     def code(self) -> str:  # type: ignore[override]
         files = [inspect.getfile(kind) for kind in type(self).__mro__ if issubclass(kind, Generated)]
-        return digest([type(self).__name__, *(Path(file).read_text() for file in files)])
+        texts = [versions.ENVIRONMENT if file == __file__ else Path(file).read_text() for file in files]
+        return digest([type(self).__name__, *texts])
 
     @cached_property
     def identity(self) -> str:

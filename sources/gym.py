@@ -22,7 +22,7 @@ import filelock
 import numpy as np
 from PIL import Image
 
-from sources import discrete
+from sources import discrete, versions
 from sources.base import Episode, Frame
 from sources.environment import Environment, Simulator
 from sources.frames import fit
@@ -161,7 +161,7 @@ class Gym(Environment):
             text = ""
         policy = self.recorder and policies.version_of(self.recorder.policy)
         made_by = [gymnasium.__version__, self.id, text, self.trial, policy]
-        return digest([Path(__file__).read_text(), *made_by])
+        return digest([versions.GYM, *made_by])
 
     def check_repeats(self) -> None:
         """Frames are drawn in a second pass over an episode, so a seed and actions must decide it."""

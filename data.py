@@ -17,7 +17,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sources import Recorder, Source, open_source
+from sources import Source, open_as_asked, splits
+from sources import open_source as open_source
 from sources.base import Files, walk
 from sources.caches.episodes import EpisodeCache as EpisodeCache
 from sources.caches.scenes import SceneCache as SceneCache
@@ -48,14 +49,14 @@ def open_sources(
         needs.append("actions")
     sources = []
     for path in paths:
-        chosen = getattr(args, "cameras", ()), getattr(args, "action_keys", ())
-        source = open_source(path, *chosen, walk_once, Recorder.of(args))
+        source = open_as_asked(path, args, walk_once)
         reason = source.lacks(needs)
         require(not reason, f"this trainer cannot use {path}: {reason}")
         source.refuse_to_hold(Path(args.cache), "--cache")
         if "out" in args:
             source.refuse_to_hold(Path(args.out), "--out")
         sources.append(source)
+    splits.find_sides(sources)
     return sources
 
 
@@ -150,7 +151,13 @@ def split_one(cache: Any, stretches: np.ndarray, eligible: np.ndarray, span: int
     require(usable.any(), f"no episode of {name} has a window's {span} frames (the longest: {longest}): {remedy}")
     if too_short.any():
         say(f"{name}: {too_short.sum()} episodes are shorter than a window of {span} frames, and are left out")
+    if isinstance(cache, EpisodeCache) and cache.source.reader > 3 and 0 < cache.is_blank[usable].mean() < 0.5:
+        say(f"{name}: {cache.is_blank[usable].sum()} episodes are blank in every camera, and are left out")
+        usable &= ~cache.is_blank
     stretches = stretches[usable]
+    if cache.source.side:
+        held_out = cache.held_out()[usable]
+        return stretches[~held_out], stretches[held_out]
     if len(stretches) == 1:
         dataset, episode, _, end = stretches[0]
         cut = end - max(span, end // 5)
@@ -181,7 +188,20 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
         val.append(held_out)
         counts = f"{len(trained)} episodes to train on and {len(held_out)} held out"
         say(f"{cache.source.name}: {counts}, {cache.lengths.sum():,} frames")
-    return Windows(caches, np.concatenate(train), span), Windows(caches, np.concatenate(val), span)
+    held_out_windows = Windows(caches, np.concatenate(val), span)
+    return without_twins(Windows(caches, np.concatenate(train), span), held_out_windows), held_out_windows
+
+
+def without_twins(train: Windows, val: Windows) -> Windows:
+    """Leave out the copies of another dataset's held-out episodes. Within a dataset, its split has seen to them."""
+    if not all(isinstance(cache, EpisodeCache) and cache.source.reader > 3 for cache in train.caches):
+        return train
+    holders = {window.fact("contents"): window.cache for window in val.episodes()}
+    is_twin = np.array([holders.get(w.fact("contents"), w.cache) is not w.cache for w in train.episodes()], bool)
+    if is_twin.any():
+        require(not is_twin.all(), "every training episode is a copy of a held-out one: give one of the datasets")
+        say(f"{is_twin.sum()} episodes are copies of those that another dataset holds out, and are left out")
+    return Windows(train.caches, train.stretches[~is_twin], train.span)
 
 
 def with_every_frame(cache: EpisodeCache) -> EpisodeCache:
@@ -228,14 +248,17 @@ def episode_actions(
             yield window.cache.actions(window.episode)
 
 
-def action_rows(windows: Windows, keep: Callable[[Window], bool] = lambda window: True) -> np.ndarray:
-    """(rows, A): the actions inside these windows' stretches, thinned to about 2,000 episodes, for statistics."""
-    episodes = [window for window in windows.episodes() if keep(window)]
-    rows = []
-    for window in thinned(episodes, 2000):
+def training_actions(windows: Windows, keep: Callable[[Window], bool] = lambda window: True) -> list[np.ndarray]:
+    """The actions (steps, A) inside each of these windows' stretches, thinned to about 2,000, for statistics."""
+    episodes = []
+    for window in thinned([window for window in windows.episodes() if keep(window)], 2000):
         actions = window.cache.actions(window.episode)[window.first + 1 : window.end]
-        rows.append(actions.reshape(-1, actions.shape[-1]))
-    return np.concatenate(rows)
+        episodes.append(actions.reshape(-1, actions.shape[-1]))
+    return episodes
+
+
+def action_rows(windows: Windows, keep: Callable[[Window], bool] = lambda window: True) -> np.ndarray:
+    return np.concatenate(training_actions(windows, keep))
 
 
 def share_outside(rows: np.ndarray, low: Any, high: Any) -> float:

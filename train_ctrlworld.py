@@ -36,7 +36,11 @@ from sources.embodiments import (
     find_embodiments,
     has_outcomes,
     inherit_embodiments,
+    scaled_actions,
+    scaled_width,
+    standardised,
     state_width,
+    turning,
 )
 from sources.frames import fit_all
 from support import (
@@ -137,7 +141,7 @@ PUBLISHED: dict[str, Any] = {
     "history_repeat": 0.15, "current_noise": 0.2, "history_noise": 0.3, "sigma_mean": 0.7, "cond_dropout": 0.05,
     "sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002, "guidance": 2.0,
     "optimizer": "adamw", "lr": 1e-5, "min_lr_ratio": 1.0, "warmup_steps": 0, "grad_checkpoint": True,
-    "beta2": 0.999, "fit": "stretch",
+    "beta2": 0.999,
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -241,6 +245,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     start = args.prefer_those_of_init(KIND, INIT_FLAGS)
     if start and start.extra["codec"]["identity"] != codecs.Codec.identity and not args.svd_model_path:
         args.prefer(vae=args.init)  # a world model's checkpoint holds its codec, or its name
+    if not args.stored:  # a run that resumes has its own
+        codecs.follow_tokenizer(args, Path(args.vae or default_codec(args)))
     if args.train_chunks % args.unroll:
         args.prefer(train_chunks=args.unroll * math.ceil(args.train_chunks / args.unroll))
     if args.smoke:
@@ -746,7 +752,7 @@ def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: flo
         latent=list(latent_shapes.pop()),
         latent_scale=scale,
         action_count=max(cache.action_count for cache in caches),
-        action_dim=max(len(embodiment.get("choices") or embodiment["low"]) for embodiment in embodiments.values()),
+        action_dim=max(map(scaled_width, embodiments.values())),
         text_width=text_width,
         embodiments=max(len(embodiments), *(embodiment["id"] + 1 for embodiment in embodiments.values())),
         state_dim=max(map(state_width, embodiments.values())),
@@ -757,7 +763,8 @@ def describe_data(
     args: Args, train: data.Windows, codec: codecs.Codec, text_width: int, start: Checkpoint | None
 ) -> tuple[dict[str, Embodiment], Shape]:
     """For a new run, which may `start` from another's weights."""
-    embodiments = find_embodiments(train, args.action_stats, args.discrete_actions)
+    clips = args.backbone == "svd" or args.reader < 4
+    embodiments = find_embodiments(train, args.action_stats, args.discrete_actions, clips)
     knows_any = False
     if start:
         embodiments, knows_any = inherit_embodiments(embodiments, start.extra["embodiments"], train, args)
@@ -773,13 +780,7 @@ def describe_data(
 
 def scale_actions(actions: np.ndarray, embodiment: Embodiment, args: Namespace, shape: Shape) -> np.ndarray:
     """Raw (..., actions that led to the frame, A) → what the backbone takes: all of them, or for svd the last pose."""
-    if "choices" in embodiment:  # one-hot
-        choices = np.array(embodiment["choices"], np.float32)
-        scaled = (discrete.nearest(actions, choices)[..., None] == np.arange(len(choices))).astype(np.float32)
-    else:
-        low = np.array(embodiment["low"], np.float32)
-        high = np.array(embodiment["high"], np.float32)
-        scaled = np.clip((2 * actions - low - high) / np.maximum(high - low, 1e-8), -1, 1).astype(np.float32)
+    scaled = scaled_actions(actions, embodiment)
     return data.pad_to(scaled[..., -1:, :] if args.backbone == "svd" else scaled, *action_shape(args, shape))
 
 
@@ -788,7 +789,7 @@ def scale_state(state: np.ndarray, embodiment: Embodiment, shape: Shape) -> np.n
     scaled = np.full((*state.shape[:-1], max(1, shape.get("state_dim", 0))), np.nan, np.float32)
     if state.shape[-1] == state_width(embodiment) > 0:
         mean, deviation = embodiment["state"]
-        scaled[..., : len(mean)] = np.where(np.isfinite(state), (state - mean) / deviation, np.nan)
+        scaled[..., : len(mean)] = standardised(state, mean, deviation)
     return scaled
 
 
@@ -842,7 +843,7 @@ class Reader:
         mean, deviation = embodiment.get("reward", [math.nan, 1])
         return {
             "state": scale_state(window.cache.state(window.episode)[rows], embodiment, self.shape) * inside[:, None],
-            "reward": (window.cache.reward(window.episode)[rows] - mean) / deviation * inside,
+            "reward": standardised(window.cache.reward(window.episode)[rows], mean, deviation) * inside,
             "success": window.cache.success(window.episode)[rows] * inside,
         }
 
@@ -1459,6 +1460,10 @@ class WorldModel:
         require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
         assert self._outcomes
         self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
+        if columns := turning(self._embodiment):  # as `scaled_actions` has them
+            phases = math.pi * actions[..., columns]
+            actions = actions.index_copy(2, torch.tensor(columns, device=self.device), phases.sin())
+            actions = torch.cat([actions, phases.cos()], 2)
         rows, width = action_shape(self.args, self._shape)
         actions = F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
         context = past[:, :: self.args.history_gap]

@@ -43,7 +43,7 @@ from model import (
     zeroed,
 )
 from optim import MuonAdamW, NanGuard, cosine, every
-from sources import Environment, Source, World, discrete
+from sources import Environment, Source, World, discrete, scaling
 from sources.environment import Simulator, State
 from sources.frames import fit_all
 from sources.world import Canvas
@@ -141,7 +141,7 @@ NETWORK_FLAGS = (
 # Older checkpoints lack these.
 ADDED_FLAGS = {
     "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
-    "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu",
+    "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu", "reader": 3,
 }
 # summary.json keeps these beside the planning scores.
 PROTOCOL_FLAGS = (
@@ -476,6 +476,7 @@ class JEPA(nn.Module):
     trm_stats: Tensor  # (2, D + 1): mean and deviation of the reachability metric's inputs
     whitening: Tensor | None  # (D, D): with --whiten_cost, what the cost multiplies points by
     action_stats: Tensor  # (4, A): mean, deviation, least, greatest
+    action_angles: Tensor | None  # (2, A): the period of each action that is an angle, or 0, and its middle
     action_choices: Tensor | None  # (K, A / frameskip): if actions are discrete, all that there are
 
     def __init__(self, args: Namespace, action_width: int, choices: Tensor | None = None) -> None:
@@ -512,6 +513,7 @@ class JEPA(nn.Module):
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("whitening", torch.eye(width) if args.whiten_cost else None)
         self.register_buffer("action_stats", torch.ones(4, action_width))
+        self.register_buffer("action_angles", torch.zeros(2, action_width) if args.reader > 3 else None)
         self.register_buffer("action_choices", None if choices is None else choices.clone())
 
     @classmethod
@@ -565,7 +567,17 @@ class JEPA(nn.Module):
             one_hot = nearest == torch.arange(len(self.action_choices), device=actions.device)
             return self.action_embed(one_hot.flatten(-2).float())
         mean, deviation, _, _ = self.action_stats
-        return self.action_embed((actions - mean) / deviation)
+        scaled = (self.unwrapped(actions) - mean) / deviation
+        if self.action_angles is not None:  # logarithmic past 10 deviations, so that a glitch is no blow
+            scaled = scaled.clamp(-10, 10) + scaled.sign() * (scaled.abs() - 10).relu().log1p()
+        return self.action_embed(scaled)
+
+    def unwrapped(self, actions: Tensor) -> Tensor:
+        """With each angle within half a period of its middle, where its statistics are."""
+        if self.action_angles is None:
+            return actions
+        periods, middles = self.action_angles
+        return actions - periods * ((actions - middles) / periods.clamp_min(1)).round()
 
     def predict(self, embeddings: Tensor, conds: Tensor) -> Tensor:
         """(B, T, D): for each frame, the embedding that its action leads to."""
@@ -645,7 +657,7 @@ class JEPA(nn.Module):
         count, samples, horizon, _ = candidates.shape
         _, _, least, greatest = self.action_stats
         if self.action_choices is None:
-            candidates = candidates.clamp(least, greatest)  # the model knows nothing beyond
+            candidates = self.unwrapped(candidates).clamp(least, greatest)  # the model knows nothing beyond
         actions = torch.cat([past.repeat_interleave(samples, 0), candidates.flatten(0, 1)], 1)
         path = self.rollout(context.repeat_interleave(samples, 0), self.condition(actions))
         path = path.unflatten(0, (count, samples))
@@ -736,11 +748,17 @@ def find_action_width(caches: list[Any]) -> int:
     return frameskip * width
 
 
-def action_stats(train: data.Windows) -> Tensor:
-    rows = data.action_rows(train)
-    deviation = np.where(rows.std(0) > 1e-6, rows.std(0), 1)
-    stats = np.stack([rows.mean(0), deviation, rows.min(0), rows.max(0)])
-    return torch.tensor(np.tile(stats, train.caches[0].action_count))
+def fit_action_stats(model: JEPA, train: data.Windows) -> None:
+    episodes = data.training_actions(train)
+    rows = np.concatenate(episodes)
+    count = train.caches[0].action_count
+    if model.action_angles is not None:
+        angles = scaling.find_angles(episodes)[:2]
+        model.action_angles.copy_(torch.tensor(np.tile(angles, count)))
+        rows = scaling.without_glitches(scaling.unwrapped(rows, *angles)).astype(np.float32)
+    deviation = np.where(np.nanstd(rows, 0) > 1e-6, np.nanstd(rows, 0), 1)
+    stats = np.stack([np.nanmean(rows, 0), deviation, np.nanmin(rows, 0), np.nanmax(rows, 0)])
+    model.action_stats.copy_(torch.tensor(np.tile(stats, count)))
 
 
 def action_choices(
@@ -770,6 +788,8 @@ def init_if_same_robot(args: Args, train: data.Windows, action_width: int) -> Ch
         is_same = is_same and discrete.are_among(data.episode_actions(train.caches), choices.numpy())
     elif is_same:
         _, _, least, greatest = stats[:, : rows.shape[1]].numpy()
+        if "action_angles" in start.model:
+            rows = scaling.unwrapped(rows, *start.model["action_angles"][:, : rows.shape[1]].numpy())
         is_same = data.share_outside(rows, least, greatest) <= 0.5
     if is_same:
         say("the action statistics of --init are kept; --new_embodiment takes them from the data")
@@ -1314,7 +1334,7 @@ def disc_picture(model: JEPA, val: data.Windows) -> np.ndarray:
 
 NOT_HIDDEN = ("embed", "adaln", "encoder.0.", "to_change")  # matrices with such names get AdamW, not Muon
 # --init skips these where the new data give them another shape.
-DATA_SHAPED = ("action_embed.0", "action_stats", "action_choices")
+DATA_SHAPED = ("action_embed.0", "action_stats", "action_angles", "action_choices")
 
 
 def main() -> int:
@@ -1369,7 +1389,7 @@ def main() -> int:
         if args.encoder == "points":
             model.set_background(data.median_image(train))
         if not known:
-            model.action_stats.copy_(action_stats(train))
+            fit_action_stats(model, train)
         if choices is not None:  # --init may have brought another dataset's
             model.get_buffer("action_choices").copy_(choices)
     del saved, known  # it is as large as the model and the optimizer together

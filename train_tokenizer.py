@@ -655,6 +655,7 @@ def choose_windows(caches: list[Any], val_caches: list[Any], args: Args) -> tupl
     if val_caches:
         train = data.Windows(caches, data.whole_episodes(caches), args.seq_len)
         val = data.Windows(val_caches, data.whole_episodes(val_caches), args.seq_len)
+        train = data.without_twins(train, val)
     else:
         train, val = data.split(caches, args.seq_len)
     require(len(train) and len(val), f"no episode to train on, or to validate on, has --seq_len {args.seq_len} frames")

@@ -1,28 +1,34 @@
 """Where episodes come from. `open_source` detects the format; a new one needs only a line in FORMATS."""
 
+import posixpath
+from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sources import hub
 from sources.arrays import Arrays
-from sources.base import Episode, Files, Source, walk
+from sources.base import READER, Episode, Files, Source, stamp, walk
 from sources.ctrlworld import CtrlWorld
 from sources.environment import Environment
 from sources.gym import Gym, Recorder
+from sources.gym_tapes import Tapes
 from sources.lance_tables import Lance
 from sources.lerobot import LeRobot
 from sources.maze import Maze
+from sources.number_files import NUMBER_FILES
+from sources.pairing import stem_key
 from sources.physics import Physics
 from sources.push import Push, PushKeys
+from sources.recordings import ROLE_WORDS, Recordings
 from sources.rlds import Rlds
 from sources.scenes import Scenes
 from sources.shards import Shards
 from sources.tworoom import TwoRoom
 from sources.videos import Videos
 from sources.world import World
-from support.errors import InputError, require
+from support.errors import InputError, raise_if_passing, require
 
-__all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_source"]
+__all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_as_asked", "open_source"]
 
 FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
 Hdf5 = Arrays  # its name in version 0.1.0
@@ -41,22 +47,67 @@ def open_source(
     action_keys: Sequence[str] = (),
     list_files: Callable[[Path], Files] = walk,
     recorder: Recorder | None = None,
+    *,
+    actions_lead: str | None = None,
+    bgr: bool = False,
+    reader: int = READER,
+    max_trim: int = 0,
+    cache: str | None = None,
 ) -> Source:
     """A dataset's path, a folder above it, `hf:OWNER/NAME`, `world:NAME[:EPISODES]` or `gym:ID[:EPISODES]`."""
+
+    def opened(source: Source) -> Source:
+        source.cameras = list(cameras)
+        source.action_keys = list(action_keys)
+        source.actions_lead = actions_lead or ""
+        source.bgr = bgr and not isinstance(source, Environment)
+        source.reader = reader
+        source.max_trim = max_trim
+        source.open()
+        return source
+
     if text.startswith("world:"):
-        source = open_world(text)
-    elif text.startswith("gym:"):
-        source = Gym(text, recorder)
-    elif text.startswith("hf:"):
-        folder, title = hub.download(text)
-        source = detect(folder, list_files)
-        source.title = title
-    else:
-        source = detect(Path(text).absolute(), list_files)
-    source.cameras = list(cameras)
-    source.action_keys = list(action_keys)
-    source.open()
-    return source
+        return opened(open_world(text))
+    if text.startswith("gym:"):
+        gym = Gym(text, recorder)
+        opened(gym)
+        return gym if gym.repeats else Tapes(gym, cache)
+    path, title = hub.download(text) if text.startswith("hf:") else (Path(text).absolute(), "")
+    source = detect(path, list_files)
+    source.title = title
+    if isinstance(source, Videos) and reader > 3 and (recordings := with_files_of_numbers(source, list_files)):
+        try:
+            return opened(recordings)
+        except InputError as error:
+            raise_if_passing(error)
+            source.no_actions = f"the files beside its videos are not read as actions: {error}"
+    return opened(source)
+
+
+def open_as_asked(
+    text: str, args: Namespace, list_files: Callable[[Path], Files] = walk, may_run: bool = True
+) -> Source:
+    """By a command's flags, or those that a run has stored. Only with `may_run` is a policy among them run."""
+    names = ("cameras", "action_keys", "actions_lead", "bgr", "reader", "max_trim", "cache")
+    options = {name: getattr(args, name) for name in names if name in args}
+    return open_source(text, list_files=list_files, recorder=Recorder.of(args, may_run), **options)
+
+
+def with_files_of_numbers(videos: Videos, list_files: Callable[[Path], Files]) -> Recordings | None:
+    """The same videos with the files beside them, if there are any. A lone video gets those that are named after it."""
+    if videos.path.is_dir():
+        if not any(name.lower().endswith(NUMBER_FILES) for name in videos.other_files):
+            return None
+        return Recordings(videos.path, list_files(videos.path), title=videos.title)
+    key = set(stem_key(videos.path.name))
+    numbers = {word for word in key if word.isdecimal()}
+    files = {videos.path.name: stamp(videos.path)}
+    for path in sorted(videos.path.parent.iterdir()):
+        own = set(stem_key(path.name))
+        is_its_own = own & key and numbers <= own <= key | ROLE_WORDS
+        if path.name.lower().endswith(NUMBER_FILES) and is_its_own:
+            files[path.name] = stamp(path)
+    return Recordings(videos.path.parent, files, title=videos.name) if len(files) > 1 else None
 
 
 def open_world(text: str) -> Source:
@@ -108,6 +159,12 @@ def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
     is_one_file = not path.is_dir() or root in files
     if is_one_file:
         name = root or path.name
-        return kind(folder / name, {"": files[name]})
-    inside = files_under(root, files)
-    return kind(path / root, {name: stamp for name, stamp in inside.items() if name.lower().endswith(kind.suffixes)})
+        source = kind(folder / name, {"": files[name]})
+    else:
+        inside = files_under(root, files)
+        source = kind(path / root, {name: own for name, own in inside.items() if name.lower().endswith(kind.suffixes)})
+        source.other_files = [name for name in inside if name not in source.files]
+    if root:
+        near = [name for name in files if name.count("/") <= 1 and not f"{name}/".startswith(f"{root}/")]
+        source.outer_files = {posixpath.relpath(name, root): files[name] for name in near}
+    return source

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from sources.base import USUAL_RATE, Episode, Frame, Source
+from sources.colours import as_seen, is_blank
 from sources.views import View, views_of
 from support.errors import InputError, require
 from support.logs import say, some_of
@@ -15,13 +17,18 @@ from support.logs import say, some_of
 class Aligned:
     """An episode whose cameras all have `length` frames that are in step with its rows."""
 
+    source: Source
     episode: Episode
     views: dict[str, View]
     length: int
     notes: list[str]
 
     def frames(self, rows: Sequence[int]) -> Iterator[tuple[Frame, ...]]:
-        return zip(*(view.pick(rows) for view in self.views.values()), strict=True)
+        columns = [map(partial(as_seen, self.source, camera), view.pick(rows)) for camera, view in self.views.items()]
+        return zip(*columns, strict=True)
+
+    def blank_cameras(self) -> list[str]:
+        return [camera for camera, view in self.views.items() if is_blank(self.source, camera, view)]
 
     def kept_rows(self, stride: int, by_time: bool) -> list[int]:
         if by_time and self.episode.clock:
@@ -62,7 +69,7 @@ def align(source: Source, index: int, max_trim: int = 0) -> Aligned:
         notes.append("rows after the last frame are trimmed")
     if max(counts) > expected:
         notes.append("frames after the last row are trimmed")
-    return Aligned(episode, views, length, sorted(set(notes)))
+    return Aligned(source, episode, views, length, sorted(set(notes)))
 
 
 def evenly_spaced(seconds: np.ndarray, period: float) -> list[int]:
@@ -93,12 +100,17 @@ def actions_into_frames(episode: Episode, length: int, stride: int) -> np.ndarra
 
 
 def reward_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray:
-    """(kept frames,): the reward of the actions that led to each, summed. NaN where the dataset has none."""
+    """(kept frames,): the reward of the actions that led to each, summed. NaN where the dataset has none.
+
+    What was earned after the last kept frame counts in that one, so an episode's rewards sum to what was recorded.
+    """
     kept = (length - 1) // stride + 1
     if episode.reward is None or len(episode.reward) < (kept - 1) * stride:
         return np.full(kept, np.nan, np.float32)
-    steps = np.asarray(episode.reward, np.float32)[: (kept - 1) * stride]
-    return np.concatenate([np.zeros(1, np.float32), steps.reshape(kept - 1, stride).sum(1)])
+    steps, later = np.split(np.asarray(episode.reward, np.float32), [(kept - 1) * stride])
+    rewards = np.concatenate([np.full(1, episode.first_reward, np.float32), steps.reshape(kept - 1, stride).sum(1)])
+    rewards[-1] += np.nansum(later)
+    return rewards
 
 
 def success_into_frames(episode: Episode, length: int, stride: int) -> np.ndarray:
@@ -136,10 +148,24 @@ def report_skipped(source: Source, usable: int, skipped: list[str], min_usable: 
         say(f"skipped {len(skipped) - 20} more, which `python data.py check` lists")
 
 
+def blank_notes(cameras: Sequence[str]) -> list[str]:
+    return [f"{camera} is blank throughout" for camera in cameras]
+
+
+def state_notes(names: Sequence[str], widths: Sequence[int], embodiments: Sequence[str]) -> list[str]:
+    usual: dict[str, int] = {}
+    odd = [
+        name
+        for name, width, robot in zip(names, widths, embodiments)
+        if width and usual.setdefault(robot, width) != width
+    ]
+    return [f"a state of another width than the first episode's counts as unknown: {some_of(odd)}"] if odd else []
+
+
 def gathered_notes(names: Sequence[str], notes: Sequence[Sequence[str]]) -> list[str]:
     """Each distinct note once, with the episodes that have it."""
     by_note: dict[str, list[str]] = {}
     for name, own in zip(names, notes):
         for note in own:
             by_note.setdefault(note, []).append(name)
-    return [f"{note}: {some_of(named)}" for note, named in by_note.items()]
+    return [f"{note}: {some_of(named, 8)}" for note, named in by_note.items()]

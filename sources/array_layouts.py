@@ -7,7 +7,9 @@ import numpy as np
 
 from sources.array_files import Columns, Tree, reading
 from sources.base import natural
-from sources.tables import MAX_ROWS, first_named, runs_of
+from sources.roles import first_named
+from sources.splits import side_of
+from sources.tables import MAX_ROWS, runs_of
 from support.errors import require
 
 EPISODE_GROUP = re.compile(r"(demo|episode|ep|traj|trajectory|rollout)?[_-]?[0-9]+", re.IGNORECASE)
@@ -44,13 +46,13 @@ def whole_column(tree: Tree, columns: Columns, key: str, limit: int = 100 * MAX_
 
 
 def in_groups(tree: Tree) -> list[Part]:
-    """robomimic, LIBERO, Minari and ManiSkill."""
-    top = tree.groups("")
-    for parent in ["data", ""] if "data" in top else [""]:
-        names = sorted(filter(EPISODE_GROUP.fullmatch, tree.groups(parent) if parent else top), key=natural)
-        paths = [f"{parent}/{name}".lstrip("/") for name in names]
+    """robomimic, LIBERO, Minari and ManiSkill. The groups may lie under those of a split."""
+    for parent in ["data/", ""] if "data" in tree.groups("") else [""]:
+        names = tree.groups(parent.rstrip("/"))
+        names += [f"{split}/{name}" for split in filter(side_of, names) for name in tree.groups(parent + split)]
+        names = sorted((name for name in names if EPISODE_GROUP.fullmatch(name.rpartition("/")[2])), key=natural)
         if names:
-            return [Part(name, int(re.findall("[0-9]+", name)[0]), path) for name, path in zip(names, paths)]
+            return [Part(name, int(re.findall("[0-9]+", name)[-1]), parent + name) for name in names]
     return []
 
 
@@ -77,8 +79,10 @@ def numbered(runs: list[range], numbers: list[int] | None = None) -> list[Part]:
 
 
 def by_flags(tree: Tree, columns: Columns) -> list[Part]:
-    """Dreamer marks each first row, and D4RL and OGBench each last. Some mark the last few."""
-    if "is_first" in columns:
+    """dm_env and Dreamer mark each first row, and D4RL and OGBench each last. Some mark the last few."""
+    if step_types := first_named(columns, ("step_type", "step_types")):
+        is_first = whole_column(tree, columns, step_types[0]) == 0
+    elif "is_first" in columns:
         is_first = whole_column(tree, columns, "is_first") != 0
         chunk = DREAMER_CHUNK.fullmatch(tree.path.name)
         if chunk and 0 < int(chunk[1]) < len(is_first):

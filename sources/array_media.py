@@ -22,16 +22,27 @@ def camera_name(rest: str) -> str:
     return re.sub("/+", "/", PLAIN_WORDS.sub("", rest)).strip("/_-. ") or "video"
 
 
+def media_in(files: Files) -> dict[str, list[str]]:
+    """The files of each video and each sequence of images, by a name without an ending."""
+    videos = [name for name in files if name.lower().endswith(VIDEOS) and "-stereo." not in name]
+    media = {name.rpartition(".")[0]: [name] for name in videos}
+    for name, images in sequences(files).items():
+        is_numbered = EPISODE.search(posixpath.basename(images[0]))
+        media[re.sub(r"[0-9]+\.\w+$", "#", images[0]) if is_numbered else name] = images
+    return media
+
+
+def view_of(root: Path, files: list[str]) -> View:
+    paths = [root / file for file in files]
+    return Clip(paths[0]) if paths[0].name.lower().endswith(VIDEOS) else ImageFiles(paths)
+
+
 class Media:
     """It pairs them with episodes by name: by a store's own name, by an episode's number, or by a folder to itself."""
 
     def __init__(self, root: Path, files: Files, stores: list[str]) -> None:
         self.root = root
-        videos = [name for name in files if name.lower().endswith(VIDEOS) and "-stereo." not in name]
-        self.files = {name.rpartition(".")[0]: [name] for name in videos}
-        for name, images in sequences(files).items():
-            is_numbered = EPISODE.search(posixpath.basename(images[0]))
-            self.files[re.sub(r"[0-9]+\.\w+$", "#", images[0]) if is_numbered else name] = images
+        self.files = media_in(files)
         self.in_folder: dict[str, list[str]] = defaultdict(list)  # each folder's stores
         for store in stores:
             self.in_folder[posixpath.dirname(store)].append(store)
@@ -51,7 +62,7 @@ class Media:
             for part in set(rest.split("/")):
                 self.by_stem[folder, part].append(name)
 
-    def of(self, store: str, number: int | None) -> dict[str, View]:
+    def of(self, store: str, number: int | None) -> dict[str, str]:
         """The cameras of a store's episode with this number, or with None, of a store that is one episode."""
         folder = posixpath.dirname(store)
         stem = posixpath.basename(store).partition(".")[0]
@@ -67,7 +78,7 @@ class Media:
         if cameras and all(camera.isdecimal() for camera in cameras):
             roles = self.roles(folder, sorted(cameras))
             cameras = {role: cameras[serial] for role, serial in roles.items() if serial in cameras}
-        return {camera: self.view(name) for camera, name in sorted(cameras.items())}
+        return dict(sorted(cameras.items()))
 
     def metadata(self, folder: str) -> dict[str, object]:
         """Raw DROID's, about the episode in this folder."""
@@ -79,7 +90,3 @@ class Media:
         metadata = self.metadata(folder)
         named = {role: str(metadata[key]) for role in DROID_CAMERAS if (key := f"{role}_cam_serial") in metadata}
         return named or {f"camera_{place}": serial for place, serial in enumerate(serials)}
-
-    def view(self, name: str) -> View:
-        paths = [self.root / file for file in self.files[name]]
-        return Clip(paths[0]) if paths[0].name.lower().endswith(VIDEOS) else ImageFiles(paths)

@@ -9,17 +9,19 @@ from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sources.array_files import HDF5, ZARR_MARKERS, ColumnFiles, NpzTree, Tree, open_tree, reading
 from sources.array_layouts import Part, flat_columns, parts_of
-from sources.array_media import Media
+from sources.array_media import Media, view_of
 from sources.base import Files, natural, numbers_in
 from sources.frames import IMAGES, VIDEOS
-from sources.tables import Table, Tables, as_text, has_pictures
+from sources.pairing import Notes, cameras_by_key, telling_keys
+from sources.roles import as_text, first_named, flattened
+from sources.splits import SIDES, sides_in
+from sources.tables import Table, Tables, has_pictures
 from support.errors import InputError, raise_if_passing, require
 
 DROID_ACTIONS = ["action/cartesian_position", "action/gripper_position"]
+LIBERO_MARKS = ("macros_image_convention", "bddl_file_name", "problem_name")
 
 
 def stores_in(files: Files) -> list[str]:
@@ -46,13 +48,7 @@ def columns_of(tree: Tree, part: Part) -> dict[str, Any]:
 def validation_names(tree: Tree) -> set[str]:
     """The groups that robomimic's filter key holds out."""
     masks = tree.columns("mask") if "mask" in tree.groups("") else {}
-    return set(map(as_text, masks["valid"][:])) if "valid" in masks else set()
-
-
-def json_field(text: Any, key: str) -> str:
-    """A value in one of robomimic's JSON attributes."""
-    match = re.search(rf'"{key}":\s*(?:"((?:[^"\\]|\\.)*)"|([0-9.]+))', as_text(text))
-    return (match[1] or match[2] or "").replace('\\"', "") if match else ""
+    return {as_text(name) for key, names in masks.items() if SIDES.get(key) == "val" for name in names[:]}
 
 
 class Arrays(Tables):
@@ -62,7 +58,7 @@ class Arrays(Tables):
 
     @staticmethod
     def divide(path: Path, files: Files) -> list[str]:
-        """A flat HDF5 or zarr store is a dataset by itself. A stray file beside videos is none."""
+        """A flat HDF5 or zarr store is a dataset, or one side of a split. A stray file beside videos is none."""
         stores = stores_in(files)
         has_media = any(name.lower().endswith(VIDEOS + IMAGES) for name in files)
         for store in stores[:20]:
@@ -77,7 +73,7 @@ class Arrays(Tables):
             has_actions = any("action" in key.lower() for key in table.columns)
             is_flat = first.rows is not None and not isinstance(tree, NpzTree)
             if isinstance(tree, ColumnFiles) or (is_whole and (is_flat or len(stores) == 1)):
-                return stores
+                return [""] if any(sides_in(stores)) else stores
             if is_whole or (has_actions and has_media):
                 return [posixpath.commonpath([posixpath.dirname(store) for store in stores]) if is_whole else ""]
         if has_media:
@@ -94,15 +90,16 @@ class Arrays(Tables):
         self.flat: dict[Tree, dict[str, Any]] = {}  # the columns of the flat store that was used last
         self.validation: dict[str, set[str]] = {}  # by store
         self.parts = self.list_parts()
-        table = self.first_table()
-        self.follow_conventions(table)
-        self.choose_columns(table)
-        if "discount" in table.columns and self.format == "npz" and self.action_keys:
-            with reading(table.path):
-                first = table.columns[self.action_keys[0]][0:1]
-            self.actions_lead_to_their_row = not np.any(first)  # DreamerV2 and DrQ pad the first row
-        if self.actions_lead_to_their_row:
-            self.notes.append("each action is taken to lead to its own row, as in DreamerV2: the first is blank")
+        of_stores = dict(zip(self.stores, telling_keys(self.stores)))
+        self.keys = [
+            of_stores[store] + (() if part.number is None else (str(part.number),)) for store, part in self.parts
+        ]
+        self.paired = cameras_by_key(self.keys, self.media.files)
+        stores = set(self.stores)
+        self.beside = [name for name in self.files if stores.isdisjoint([name, *parents_of(name)])]
+        self.beside += self.outer_files
+        self.notes_beside = Notes(self.path, self.beside if self.reader > 3 else [], self.keys)
+        self.follow_conventions(next(self.first_tables()))
 
     def follow_conventions(self, table: Table) -> None:
         """What the writers of these files know, and the columns do not say."""
@@ -110,15 +107,42 @@ class Arrays(Tables):
         self.upside_down = as_text(table.attributes.get("macros_image_convention")) == "opengl"
         if self.upside_down:
             self.notes.append("its frames are stored upside down, and are turned over")
-        self.rewards_are_for_arriving = self.format == "npz" and ("is_first" in columns or "discount" in columns)
-        if DROID_ACTIONS[0] in columns:
+        is_droid = DROID_ACTIONS[0] in columns
+        self.choose_columns(table, [key for key in DROID_ACTIONS if key in columns and is_droid])
+
+        is_dreamer = self.format == "npz" and ("is_first" in columns or "discount" in columns)
+        has_time_steps = bool(first_named(columns, ("step_type",))) and "next_step_type" not in columns
+        self.rewards_are_for_arriving = is_dreamer or has_time_steps or "ep_len" in columns
+        if first_named(table.attributes, LIBERO_MARKS):
+            self.choose_lead("to", "as LIBERO has it")
+            self.early_states = ("states",)
+        else:
+            self.lead_by_first_rows(table)
+
+        if is_droid:
             self.fps = 15.0
-            self.action_keys = self.action_keys or [key for key in DROID_ACTIONS if key in columns]
         elif "observations/qpos" in columns:
             self.fps = 50.0  # ALOHA's
-        rate = table.attributes.get("fps", json_field(table.attributes.get("env_args"), "control_freq"))
-        if re.fullmatch(r"[0-9]+\.?[0-9]*", str(rate)) and float(rate) > 0:
-            self.fps = float(rate)
+        elif self.reader > 3:
+            self.take_rate_of_videos(table)
+        for key in first_named(table.attributes, ("fps", "control_freq")):
+            rate = table.attributes[key]
+            if re.fullmatch(r"[0-9]+\.?[0-9]*", str(rate)) and float(rate) > 0:
+                self.fps = float(rate)
+
+    def unused_files(self) -> list[str]:
+        used = set(self.notes_beside.used)
+        for index in range(len(self.parts)) if len(self.readings) < len(self.cameras) else ():
+            cameras = self.cameras_beside(index)
+            used.update(file for camera in self.cameras for file in self.media.files.get(cameras.get(camera, ""), []))
+        return [name for name in self.beside if name not in used]
+
+    def outer_stamps(self) -> Files:
+        return {name: stamp for name, stamp in self.outer_files.items() if name in self.notes_beside.used}
+
+    def cameras_beside(self, index: int) -> dict[str, str]:
+        store, part = self.parts[index]
+        return self.media.of(store, part.number) or self.paired.get(self.keys[index], {})
 
     def version(self, store: str) -> Any:
         return (posixpath.basename(store), *self.files[store]) if store in self.files else self.all_stamps
@@ -162,17 +186,17 @@ class Arrays(Tables):
             columns = self.flat.get(tree) or columns_of(tree, part)
             self.flat = {tree: columns}
         table = Table(tree.path, columns, [self.version(store), part.group], part.rows)
+        table.attributes = self.notes_beside.of(self.keys[index])
         with reading(tree.path):
             for group in dict.fromkeys(["", posixpath.dirname(part.group), part.group]):
-                table.attributes |= tree.attributes(group)
+                table.attributes |= flattened(tree.attributes(group))
             if part.group and store not in self.validation:
                 self.validation[store] = validation_names(tree)
         if self.validation.get(store):
             table.split = "val" if part.name in self.validation[store] else "train"
-        if text := json_field(table.attributes.get("problem_info"), "language_instruction"):  # LIBERO's
-            table.attributes["instruction"] = text
         if self.media.files and not (store and has_pictures(table)):  # beside whole stores, videos are previews
-            table.media = self.media.of(store, part.number)
+            cameras = self.cameras_beside(index)
+            table.media = {camera: view_of(self.path, self.media.files[name]) for camera, name in cameras.items()}
         if DROID_ACTIONS[0] in columns:
             table.attributes = self.media.metadata(posixpath.dirname(store)) | table.attributes
             table.may_lack = 1

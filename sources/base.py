@@ -13,16 +13,18 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sources import roles
 from support.errors import InputError, require
 from support.files import digest
 
+READER = 4  # how datasets are read. A run keeps the columns and the scaling of the reader that it began with
 HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
 USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
 COLOUR_WORDS = ("rgb", "rgba", "color", "colour")
 NOT_COLOUR_WORDS = dict.fromkeys(["depth", "depths", "depthmap", "disparity", "pointcloud"], "depth")
 NOT_COLOUR_WORDS |= dict.fromkeys(["mask", "masks", "seg", "segmentation", "semantic"], "mask")
-Frame = Any  # an (H, W, 3) uint8 array, a PIL image, a PyAV frame, or a function from a side in px to a PIL image
+Frame = Any  # (H, W, 3) uint8 or uint16, a PIL image, a PyAV frame, or a function from a side in px to a PIL image
 
 
 @dataclass
@@ -44,6 +46,7 @@ class Episode:
     clock: Callable[[], tuple[np.ndarray, float]] | None = None  # → each frame's second and the usual gap, if its own
     notes: list[str] = field(default_factory=list)
     solved: np.ndarray | None = None  # (length,): whether the task is done in each frame, if the dataset says when
+    first_reward: float = 0.0  # of an action that led to frame 0
 
 
 @dataclass
@@ -62,8 +65,20 @@ class Source:
     column_names: dict[str, list[str]] = field(default_factory=dict)  # for each vector column, its numbers' names
     title: str = ""  # its name, where the path's last part is none
     discrete_actions: bool | None = None  # if its format says
+    actions_lead: str = ""  # "from" their own row's frame, or "to" it. It holds the user's choice, like `cameras`
+    bgr: bool = False  # whether red and blue are swapped
+    reader: int = READER
+    max_trim: int = 0  # frames that the user knows a video to lack at its end
+    side: str = ""  # "train" or "val", if it is one side of a split whose other side is another dataset
+    same_robot_as: int | None = None  # for such a held-out side, the other's place in --data
+    held_out_names: list[str] = field(default_factory=list)  # that its metadata list: names, numbers or ranges
+    other_files: list[str] = field(default_factory=list)  # under its root, but without one of its `suffixes`
+    outer_files: Files = field(default_factory=dict)  # beside its root in the folder that was given, as ../NAME
+    unused_columns: list[str] = field(default_factory=list)
+    white_levels: dict[str, int] = field(default_factory=dict)  # of its 16-bit cameras
 
     format = ""
+    why_actions_lead = ""  # what decided `actions_lead`, if the format leaves any doubt
     has_clocks = False  # whether each episode has a rate of its own
     code = ""  # a digest of the code that makes it, if it has no files
     holds = "video"  # or "scenes"
@@ -94,6 +109,13 @@ class Source:
     def in_place(self, index: int) -> np.ndarray | None:
         """An episode's frames (T, 3, H, W), if they can be memory-mapped where they are."""
         return None
+
+    def unused_files(self) -> list[str]:
+        return self.other_files
+
+    def outer_stamps(self) -> Files:
+        """Those of its `outer_files` that it reads."""
+        return {}
 
     @cached_property
     def numbers(self) -> Sequence[int]:
@@ -164,24 +186,35 @@ class Source:
             chosen += matches
         self.cameras = list(dict.fromkeys(chosen))
 
-    def choose_actions(self, columns: list[str]) -> None:
-        """The user's columns, else `action`, else its parts, unless two of them say the same in different terms."""
+    def choose_actions(
+        self, columns: list[str], read: Callable[[str], np.ndarray] | None = None, known: Sequence[str] = ()
+    ) -> None:
+        """The user's columns, or else all that hold actions, without those that say the same as another.
+
+        `read` gives a column's rows in one episode. `known` are the columns that a format takes in any case.
+        """
         self.columns = columns
         for key in self.action_keys:
             require(key in columns, f"--action_keys {key}: {self.name} has {', '.join(columns)}")
         if self.action_keys:
             return
-        parts = [name for name in columns if re.match(r"actions?($|[._/])", name, re.IGNORECASE)]
-        whole = [name for name in parts if name.lower() in ("action", "actions")]
-        # Two columns for one arm, such as its joints and its pose, say the same in different terms.
-        arms = [tuple(re.findall("left|right", name)) for name in parts if not re.search("gripper|hand|effector", name)]
-        if whole:
-            self.action_keys = whole[:1]
-        elif parts and len(arms) == len(set(arms)):
-            self.action_keys = parts
+        candidates = roles.action_columns(columns)
+        if self.reader < 4 or read is None:  # only the columns whose names begin with the word
+            parts = [name for name in columns if re.match(r"actions?($|[._/])", name, re.IGNORECASE)]
+            whole = [name for name in parts if name.lower() in roles.ACTION_WORDS]
+            self.action_keys = list(known) or whole[:1] or parts
         else:
-            candidates = ", ".join(parts or columns) or "none"
-            self.no_actions = f"it has no `action` column; choose with --action_keys from: {candidates}"
+            self.action_keys = roles.distinct_actions(candidates, list(known), read)
+        if not self.action_keys:
+            problem = "several columns move the same arm" if candidates else "it has no `action` column"
+            self.no_actions = f"{problem}; choose with --action_keys from: {', '.join(candidates or columns) or 'none'}"
+
+    def choose_lead(self, way: str, reason: str) -> None:
+        """Whether a row's action leads "from" that row's frame or "to" it, unless the user has said."""
+        self.why_actions_lead = "by --actions_lead" if self.actions_lead else reason
+        self.actions_lead = self.actions_lead or way
+        if self.actions_lead == "to":
+            self.notes.append(f"each action leads to its own row's frame, {self.why_actions_lead}")
 
     def lacks(self, needs: Sequence[str]) -> str:
         """Why it cannot feed a trainer with these NEEDS, or nothing if it can."""
@@ -222,7 +255,7 @@ def name_checksum(name: str) -> int:
 
 def other_than_colour(name: str) -> str:
     """What a camera's name says that it holds, "depth" or "mask", unless that is colour."""
-    words = re.findall("[a-z]+", re.sub("([a-z])([A-Z])", r"\1 \2", name).lower())
+    words = roles.words_of(name)
     if "to" in words:  # as in aligned_depth_to_color
         words = words[: words.index("to")]
     for word in reversed(words):  # the last counts, as in depth_camera_rgb
@@ -279,6 +312,26 @@ def solved_frames(successes: np.ndarray | None, length: int, follow_their_row: b
         solved = np.concatenate([[False], solved])
     solved[length - 1] = solved[length - 1 :].any()  # the last action's frame is not recorded
     return solved[:length]
+
+
+def leaving(rows: np.ndarray | None, length: int, are_for_arriving: bool) -> np.ndarray | None:
+    """Actions or rewards of `length` frames, so that row t leaves frame t. With a row fewer than frames, they do."""
+    return rows[1:] if rows is not None and are_for_arriving and len(rows) >= length else rows
+
+
+def first_reward(rewards: np.ndarray | None, length: int, are_for_arriving: bool) -> float:
+    """What `leaving` cuts off."""
+    if rewards is None or not are_for_arriving or len(rewards) < length:
+        return 0.0
+    return float(np.nan_to_num(rewards[0, 0], posinf=0, neginf=0))
+
+
+def grouped(names: Iterable[str]) -> list[str]:
+    """Files that differ only in their numbers are named once."""
+    groups: dict[str, list[str]] = {}
+    for name in names:
+        groups.setdefault(re.sub("[0-9]+", "#", name), []).append(name)
+    return [first + (f" and {len(rest)} like it" if rest else "") for first, *rest in groups.values()]
 
 
 def numbered_names(column: str, width: int) -> list[str]:

@@ -181,6 +181,8 @@ def orientation(frame: Any) -> tuple[int, ...]:
 
 def as_shown(frame: Any, aspect: Any) -> Frame:
     """With square pixels, the right way up, and in ordinary colours. Most frames are so already."""
+    if frame.format.name.startswith("gray16"):  # how many of those bits are in use, only the numbers tell
+        return frame.to_ndarray()[..., None].repeat(3, 2)
     a, b, c, d = orientation(frame)
     is_hdr = frame.color_trc in (hdr.PQ, hdr.HLG)
     if (a, b, c, d) == UPRIGHT and aspect == 1 and not is_hdr:
@@ -252,6 +254,10 @@ class Clip(View):
         self._rows = self._rows or self.place()
         return self._rows
 
+    @property
+    def period(self) -> float:
+        return self.timeline.period
+
     def __len__(self) -> int:
         return len(self.rows)
 
@@ -278,3 +284,36 @@ class Clip(View):
 
     def notes(self) -> list[str]:
         return ["HDR is tone-mapped to ordinary colours, with white at 203 nits"] if self.timeline.is_hdr else []
+
+
+class AtTimes(View):
+    """The frames of a clip that were shown at these seconds after its start, for rows that have a rate of their own."""
+
+    def __init__(self, clip: Clip, seconds: np.ndarray) -> None:
+        self.clip = clip
+        self.period = float(seconds[-1]) / (len(seconds) - 1)
+        shown = clip.timeline.seconds - clip.timeline.seconds[0]
+        self.rows = shown.searchsorted(seconds + clip.timeline.period / 2, side="right") - 1
+
+    @staticmethod
+    def suits(clip: Clip, seconds: np.ndarray) -> bool:
+        """Whether the two have other rates, and last about as long. The camera may be stopped a little later."""
+        spare = np.ptp(clip.timeline.seconds) - seconds[-1]
+        ratio = clip.timeline.period * (len(seconds) - 1) / max(seconds[-1], 1e-9)
+        return not 0.9 < ratio < 1.1 and -1.5 * clip.timeline.period <= spare <= 0.5
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def pick(self, rows: Sequence[int]) -> Iterator[Frame]:
+        return self.clip.pick(self.rows[list(rows)].tolist())
+
+    def stored(self) -> Iterator[Any]:
+        yield from self.clip.stored()
+        yield self.rows.tobytes()
+
+    def version(self) -> Any:
+        return [*self.clip.version(), zlib.crc32(self.rows.tobytes())]
+
+    def notes(self) -> list[str]:
+        return [*self.clip.notes(), "its video has another rate than its rows, so they are paired by time"]

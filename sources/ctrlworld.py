@@ -11,10 +11,11 @@ import numpy as np
 from sources.base import Episode, Files, Source, as_matrix, natural
 from sources.clips import Clip
 from sources.frames import VIDEOS
+from sources.splits import side_of
 from support.errors import InputError, raise_if_passing, require
 from support.files import load_pt, read_json
 
-ANNOTATION = re.compile(r"(?:^|/)annotation/(train|val)/[^/]+\.json$", re.IGNORECASE)
+ANNOTATION = re.compile(r"(?:^|/)annotation/(train|val|valid|validation|test|eval)/[^/]+\.json$", re.IGNORECASE)
 
 
 class OnDemand(Mapping[str, Clip]):
@@ -59,6 +60,7 @@ class CtrlWorld(Source):
             self.columns = [key for key, rows in note.items() if isinstance(rows, list) and "videos" not in key]
             self.action_keys = self.action_keys or ["states" if "states" in note else "actions"]
             self.choose_actions([key for key in self.columns if key != "texts"])
+            self.unused_columns = [key for key in self.columns if key not in ("texts", *self.action_keys)]
             return
         raise problems[0]
 
@@ -109,7 +111,7 @@ class CtrlWorld(Source):
             instruction=text,
             task=text,
             embodiment=str(note.get("embodiment_id", "")),
-            split=name.split("/")[1].lower(),
+            split=side_of(name.split("/")[1]),
             first_pose=poses[0],
             latents=latents,
         )

@@ -9,17 +9,24 @@ from typing import Any, NotRequired, TypedDict
 import numpy as np
 
 import data
-from sources import discrete
+from sources import discrete, scaling
 from sources.base import as_matrix
 from support.errors import require
 from support.files import read_json
 from support.logs import say
 
+SCALE = ("low", "high", "usual", "angles")
+WHOLE_TURN = 0.9  # of the circle
+FARTHEST = 1000  # deviations from the mean
+
 
 class Embodiment(TypedDict):
     id: int  # its row in the embedding
-    low: list[float]  # the raw actions that become −1
-    high: list[float]  # and 1
+    low: list[float]  # the least raw actions
+    high: list[float]  # and the greatest
+    # The raw actions that become −1 and 1. Without these, `low` and `high` do, and what lies beyond is clipped.
+    usual: NotRequired[list[list[float]]]
+    angles: NotRequired[list[list[float]]]  # if any action is an angle that wraps round: `scaling.find_angles`
     action_count: int  # actions that lead to one latent
     cameras: list[str]
     action_names: NotRequired[list[str]]  # as far as the dataset has them
@@ -33,7 +40,8 @@ class Embodiment(TypedDict):
 
 
 def embodiment_of(window: data.Window) -> str:
-    robot = window.fact("embodiment") or f"dataset {window.dataset}"
+    other_side = window.cache.source.same_robot_as
+    robot = window.fact("embodiment") or f"dataset {window.dataset if other_side is None else other_side}"
     return f"{robot}, {window.fact('action_dim')} actions"
 
 
@@ -41,27 +49,82 @@ def has_embodiment(name: str, window: data.Window) -> bool:
     return embodiment_of(window) == name
 
 
-def action_range(train: data.Windows, name: str, stats_file: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """The 1st and 99th percentiles of an embodiment's actions in the training split, or those in the file."""
-    rows = data.action_rows(train, partial(has_embodiment, name))
-    if stats_file:
-        stats = read_json(Path(stats_file))
-        bounds = [stats.get("state_01"), stats.get("state_99")]
-        fits = all(isinstance(bound, list) and len(bound) == rows.shape[1] for bound in bounds)
-        require(fits, f"{stats_file} needs state_01 and state_99, of {rows.shape[1]} numbers each, for {name}")
-        low, high = as_matrix(bounds, stats_file)
-        return low, high
-    low, high = np.percentile(rows, [1, 99], axis=0)
-    rare = high - low < 1e-8  # a column that seldom moves, such as a gripper, would be lost
-    rare |= [len(np.unique(column)) <= 32 and (column == column.round()).all() for column in rows.T]  # so would a mode
-    return np.where(rare, rows.min(0), low), np.where(rare, rows.max(0), high)
+def published_scale(stats_file: str, width: int, name: str) -> dict[str, Any]:
+    stats = read_json(Path(stats_file))
+    bounds = [stats.get("state_01"), stats.get("state_99")]
+    fits = all(isinstance(bound, list) and len(bound) == width for bound in bounds)
+    require(fits, f"{stats_file} needs state_01 and state_99, of {width} numbers each, for {name}")
+    low, high = as_matrix(bounds, stats_file).tolist()
+    return {"low": low, "high": high}
 
 
-def moments(rows: np.ndarray) -> list[Any]:
-    """The mean and the deviation of each column's finite numbers. A constant gets a deviation of 1."""
-    finite = np.ma.masked_invalid(rows.astype(np.float64))
-    deviation = np.ma.filled(finite.std(0), 0)
-    return [np.ma.filled(finite.mean(0), 0).tolist(), np.where(deviation > 1e-6, deviation, 1).tolist()]
+def widened(rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> list[list[float]]:
+    """A column that seldom moves, such as a gripper, has no range between its percentiles. It gets its whole one."""
+    rare = high - low < 1e-8
+    rare |= [len(np.unique(column)) <= 32 and (column == column.round()).all() for column in rows.T]  # so does a mode
+    return [np.where(rare, np.nanmin(rows, 0), low).tolist(), np.where(rare, np.nanmax(rows, 0), high).tolist()]
+
+
+def action_scale(episodes: list[np.ndarray], clips: bool) -> dict[str, Any]:
+    """An embodiment's `low`, `high`, `usual` and `angles`, from its actions in the training split."""
+    rows = np.concatenate(episodes)
+    if clips:
+        low, high = widened(rows, *np.percentile(rows, [1, 99], axis=0))
+        return {"low": low, "high": high}
+    sound = scaling.without_glitches(rows)
+    scale = {"low": np.nanmin(sound, 0).tolist(), "high": np.nanmax(sound, 0).tolist()}
+    periods, middles, arcs = angles = scaling.find_angles(episodes)
+    sound = scaling.without_glitches(scaling.unwrapped(rows, periods, middles))
+    usual = np.array(widened(sound, *scaling.usual_range(sound)))
+    usual = np.where(arcs > WHOLE_TURN, [middles - periods / 2, middles + periods / 2], usual)
+    return scale | {"usual": usual.tolist()} | ({"angles": angles.tolist()} if periods.any() else {})
+
+
+def usual_actions(embodiment: Embodiment) -> np.ndarray:
+    """(2, A): the raw actions that become −1 and 1."""
+    return np.array(embodiment.get("usual", [embodiment["low"], embodiment["high"]]), np.float32)
+
+
+def turning(embodiment: Embodiment) -> list[int]:
+    """The angles that go all the way round, so that no place to cut the circle would spare them a jump."""
+    return [column for column, arc in enumerate(embodiment.get("angles", [[]])[-1]) if arc > WHOLE_TURN]
+
+
+def scaled_width(embodiment: Embodiment) -> int:
+    return len(embodiment.get("choices") or embodiment["low"]) + len(turning(embodiment))
+
+
+def scaled_actions(actions: np.ndarray, embodiment: Embodiment) -> np.ndarray:
+    """Raw (..., A) → (..., `scaled_width`). A discrete one is one-hot, and a `turning` one a sine and a cosine."""
+    if "choices" in embodiment:
+        choices = np.array(embodiment["choices"], np.float32)
+        return (discrete.nearest(actions, choices)[..., None] == np.arange(len(choices))).astype(np.float32)
+    if "angles" in embodiment:
+        periods, middles, _ = np.array(embodiment["angles"])
+        actions = scaling.unwrapped(actions.astype(np.float32), periods, middles)
+    low, high = usual_actions(embodiment)
+    scaled = ((2 * actions - low - high) / np.maximum(high - low, 1e-8)).astype(np.float32)
+    if "usual" not in embodiment:
+        return scaled.clip(-1, 1)
+    scaled = np.where(high - low < 1e-8, 0, scaling.compressed(scaled))  # what never moved has no scale
+    if columns := turning(embodiment):
+        phases = np.float32(np.pi) * scaled[..., columns]
+        scaled[..., columns] = np.sin(phases)
+        scaled = np.concatenate([scaled, np.cos(phases)], -1)
+    return scaled
+
+
+def moments(rows: np.ndarray, may_be_rare: bool = False) -> list[Any]:
+    """The mean and the deviation of each column, without its glitches. A constant gets a deviation of 1."""
+    sound = np.ma.masked_invalid(scaling.without_glitches(rows, may_be_rare))
+    deviation = np.ma.filled(sound.std(0), 0)
+    return [np.ma.filled(sound.mean(0), 0).tolist(), np.where(deviation > 1e-6, deviation, 1).tolist()]
+
+
+def standardised(values: np.ndarray, mean: Any, deviation: Any) -> np.ndarray:
+    """A state or a reward, with NaN for what is unknown or a glitch."""
+    scaled = (values - mean) / deviation
+    return np.where(np.abs(scaled) < FARTHEST, scaled, np.nan)
 
 
 def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) -> None:
@@ -78,7 +141,7 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
         embodiment["state_names"] = first.cache.source.names_of(first.cache.source.state_keys)
     rewards = rows("reward", episodes)
     if np.isfinite(rewards).any():
-        embodiment["reward"] = moments(rewards)
+        embodiment["reward"] = moments(rewards, may_be_rare=True)
     successes = rows("success", episodes)
     if np.isfinite(successes).any():
         embodiment["success"] = float(np.nanmean(successes))
@@ -93,8 +156,9 @@ def has_outcomes(embodiments: dict[str, Embodiment]) -> bool:
 
 
 def find_embodiments(
-    train: data.Windows, stats_file: str | None, are_discrete: bool | None = None
+    train: data.Windows, stats_file: str | None, are_discrete: bool | None = None, clips: bool = False
 ) -> dict[str, Embodiment]:
+    """With `clips`, actions are scaled as Ctrl-World's published weights expect them."""
     examples: dict[str, data.Window] = {}
     for window in train.episodes():
         examples.setdefault(embodiment_of(window), window)
@@ -107,11 +171,15 @@ def find_embodiments(
     free_ids = (number for number in itertools.count() if number not in own_ids.values())
     embodiments = {}
     for name, window in examples.items():
-        low, high = action_range(train, name, stats_file)
+        if stats_file:
+            scale = published_scale(stats_file, window.fact("action_dim"), name)
+        else:
+            scale = action_scale(data.training_actions(train, partial(has_embodiment, name)), clips)
+        for column in np.flatnonzero(scale.get("angles", [[]])[0]):
+            say(f"{name}: action {column} is taken for an angle that wraps round")
         embodiments[name] = Embodiment(
+            **scale,  # type: ignore[typeddict-item]
             id=own_ids[name] if name in own_ids else next(free_ids),
-            low=low.tolist(),
-            high=high.tolist(),
             action_count=window.cache.action_count,
             cameras=window.cache.source.cameras,
             action_names=window.cache.source.names_of(window.cache.source.action_keys),
@@ -142,7 +210,8 @@ def same_robot(name: str, new: Embodiment, known: dict[str, Embodiment], train: 
     if outside > 0.5 and not has_name:
         return None
     if outside > 0.05:
-        say(f"WARNING: {outside:.0%} of the actions of {name} are outside the range of --init, and are clipped")
+        clipped = "" if "usual" in old else ", and are clipped"
+        say(f"WARNING: {outside:.0%} of the actions of {name} are outside the range of --init{clipped}")
     return old_name
 
 
@@ -165,8 +234,9 @@ def inherit_embodiments(
         if (old["cameras"], old["action_count"]) != (new["cameras"], new["action_count"]):
             say(f"WARNING: --init saw {name} through {', '.join(old['cameras'])}, every {old['action_count']} steps")
         kept: Any = new | old | {"cameras": new["cameras"], "action_count": new["action_count"]}
-        if args.action_stats:
-            kept |= {"low": new["low"], "high": new["high"]}
+        scale: Any = new if args.action_stats else old
+        kept = {key: value for key, value in kept.items() if key not in SCALE}
+        kept |= {key: scale[key] for key in SCALE if key in scale}
         if state_width(new) not in (0, state_width(old)):
             kept |= {"state": new["state"], "state_names": new["state_names"]}
         kept.pop("choices", None)

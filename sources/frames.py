@@ -24,14 +24,30 @@ def check_size(height: int, width: int, what: object) -> None:
     require(height * width <= MAX_PIXELS, f"{what} has frames of {width} × {height}, past the limit of 8192 × 8192")
 
 
-def read_image(file: Path | bytes) -> Image.Image:
+def is_deep(frame: Frame) -> bool:
+    return isinstance(frame, np.ndarray) and frame.dtype == np.uint16
+
+
+def deep_colours(png: bytes) -> np.ndarray:
+    """A PNG with three channels of 16 bits, of which PIL would keep only the upper 8."""
+    import av
+
+    [frame] = av.CodecContext.create("png", "r").decode(av.Packet(png))
+    return frame.to_ndarray(format="rgb48le")
+
+
+def read_image(file: Path | bytes) -> Frame:
+    """A PIL image, or (H, W, 3) uint16 if the file has 16 bits."""
     name = "an image" if isinstance(file, bytes) else file
     try:
         with io.BytesIO(file) if isinstance(file, bytes) else open_input(file) as opened:
             image: Image.Image = Image.open(opened, formats=["PNG", "JPEG", "BMP", "WEBP"])
             check_size(image.height, image.width, name)
-            if image.mode.startswith("I"):  # 16-bit grey, which converting would clip to white
-                image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+            if image.mode.startswith("I"):
+                return np.asarray(image, np.uint16)[..., None].repeat(3, 2)
+            if image.format == "PNG" and ";16" in str(image.tile):  # type: ignore[attr-defined]
+                opened.seek(0)
+                return deep_colours(opened.read())
             return ImageOps.exif_transpose(image).convert("RGB")
     except Image.DecompressionBombError as error:
         raise InputError(f"{name} is past the limit of 8192 × 8192") from error

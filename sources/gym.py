@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -28,6 +28,7 @@ from sources.environment import Environment, Simulator
 from sources.frames import fit
 from sources.views import View
 from support import policies
+from support.arrays import as_array
 from support.errors import InputError, first_line, require
 from support.files import atomic, digest, make_folder
 from support.logs import say
@@ -37,6 +38,10 @@ TRIALS = 8  # episodes, whose lengths decide the stride and the number of episod
 WANTED_FRAMES = 20_000  # that are kept, in all
 GOAL_SIDE = 32  # px, of the pictures that the goal rule compares
 GOAL_SHARE = 1 / 3  # of the usual difference between two pictures
+NEW_API = (
+    "It must be a gymnasium.Env that takes render_mode, whose reset(seed=None, options=None) returns (observation, "
+    "info), and whose step returns (observation, reward, terminated, truncated, info)"
+)
 
 
 @dataclass
@@ -70,6 +75,15 @@ class Moment:
         return is_earlier and all(ours is theirs for ours, theirs in zip(self.actions, other.actions))
 
 
+def rows_of(moments: list[Moment]) -> dict[str, np.ndarray]:
+    return {
+        "actions": np.stack(moments[-1].actions),
+        "state": np.stack([moment.observation for moment in moments]),
+        "reward": np.array([moment.reward for moment in moments[1:]], np.float32),
+        "success": np.array([moment.success for moment in moments], np.float32),
+    }
+
+
 class Rendered(View):
     """Only the frames that are asked for are drawn."""
 
@@ -101,9 +115,38 @@ def make(name: str) -> Any:
     try:
         with warnings.catch_warnings(action="ignore"):  # of a missing render mode, which is refused below
             env = gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
+    except gymnasium.error.UnregisteredEnv as error:
+        remedy = f"If importing a module registers it, name that module: gym:MODULE:{name.rpartition(':')[2]}"
+        raise InputError(f"gym:{name} is not registered: {first_line(error)} {remedy}") from error
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
-        raise InputError(f"gym:{name} cannot be made with render_mode='rgb_array': {first_line(error)}") from error
+        problem = f"gym:{name} cannot be made with render_mode='rgb_array': {first_line(error)}"
+        raise InputError(f"{problem}. {NEW_API}" if isinstance(error, TypeError) else problem) from error
+    require(has_todays_api(env.unwrapped), f"gym:{name} has gym's old API. {NEW_API}")
     return env
+
+
+def has_todays_api(env: Any) -> bool:
+    """Asked of the bare environment, since its wrappers would fail first, and in words of their own."""
+    try:
+        inspect.signature(env.reset).bind(seed=0, options=None)
+    except TypeError:
+        return False
+    answer = env.reset(seed=0)
+    if not (isinstance(answer, tuple) and len(answer) == 2 and isinstance(answer[1], dict)):
+        return False
+    env.action_space.seed(0)
+    return len(env.step(env.action_space.sample())) == 5
+
+
+def as_number(value: Any, what: str) -> float:
+    numbers = as_array(value)
+    require(numbers.size == 1 and numbers.dtype.kind in "biuf", f"its {what} is {value!r:.60}, and must be one number")
+    return float(numbers.item())
+
+
+def usual_count(length: float, stride: int) -> int:
+    """Of episodes of this mean length."""
+    return int(np.clip(WANTED_FRAMES * stride / length, 100, 2000))
 
 
 class Gym(Environment):
@@ -118,6 +161,7 @@ class Gym(Environment):
         self.count = int(found[2] or 0)
         super().__init__(Path("gym-" + re.sub(r"[^\w-]", "-", self.id)), {})
         self.recorder = recorder
+        self.has_seed_method = False
         self.lock = threading.RLock()
         self.now: Moment | None = None  # where the environment is
         self.recorded: list[Moment] = []  # the episode that was asked for last
@@ -135,17 +179,21 @@ class Gym(Environment):
         self.choose_actions(["action"])
         self.state_keys = ["observation"] if self.observations.names else []
         self.column_names = {"action": self.actions.names, "observation": self.observations.names}
-        self.check_repeats()
-        if self.recorder and not self.recorder.may_run and not self.recordings.exists():
+        self.repeats = self.check_repeats()
+        if not self.repeats and hasattr(self.env.unwrapped, "seed"):  # some take their seed only in the old way
+            self.has_seed_method = True
+            self.repeats = self.check_repeats()
+        if self.repeats and self.recorder and not self.recorder.may_run and not self.recordings.exists():
             say(f"{self.name}: what {self.recorder.policy} did is not in the cache, so the recorded actions are random")
             self.recorder = None
             del self.code
 
         trials = [self.follow(self.begin(index), self.held_random_actions(index, 1)) for index in range(TRIALS)]
         self.stride = int(np.clip(statistics.median(map(len, trials)) // 20, 1, 5))
-        if not self.count:
+        self.repeats = self.repeats and self.replays(trials[0][-1])
+        if not self.count and self.repeats:
             length = statistics.mean(len(self.record(index)) for index in range(TRIALS))
-            self.count = int(np.clip(WANTED_FRAMES * self.stride / length, 100, 2000))
+            self.count = usual_count(length, self.stride)
 
     @property
     def usual_stride(self) -> int:
@@ -160,25 +208,31 @@ class Gym(Environment):
         except (TypeError, OSError):  # a compiled class has no text
             text = ""
         policy = self.recorder and policies.version_of(self.recorder.policy)
-        made_by = [gymnasium.__version__, self.id, text, self.trial, policy]
+        made_by = [gymnasium.__version__, self.id, text, self.repeats and self.trial, policy]
         return digest([versions.GYM, *made_by])
 
-    def check_repeats(self) -> None:
-        """Frames are drawn in a second pass over an episode, so a seed and actions must decide it."""
+    def check_repeats(self) -> bool:
+        """Whether a seed and actions decide an episode. Only then can its frames be drawn in a second pass."""
         actions = self.random_actions(10, np.random.default_rng(0))
         trials = []
         for _ in range(2):
             moments = self.follow(self.begin(0), actions)
             observations = [moment.observation.tolist() for moment in moments]
             trials.append(digest([observations, self.thumbnail(moments[-1]).tolist()]))
-        problem = f"gym:{self.id} does not repeat an episode when given the same seed and actions"
-        require(trials[0] == trials[1], f"{problem}: call super().reset(seed=seed), and draw from self.np_random alone")
         self.trial = trials[0]
+        return trials[0] == trials[1]
+
+    def replays(self, last: Moment) -> bool:
+        """Whether a whole episode comes out the same after others, since small differences take time to show."""
+        again = self.follow(self.begin(last.seed), last.actions)[-1]
+        return np.array_equal(again.observation, last.observation, equal_nan=True)
 
     # ----------------------------------------------------------------------------------------------- the environment
 
     def begin(self, seed: int) -> Moment:
         with self.lock:
+            if self.has_seed_method:
+                self.env.unwrapped.seed(seed)
             observation, info = self.env.reset(seed=seed)
             self.now = Moment(seed, (), self.observations.to_vector(observation), success=success_in(info))
             return self.now
@@ -201,7 +255,8 @@ class Gym(Environment):
             self.go_to(moment)
             observation, reward, terminated, truncated, info = self.env.step(self.actions.from_vector(action))
             vector = self.observations.to_vector(observation)
-            outcome = float(reward), success_in(info), bool(terminated), bool(truncated)
+            ends = bool(as_number(terminated, "terminated")), bool(as_number(truncated, "truncated"))
+            outcome = as_number(reward, "reward"), success_in(info), *ends
             self.now = Moment(moment.seed, (*moment.actions, action), vector, *outcome)
             return self.now
 
@@ -211,28 +266,32 @@ class Gym(Environment):
         with self.lock:
             self.go_to(moment)
             try:
-                frame = np.asarray(self.env.render())
+                frame = as_array(self.env.render())
             except (gymnasium.error.Error, NotImplementedError) as error:
                 raise InputError(f"gym:{self.id} cannot render: {first_line(error) or 'it has no render()'}") from error
+        frame = frame[0] if frame.ndim == 4 and len(frame) == 1 else frame
         is_picture = frame.ndim == 3 and frame.shape[2] in (3, 4) and frame.dtype.kind in "iu"
         require(is_picture, f"gym:{self.id} renders {frame.dtype} {frame.shape}, and rgb_array is uint8 (H, W, 3)")
         return np.array(frame[..., :3], np.uint8, order="C")  # a copy: it may draw the next frame in the same array
 
     # ------------------------------------------------------------------------------------------------------ episodes
 
-    def follow(self, start: Moment, actions: Iterable[np.ndarray]) -> list[Moment]:
-        moments = [start]
+    def passing(self, moment: Moment, actions: Iterable[np.ndarray]) -> Iterator[Moment]:
+        """Each moment of an episode, while the environment is in it."""
+        yield moment
         for action in actions:
-            moments.append(self.after(moments[-1], action))
-            if moments[-1].terminated or moments[-1].truncated:
+            moment = self.after(moment, action)
+            yield moment
+            if moment.terminated or moment.truncated:
                 break
-        return moments
+
+    def follow(self, start: Moment, actions: Iterable[np.ndarray]) -> list[Moment]:
+        return list(self.passing(start, actions))
 
     def record(self, index: int) -> list[Moment]:
         with self.lock:
             if not self.recorded or self.recorded[0].seed != index:
-                hold = 2 * self.stride - 1  # else the random actions between two frames would mostly cancel out
-                actions = self.policy_actions(index) if self.recorder else self.held_random_actions(index, hold)
+                actions = self.policy_actions(index) if self.recorder else self.usual_random_actions(index)
                 self.recorded = self.follow(self.begin(index), actions)
             return self.recorded
 
@@ -240,6 +299,10 @@ class Gym(Environment):
         with self.lock:
             self.env.action_space.seed(int(rng.integers(2**31)))
             return np.stack([self.actions.to_vector(self.env.action_space.sample()) for _ in range(count)])
+
+    def usual_random_actions(self, index: int) -> Iterator[np.ndarray]:
+        """Held, or else those between two frames would mostly cancel out."""
+        return self.held_random_actions(index, 2 * self.stride - 1)
 
     def held_random_actions(self, index: int, hold: int) -> Iterator[np.ndarray]:
         """Each is repeated for 1 to `hold` steps."""
@@ -267,37 +330,38 @@ class Gym(Environment):
             make_folder(self.recordings, "--cache")
             with filelock.FileLock(self.recordings / "lock"):
                 if not file.exists():
-                    actions = self.run_policy(index)
+                    actions = np.stack(self.follow(self.begin(index), self.chosen_actions())[-1].actions)
                     with atomic(file) as temporary, open(temporary, "wb") as opened:
                         np.save(opened, actions)
         return np.load(file)
 
-    def run_policy(self, index: int) -> np.ndarray:
+    def chosen_actions(self) -> Iterator[np.ndarray]:
+        """The policy's, for the episode that has just begun. It sees the moment that the environment is in."""
         self.policy.reset(1)
-        moment = self.begin(index)
         queue: list[np.ndarray] = []
-        while not (moment.terminated or moment.truncated or len(moment.actions) == LONGEST):
+        for _ in range(LONGEST):
+            assert self.now
             if not queue:
-                frames = self.picture(moment).transpose(2, 0, 1)[None]
-                (answer,) = self.policy.act([policies.Question(0, frames, "", moment.observation)])
+                frames = self.picture(self.now).transpose(2, 0, 1)[None]
+                (answer,) = self.policy.act([policies.Question(0, frames, "", self.now.observation)])
                 queue = list(policies.checked(answer, self.action_dim))
-            action = self.actions.to_vector(self.actions.from_vector(queue.pop(0)))  # as it is carried out
-            moment = self.after(moment, action)
-        return np.stack(moment.actions)
+            yield self.actions.to_vector(self.actions.from_vector(queue.pop(0)))  # as it is carried out
 
     def episode(self, index: int) -> Episode:
         moments = self.record(index)
-        successes = np.array([moment.success for moment in moments], np.float32)
-        says_success = not np.isnan(successes).all()
+        return self.as_episode(Rendered(self, moments), rows_of(moments))
+
+    def as_episode(self, frames: Iterable[Frame], rows: Mapping[str, np.ndarray]) -> Episode:
+        says_success = not np.isnan(rows["success"]).all()
         return Episode(
-            {"pixels": Rendered(self, moments)},
-            len(moments),
-            actions=np.stack(moments[-1].actions),
-            state=np.stack([moment.observation for moment in moments]) if self.state_keys else None,
+            {"pixels": frames},
+            len(rows["state"]),
+            actions=rows["actions"],
+            state=rows["state"] if self.state_keys else None,
             embodiment=self.id,
-            reward=np.array([moment.reward for moment in moments[1:]], np.float32),
-            success=bool((successes > 0).any()) if says_success else None,
-            solved=successes > 0 if says_success else None,
+            reward=rows["reward"],
+            success=bool((rows["success"] > 0).any()) if says_success else None,
+            solved=rows["success"] > 0 if says_success else None,
         )
 
     # ---------------------------------------------------------------------------------------- plans and policies in it
@@ -345,8 +409,8 @@ class Gym(Environment):
         return GOAL_SHARE * statistics.median([value for value in differences if value] or [0])
 
     def reached(self, state: Moment, goal: Moment) -> bool:
-        """Discrete observations must be equal. Else the pictures decide, since a goal shows no velocities."""
-        if self.state_keys and self.observations.count_values() < math.inf:
+        """Wholly discrete observations must be equal. Else the pictures decide, since a goal shows no velocities."""
+        if self.observations.is_whole and self.observations.count_values() < math.inf:
             return np.array_equal(state.observation, goal.observation)
         return self.difference(state, goal) <= self.tolerance
 
@@ -356,4 +420,4 @@ class Gym(Environment):
 
 def success_in(info: dict[str, Any]) -> float:
     values = [info[key] for key in ("is_success", "success") if key in info]
-    return float(np.all(values[0])) if values else math.nan
+    return float(as_array(values[0]).all()) if values else math.nan

@@ -5,10 +5,11 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from sources.roles import WIDEST_STATE
+from support.arrays import as_array
 from support.errors import InputError
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
-WIDEST_STATE = 512  # a wider part of an observation is a picture
 
 
 def parts_of(space: spaces.Space) -> dict[Any, spaces.Space] | None:
@@ -45,6 +46,11 @@ class Layout:
                 label = ".".join(map(str, (name, *path)))
                 self.names += [label] if width_of(leaf) == 1 else [f"{label}[{i}]" for i in range(width_of(leaf))]
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether nothing is left out."""
+        return len(self.leaves) == len(leaves(self.space))
+
     def count_values(self) -> float:
         """How many different vectors there are."""
         count = 1.0
@@ -63,7 +69,7 @@ class Layout:
             part = value
             for key in path:
                 part = part[key]
-            pieces.append(np.asarray(part, np.float32).ravel())
+            pieces.append(as_array(part).astype(np.float32).ravel())
         return np.concatenate(pieces)
 
     def from_vector(self, vector: np.ndarray) -> Any:

@@ -10,7 +10,8 @@ from sources.array_files import reading
 from sources.array_layouts import numbered
 from sources.base import Files
 from sources.parquet import numbers
-from sources.tables import Table, Tables, first_named, runs_of
+from sources.roles import first_named
+from sources.tables import Table, Tables, runs_of
 from support.errors import import_extra, require
 
 MANIFEST = re.compile(r"(?:^|/)_versions/[0-9]+\.manifest$")
@@ -36,6 +37,7 @@ class LanceColumn:
 
 class Lance(Tables):
     format = "lance"
+    rewards_are_for_arriving = True
 
     @staticmethod
     def find(files: Files) -> set[str]:
@@ -54,7 +56,9 @@ class Lance(Tables):
             runs = runs_of(ids)
             self.parts = numbered(runs, [int(ids[rows.start]) for rows in runs])
         require(len(set(self.numbers)) == len(runs), f"{self.path}: the rows of an episode are not in one piece")
-        self.choose_columns(self.first_table())
+        table = next(self.first_tables())
+        self.choose_columns(table)
+        self.lead_by_first_rows(table)
 
     @cached_property
     def names(self) -> list[str]:

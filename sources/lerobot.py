@@ -8,10 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from sources.base import Episode, Files, Source, natural, numbered_names, other_than_colour, solved_frames
+from sources import roles
+from sources.base import (
+    Episode,
+    Files,
+    Source,
+    first_reward,
+    leaving,
+    natural,
+    numbered_names,
+    other_than_colour,
+    solved_frames,
+)
 from sources.frames import VIDEOS
 from sources.lerobot_clips import Claim, Claims, EpisodeClip
 from sources.parquet import ParquetImages, numbers, open_parquet, read_columns
+from sources.splits import side_of
 from sources.views import View
 from support.errors import InputError, raise_if_passing, require
 from support.files import json_lines, open_input, read_json
@@ -34,14 +46,18 @@ def short_name(camera: str) -> str:
     return camera.rpartition(".")[2]
 
 
+def leaves(names: Any) -> list[str]:
+    if isinstance(names, (list, dict)):
+        return [leaf for inner in (names.values() if isinstance(names, dict) else names) for leaf in leaves(inner)]
+    return [] if names is None else [str(names)]
+
+
 def names_in(key: str, feature: dict[str, Any]) -> list[str]:
-    """`names` is a list, or lists by group, such as {"motors": [...]}. Some datasets name the axes there instead."""
+    """`names` may be nested, as in {"motors": [...]}. Some datasets name the axes there instead."""
     shape = feature.get("shape")
     has_shape = isinstance(shape, list) and all(type(side) is int and 0 <= side < 4096 for side in shape)
     width = math.prod(shape) if isinstance(shape, list) and has_shape else 0
-    names = feature.get("names")
-    groups = names.values() if isinstance(names, dict) else [names]
-    flat = [str(name) for group in groups if isinstance(group, list) for name in group]
+    flat = leaves(feature.get("names"))
     return flat if flat and (len(flat) == width or not has_shape) else numbered_names(key, min(width, 4096))
 
 
@@ -70,14 +86,45 @@ class LeRobot(Source):
         self.notes += [f"camera {key} is declared but has no files" for key in declared if key not in present]
         self.choose_cameras(present, {key: kind for key in present if (kind := self.other_kind(key))})
 
-        numeric = [key for key, dtype in dtypes.items() if re.match("float|u?int|bool", dtype)]
-        self.choose_actions([key for key in numeric if key not in BOOKKEEPING])
-        self.state_keys = [key for key in numeric if key == "observation.state"]
-        self.reward_keys = [key for key in REWARDS if key in numeric][:1]
-        self.success_keys = [key for key in SUCCESSES if key in numeric][:1]
-        self.column_names = {key: names_in(key, self.info["features"][key]) for key in numeric}
         self.damaged: list[str] = []  # what is wrong with files under meta/
         self.claims = self.read_claims() if self.v3 else {}
+        self.choose_columns(dtypes)
+        self.choose_lead("from", "as LeRobot has it")
+        splits = self.info.get("splits")
+        for name, ranges in splits.items() if isinstance(splits, dict) else ():
+            if side_of(name) == "val":
+                self.held_out_names += leaves(ranges)
+
+    def choose_columns(self, dtypes: dict[str, str]) -> None:
+        numeric = [key for key, dtype in dtypes.items() if re.match("float|u?int|bool", dtype)]
+        numeric = [key for key in numeric if key not in BOOKKEEPING]
+        self.column_names = {key: names_in(key, self.info["features"][key]) for key in numeric}
+        self.choose_actions(numeric, self.first_rows)
+        widths = {key: len(self.column_names[key]) or 1 for key in numeric}
+        parts = [key for key in numeric if key.startswith("observation.state.")]
+        plain = [key for key in numeric if key == "observation.state"]
+        self.state_keys = plain or parts or roles.state_columns(widths)
+        self.reward_keys = [key for key in REWARDS if key in numeric][:1]
+        self.success_keys = [key for key in SUCCESSES if key in numeric][:1]
+        self.text_keys = roles.first_named([key for key in dtypes if dtypes[key] == "string"], roles.TEXTS)
+        self.carried = (*self.action_keys, *self.state_keys, *self.reward_keys, *self.success_keys, *self.text_keys)
+        self.unused_columns = [key for key in dtypes if key not in (*self.carried, *self.cameras, *BOOKKEEPING)]
+
+    def first_rows(self, key: str) -> np.ndarray:
+        """Of a column, in the first file that has it whole."""
+        for name in [name for place, name in self.located.items() if place[0] is None][:20]:
+            try:
+                table = read_columns(self.file(name), self.files[name], (key,))
+                require(key in table.column_names and len(table), f"{name} has no column {key}")
+                return numbers(table[key].slice(0, 10_000), key)
+            except InputError as error:
+                raise_if_passing(error)  # anything else gets its episodes skipped by name, later
+        raise InputError(f"{self.path} declares {key}, but none of its first files has that column: give --action_keys")
+
+    def unused_files(self) -> list[str]:
+        read = set(self.located.values())
+        unread = [name for name in self.files if name not in read]
+        return [name for name in unread if not re.match(r"meta/(info|tasks|episodes)[./]", name)] + self.other_files
 
     def read_info(self) -> None:
         file = self.path / "meta/info.json"
@@ -235,8 +282,7 @@ class LeRobot(Source):
             name = self.holders.get(number) or self.locate(None, *self.place(meta, None))
         else:
             name = self.locate(None, number)
-        carried = (*self.action_keys, *self.state_keys, *self.reward_keys, *self.success_keys)
-        wanted = ("episode_index", "frame_index", "task_index", *carried)
+        wanted = ("episode_index", "frame_index", "task_index", *self.carried)
         table = read_columns(self.file(name), self.files[name], wanted)
         first = 0
         length = len(table)
@@ -257,6 +303,9 @@ class LeRobot(Source):
         if task_index is not None and np.isfinite(task_index[0, 0]):
             text = self.tasks.get(int(task_index[0, 0]), text)
         text = str(text).strip(" |")  # DROID joins three instructions with bars, even empty ones
+        for key in self.text_keys:
+            if not text and key in table.column_names:
+                text = roles.as_text(table[key][0].as_py())
 
         frame_index = joined(["frame_index"])
         if frame_index is None:
@@ -270,19 +319,22 @@ class LeRobot(Source):
                 views[camera] = ParquetImages(self.file(name), camera, range(first, first + length))
             else:
                 views[camera] = self.clip(number, camera, length, has_all_rows)
-        reward = joined(self.reward_keys)
+        leads_to = self.actions_lead == "to"
+        rewards = joined(self.reward_keys)
+        reward = leaving(rewards, length, leads_to)
         success = joined(self.success_keys)
         return Episode(
             views,
             length,
-            actions=joined(self.action_keys),
+            actions=leaving(joined(self.action_keys), length, leads_to),
             state=joined(self.state_keys),
             instruction=text,
             task=text,
             embodiment=str(self.info.get("robot_type") or ""),
             reward=None if reward is None else reward[:, 0],
+            first_reward=first_reward(rewards, length, leads_to),
             success=None if success is None else bool((success > 0).any()),
-            solved=solved_frames(success, length, follow_their_row=self.success_keys == ["next.success"]),
+            solved=solved_frames(success, length, self.success_keys == ["next.success"] and not leads_to),
         )
 
     def rows_of(self, number: int, table: Any) -> tuple[int, int]:

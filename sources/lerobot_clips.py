@@ -56,11 +56,13 @@ class Claims:
                 holder = claim.episode
         return rivals
 
-    def frames_of(self, episode: int, timeline: Timeline) -> range:
+    def frames_of(self, episode: int, length: int, timeline: Timeline) -> range:
         """By time on the video's own clock, unless the times are only counts and that clock runs otherwise."""
         place = self.places[episode]
         claim = self.in_order[place]
         count = len(timeline.stamps)
+        if len(self.in_order) == 1 and count == length and claim.start < timeline.period / 2:
+            return range(count)
         if self.are_counted and self.frames_before[-1] == count:
             return range(self.frames_before[place], self.frames_before[place + 1])
         period = timeline.period
@@ -72,7 +74,10 @@ class Claims:
         seconds = timeline.seconds
         if self.in_order[0].start < seconds[0] - period / 2:  # the times count from the first frame, not from zero
             seconds = seconds - seconds[0]
-        end = min([claim.end, *(following.start for following in self.in_order[place + 1 : place + 2])])
+        # Some writers give the time of the last frame itself, and not of the moment after it.
+        is_inclusive = all(round((own.end - own.start) / period) == own.length - 1 for own in self.in_order)
+        end = claim.end + period if is_inclusive else claim.end
+        end = min([end, *(following.start for following in self.in_order[place + 1 : place + 2])])
         first, stop = seconds.searchsorted([claim.start - period / 2, end - period / 2]).tolist()
         has_start = first < count and abs(seconds[first] - claim.start) <= 0.3 * period
         require(has_start, f"its video has no frame at {claim.start:.3f} s, where the metadata say that it starts")
@@ -101,7 +106,7 @@ class EpisodeClip(Clip):
         self.episode = episode
 
     def place(self) -> range:
-        rows = self.claims.frames_of(self.episode, self.timeline) if self.claims else super().place()
+        rows = self.claims.frames_of(self.episode, self.length, self.timeline) if self.claims else super().place()
         if len(rows) != self.length:
             problem = f"{self.path} has {len(rows)} frames for its {self.length} rows"
             require(self.has_all_rows, f"{problem}, and some rows are missing")

@@ -63,7 +63,7 @@ def why_left_out(key: str, column: Any) -> str:
     if key.lower().startswith("next_") or "goal" in key.lower():
         return "no view of the present"
     shape = frame_shape(column)
-    if shape and column.dtype != np.uint8 and (column.dtype.kind != "f" or shape[2] < 3):
+    if shape and column.dtype != np.uint8 and not (shape[2] >= 3 and column.dtype.char in "efdH"):
         return f"{column.dtype} values that may be depth or a mask"
     return ""
 
@@ -87,6 +87,8 @@ class Reading:
         values = np.concatenate([column[row : row + 1].ravel() for row in rows]).astype(np.float32)
         least = float(values.min(initial=0, where=np.isfinite(values)))
         most = float(values.max(initial=0, where=np.isfinite(values)))
+        if column.dtype == np.uint16 and shape[2] >= 3:
+            return cls(0, 2 ** max(8, int(most).bit_length()) - 1, upside_down)
         if why_left_out(key, column) and (shape[2] < 3 or most > 255):
             return cls(least, max(most, least + 1e-6), upside_down)
         require(

@@ -14,6 +14,7 @@ import numpy as np
 
 from sources.array_files import Columns, reading
 from sources.base import Files, natural
+from sources.splits import side_of
 from sources.tables import Table, Tables
 from support.errors import InputError, import_extra, raise_if_passing, require
 from support.files import open_input, read_json
@@ -86,10 +87,13 @@ class Rlds(Tables):
         self.example = import_extra("tfrecord.example_pb2").Example
         shards = sorted(filter(SHARD.search, self.files), key=natural)
         self.records = [(shard, *record) for shard in shards for record in self.records_in(shard)]
-        table = self.first_table()
-        if BY_MOVEMENT[0] in table.columns:  # RT-1's parts of one action
-            self.action_keys = self.action_keys or [key for key in BY_MOVEMENT if key in table.columns]
-        self.choose_columns(table)
+        table = next(self.first_tables())
+        is_rt1 = BY_MOVEMENT[0] in table.columns
+        self.choose_columns(table, [key for key in BY_MOVEMENT if key in table.columns and is_rt1])
+        self.choose_lead("from", "as RLDS has it")
+
+    def unused_files(self) -> list[str]:
+        return [name for name in self.files if name != "features.json" and not SHARD.search(name)]
 
     def records_in(self, shard: str) -> list[tuple[int, int, str]]:
         """For each record its place in the file, where it begins, and what is wrong with it. Only headers are read."""
@@ -145,6 +149,6 @@ class Rlds(Tables):
                     steps[key.removeprefix("steps/")] = column
                 elif column.size == 1:
                     attributes[key.rpartition("/")[2]] = column.ravel()[0]
-        is_held_out = SHARD.findall(shard)[0] in ("val", "valid", "validation", "test", "eval")
+        split = side_of(SHARD.findall(shard)[0]) or "train"
         version = [shard, *self.files[shard], offset]
-        return Table(path, steps, version, attributes=attributes, split="val" if is_held_out else "train")
+        return Table(path, steps, version, attributes=attributes, split=split)

@@ -48,7 +48,7 @@ class Videos(Source):
         return {""} if any(name.lower().endswith(VIDEOS) for name in files) or sequences(files) else set()
 
     def open(self) -> None:
-        self.no_actions = "plain video holds none"
+        self.no_actions = self.no_actions or "plain video holds none. Put a CSV, npy or pt file beside each video"
         self.sequences = sequences(self.files)
         videos = [name for name in self.files if (name or self.path.name).lower().endswith(VIDEOS)]
         self.kinds = {name: self.kind_of(name) for name in sorted([*videos, *self.sequences], key=natural)}

@@ -108,11 +108,30 @@ def views_of(source: Source, index: int, episode: Episode) -> dict[str, View]:
 
 def checksum(episode: Episode, pixels: Iterable[Any]) -> str:
     """Of an episode's rows and words, and of `pixels`, which are bytes or contiguous arrays."""
+    return checksums(episode, pixels)[0]
+
+
+def checksums(episode: Episode, pixels: Iterable[Any]) -> tuple[str, str]:
+    """`checksum`, and one without the words and outcomes, which a copy keeps under any name, instruction or split."""
     words = [episode.instruction, episode.task, episode.embodiment, episode.split, episode.success]
-    hashed = hashlib.sha256(ascii(words).encode())
+    everything = hashlib.sha256(ascii(words).encode())
     for table in (episode.actions, episode.state, episode.reward, episode.first_pose, episode.solved):
         numbers = np.asarray([] if table is None else table, np.float32)
-        hashed.update(repr(numbers.shape).encode() + numbers.tobytes())
+        everything.update(repr(numbers.shape).encode() + numbers.tobytes())
+    if episode.first_reward:
+        everything.update(np.float32(episode.first_reward).tobytes())
+    contents = hashlib.sha256()
+    for table in (episode.actions, episode.state):
+        contents.update(np.asarray([] if table is None else table, np.float32).tobytes())
     for part in pixels:
-        hashed.update(part)
-    return hashed.hexdigest()[:16]
+        everything.update(part)
+        contents.update(part)
+    return everything.hexdigest()[:16], contents.hexdigest()[:16]
+
+
+def stored_pixels(episode: Episode, views: Iterable[View]) -> Iterator[Any]:
+    for view in views:
+        yield from view.stored()
+    if episode.clock:
+        seconds, _ = episode.clock()
+        yield seconds.tobytes()

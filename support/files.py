@@ -114,6 +114,14 @@ def decode_text(raw: bytes, encoding: str, where: str) -> str:
         raise InputError(f"{where} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
 
 
+def read_text(path: Path) -> str:
+    """Of a file whose numbers matter more than its letters, so a letter in another encoding is only replaced."""
+    with open_input(path) as file:
+        raw = file.read(8 * MAX_TEXT + 1)
+    require(len(raw) <= 8 * MAX_TEXT, f"{path} is longer than the limit of {8 * MAX_TEXT >> 20} MiB")
+    return raw.decode(encoding_of(raw), "replace")
+
+
 def read_json(path: Path) -> dict[str, Any]:
     with open_input(path) as file:
         raw = file.read(MAX_TEXT + 1)

@@ -263,7 +263,22 @@ def add_video_flags(parser: ArgumentParser) -> None:
         metavar="BOOL",
         help="whether actions are a few distinct choices; by default that is detected",
     )
-    group.add_argument("--fit", choices=["crop", "pad", "stretch"], default="crop", help="for frames of another shape")
+    group.add_argument(
+        "--fit", choices=["stretch", "pad", "crop"], default="stretch", help="for frames of another shape"
+    )
+    group.add_argument("--bgr", action=Switch, help="swap red and blue, for frames that OpenCV wrote the wrong way")
+    group.add_argument(
+        "--actions_lead",
+        choices=["from", "to"],
+        help="whether a row's action leads from that row's frame or to it; by default as the file or its writer says",
+    )
+    group.add_argument(
+        "--held_out",
+        nargs="+",
+        default=[],
+        help="a share such as 0.2, or episodes' numbers, ranges or names; by default the dataset's own split, or 0.1",
+    )
+    group.add_argument("--reader", type=integer(3, 4), default=4, help="3 chooses and scales actions as version 0.2.0")
     group.add_argument("--gym_policy", type=function, help="FILE.py:FUNCTION that acts in gym:ID; by default at random")
     group.add_argument("--policy_python", help="the Python to run that policy in, if it needs other packages")
 
@@ -461,8 +476,6 @@ def parse(
         setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
     if args.smoke:
         args.prefer_smoke()
-    if "fit" in args and args.data and args.data[0].startswith("gym:"):
-        args.prefer(fit="stretch")  # a crop can cut the agent out of a wide picture
     weights = getattr(args, "data_weights", None)
     if weights and len(weights) != len(args.data):
         require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")

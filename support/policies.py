@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from support.arrays import as_array
 from support.errors import InputError, require
 
 
@@ -43,15 +44,22 @@ class Policy:
 
 
 def checked(answer: Any, width: int) -> np.ndarray:
-    """A policy's answer as (n, A). A lone number counts as one action of width 1."""
-    wanted = f"the policy must return finite actions (n, {width})"
+    """A policy's answer as (n, A). It may have a batch axis of 1, be in a dict, or come paired with a state."""
+    wanted = f"the policy must return actions (n, {width})"
+    if isinstance(answer, dict):
+        keys = [key for key in ("actions", "action") if key in answer]
+        require(keys, f"{wanted}, or a dict with `actions`, and not one with {', '.join(map(str, answer))}")
+        answer = answer[keys[0]]
+    if isinstance(answer, (tuple, list)) and len(answer) == 2 and isinstance(answer[1], (type(None), dict)):
+        answer = answer[0]  # as from Stable-Baselines3's predict
     try:
-        actions = np.asarray(answer.detach().cpu().float() if hasattr(answer, "detach") else answer, np.float32)
+        actions = as_array(answer).astype(np.float32)
     except (TypeError, ValueError) as error:
         raise InputError(f"{wanted}, not a {type(answer).__name__}") from error
-    actions = np.atleast_2d(actions)
-    fits = actions.ndim == 2 and len(actions) and actions.shape[1] == width and np.isfinite(actions).all()
-    require(fits, f"{wanted}, not {actions.shape}")
+    require(answer is not None, f"{wanted}, not None")
+    actions = actions[0] if actions.ndim == 3 and len(actions) == 1 else np.atleast_2d(actions)
+    require(actions.ndim == 2 and len(actions) and actions.shape[1] == width, f"{wanted}, not {actions.shape}")
+    require(np.isfinite(actions).all(), "the policy returned actions that are not finite")
     return actions
 
 
@@ -217,7 +225,7 @@ def version_of(spec: str) -> str:
 def to_line(message: Any) -> str:
     def packed(value: Any) -> dict[str, str]:
         file = io.BytesIO()
-        np.save(file, np.asarray(value.detach().cpu().float() if hasattr(value, "detach") else value), False)
+        np.save(file, as_array(value), False)
         return {"npy": base64.b64encode(file.getvalue()).decode()}
 
     return json.dumps(message, default=packed)

@@ -14,7 +14,8 @@ from support.flags import Args, as_words
 from support.logs import say
 
 # The common flags that decide what is trained on, and how.
-FIXED_FLAGS = ("seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit")
+FIXED_FLAGS = ["seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit", "bgr"]
+FIXED_FLAGS += ["actions_lead", "held_out", "reader"]
 UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_data_changes")
 
 
@@ -76,10 +77,15 @@ def formats_in(identities: str) -> list[str]:
     return [identity.partition(" ")[0] for identity in identities.split(", ")]
 
 
+def is_read_anew(identity: dict[str, str], source: Any) -> bool:
+    """Whether a run knows these very files, but by the signatures of an earlier reader."""
+    return "reader" not in identity and not source.code and source.identity in identity.get("dataset", "")
+
+
 class Identity:
     """What a run depends on beside its flags: datasets and frozen models. A resumed run must have the same ones."""
 
-    DATA = ("dataset", "dataset's contents", "episodes")  # which an evaluation, or --init, may change
+    DATA = ("dataset", "dataset's contents", "episodes", "reader")  # which an evaluation, or --init, may change
 
     def __init__(self, saved: Checkpoint | None, args: Args) -> None:
         self.args = args
@@ -118,13 +124,16 @@ class Identity:
         if "episodes" in self.before:
             for record, cache in zip(json.loads(self.before["episodes"]), caches):
                 changes = lineage.compare(record, cache)
-                if str(changes):
+                if str(changes) and is_read_anew(self.before, cache.source):
+                    say(f"{cache.source.name} is now read differently. Of its episodes, {changes}")
+                elif str(changes):
                     self.data_changed(f"the dataset was changed. Of {cache.source.name}'s episodes, {changes}")
                 is_another = len(changes.changed) + len(changes.added) == len(cache.names)
                 cache.kept_split = {} if is_another and self.args.eval_only else changes.kept_split
         elif self.before:
             self.continue_first_release(caches)
         self.facts["episodes"] = json.dumps([lineage.record_of(cache) for cache in caches])
+        self.facts["reader"] = "4"
 
     def continue_first_release(self, caches: Sequence[Any]) -> None:
         """Its runs know their data by a digest alone, and hold episodes out by their places."""

@@ -30,7 +30,8 @@ from support.logs import progress, say
 FORMAT = 1
 OPEN_FILES = min(os.sysconf("SC_OPEN_MAX") // 2, 8192)  # half of `ulimit -n`
 ABOUT = "about.json"  # a folder's key and its source; its time is when the folder was last used
-OF_ONE_FOLDER = ("source", "episodes", "files", "code")  # folders whose keys differ only in these can share items
+# Folders whose keys differ only in these can share items.
+OF_ONE_FOLDER = ("source", "episodes", "files", "code", "reader", "actions_lead")
 in_use: dict[Path, IO[bytes]] = {}
 
 

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 import data
 from model import Linear, SwiGLU, zeroed
 from optim import MuonAdamW, cosine, update_average
+from sources.embodiments import usual_actions
 from support import checkpoints, cpu, flags, ranks, text
 from support.errors import require, run_main
 from support.files import load_pt, make_folder, to_json, write_text
@@ -95,14 +96,15 @@ class AgentPolicy(Policy):
         self.previous = past[:, -1]
         if "choices" in self.embodiment:
             return [self.embodiment["choices"][choice] for choice in outputs.argmax(1)]
-        low, high = np.array(self.embodiment["low"]), np.array(self.embodiment["high"])
+        low, high = usual_actions(self.embodiment)
         return list(low + (np.tanh(outputs) + 1) / 2 * (high - low))
 
 
 def view_of(model: WorldModel, embodiment: str) -> str:
     """What gives an agent's inputs and outputs their meaning."""
     own: Any = model.embodiments[embodiment]
-    return to_json([model.latent_identity, embodiment, *(own.get(name) for name in ("low", "high", "choices"))])
+    low, high = own.get("usual", [own["low"], own["high"]])
+    return to_json([model.latent_identity, embodiment, low, high, own.get("choices")])
 
 
 # ---------------------------------------------------------------------------------------------------------- training

@@ -1,6 +1,7 @@
 """Check a dataset, or build its caches ahead of time.
 
 python data.py check SRC [--json]            what a dataset holds, and every episode that is skipped
+python data.py check SRC --preview FILE.png  and a picture of it, as a model gets it
 python data.py frames SRC                    decode it once, to memory-mapped arrays
 python data.py latents SRC --vae V           encode it with a frozen codec
 python data.py text SRC --text_encoder T     encode its instructions
@@ -13,17 +14,21 @@ They run alone, under torchrun, or in shards.
 import json
 from argparse import Namespace
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from data import EpisodeCache, SceneCache, TextCache
-from sources import Recorder, Scenes, Source, open_source
+from sources import Scenes, Source, open_as_asked, splits
 from sources.check import check, print_findings, require_force, require_usable
-from support import flags, ranks, scripts
-from support.codecs import load_codec
+from support import flags, ranks, scripts, video
+from support.codecs import load_codec, tokenizer_flags
 from support.errors import InputError, require
 from support.flags import Switch, integer
-from support.logs import say
+from support.logs import note, say
 from support.text import TextEncoder
 from tools.caches import tidy
+from tools.preview import preview
 
 
 def parse_args() -> Namespace:
@@ -31,6 +36,7 @@ def parse_args() -> Namespace:
     parser.add_argument("command", choices=["check", "frames", "latents", "text", "caches"])
     parser.add_argument("sources", nargs="*", type=flags.source, help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
     parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
+    parser.add_argument("--preview", type=flags.path, help="check: draw a few episodes in this PNG file")
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
     parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
     parser.add_argument("--width", "--W", type=integer(1, 8192), default=64, help="likewise")
@@ -47,11 +53,19 @@ def parse_args() -> Namespace:
     args = parser.parse_intermixed_args()
     require(bool(args.sources) != (args.command == "caches"), "`caches` takes no dataset, and the others need one")
     require(args.command != "text" or args.text_encoder, "`text` needs --text_encoder; hashed words need no cache")
-    return args
+    if args.preview:
+        file = Path(args.preview)
+        is_free = (
+            args.command == "check" and file.suffix.lower() == ".png" and file.parent.is_dir() and not file.is_dir()
+        )
+        require(is_free, "--preview goes with `check`, and takes a .png file in a folder that exists")
+    if args.command == "latents":  # as its world model will have it
+        parser.set_defaults(fit=tokenizer_flags(Path(args.vae)).get("fit", "stretch"))
+    return parser.parse_intermixed_args()
 
 
-def check_source(source: Source, args: Namespace) -> None:
-    findings = check(source, args.max_episodes, args.max_trim)
+def check_source(source: Source, args: Namespace) -> dict[str, Any]:
+    findings = check(source, args.max_episodes, args.max_trim, args.held_out)
     if args.json:
         print(json.dumps(findings))
     else:
@@ -59,6 +73,25 @@ def check_source(source: Source, args: Namespace) -> None:
     require_usable(source, findings, args.min_usable)
     if args.require_force:
         require_force(source)
+    return findings
+
+
+def check_sources(sources: list[Source], args: Namespace) -> None:
+    splits.find_sides(sources)
+    parts = []
+    for source in sources:
+        if args.preview:
+            require(source.holds == "video", f"--preview draws video, and {source.name} is {source.format}")
+            source.refuse_to_hold(Path(args.preview), "--preview")
+        findings = check_source(source, args)
+        if args.preview:
+            parts += preview(source, findings, args)
+    if args.preview:
+        try:
+            video.write_png(Path(args.preview), np.concatenate([np.asarray(part) for part in parts]))
+        except OSError as error:
+            raise InputError(f"cannot write --preview {args.preview}: {error.strerror}") from error
+        note(f"look at {args.preview}")
 
 
 def instructions(source: Source, limit: int) -> list[str]:
@@ -101,9 +134,8 @@ def main() -> None:
     if args.command == "caches":
         return tidy(Path(args.cache), args.unused_days, args.remove)
     ranks.follow_launcher()
-    sources = [open_source(path, args.cameras, args.action_keys, recorder=Recorder.of(args)) for path in args.sources]
+    sources = [open_as_asked(path, args) for path in args.sources]
+    if args.command == "check":
+        return check_sources(sources, args)
     for source in sources:
-        if args.command == "check":
-            check_source(source, args)
-        else:
-            build_cache(source, args)
+        build_cache(source, args)

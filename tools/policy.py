@@ -14,6 +14,10 @@ from contextlib import nullcontext, redirect_stdout
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+import data
+from sources.embodiments import Embodiment
 from support import flags, policies
 from support.errors import require, run_main
 from support.files import make_folder, slug, to_json, write_text
@@ -21,7 +25,7 @@ from support.logs import say
 from support.store import read_note
 from tools import lerobot_export
 from tools.agent import AgentPolicy
-from tools.rollouts import Random, Recorded, Trial, agreement, film, scores_of, table
+from tools.rollouts import Random, Recorded, Rollout, Trial, agreement, film, scores_of, table
 from tools.starts import add_model_flags, open_for_one_robot, results_folder
 
 BUILT_IN = ("random", "recorded")
@@ -91,6 +95,19 @@ def video_names(specs: list[str], folder: Path) -> list[str]:
     return names
 
 
+def share_outside(spec: str, rollouts: list[Rollout], embodiment: Embodiment) -> float:
+    """Of a policy's actions, those that the model has never seen the like of, as when they are in other units."""
+    actions = np.array([action for rollout in rollouts for action in rollout.actions])
+    share = data.share_outside(actions, embodiment["low"], embodiment["high"])
+    if share > 0.05:
+        low, high = (np.round(embodiment[end], 3).tolist() for end in ("low", "high"))
+        say(
+            f"WARNING: {share:.0%} of the actions of {spec} are far outside those that the model knows, so its scores "
+            f"mean little. They reach {np.abs(actions).max():.3g}, and the data lie in {low} to {high}: check the units"
+        )
+    return share
+
+
 def score_all(args: Namespace) -> dict[str, Any]:
     judge = policies.with_state(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
@@ -108,6 +125,7 @@ def score_all(args: Namespace) -> dict[str, Any]:
         imagined = trial.run(policy, in_true_world=False)
         true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
         rows.append({"policy": spec} | scores_of(imagined) | scores_of(true, "true_"))
+        rows[-1]["share_outside"] = share_outside(spec, imagined, model.embodiments[starts[0].embodiment])
         for index, rollout in enumerate(imagined[: args.videos]):
             film(folder / f"{name}_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
         if args.save_dataset:

@@ -9,6 +9,7 @@ import io
 import json
 import shlex
 import sys
+from argparse import Namespace
 from contextlib import redirect_stdout
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,7 +17,7 @@ from typing import Any
 
 import torch
 
-from sources import Source, open_source
+from sources import Source, open_as_asked
 from sources.check import check, print_findings, require_force, require_usable
 from support import aliases, checkpoints, cluster, flags, hardware, scripts
 from support.cluster import variable
@@ -38,9 +39,10 @@ FOR_THE_NAMED_STAGE = {
 PICTURE_FLAGS = {"tokenizer": "viz_every", "ctrlworld": "video_every"}
 # These decide what the data are, or where and how large a run is, so the other stages get them too.
 SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device", "accept_data_changes")
-SHARED_VIDEO_FLAGS = ("cameras", "action_keys", "fit", "max_trim", "stream_frames", "discrete_actions")
+SHARED_VIDEO_FLAGS = ["cameras", "action_keys", "fit", "max_trim", "stream_frames", "discrete_actions"]
+SHARED_VIDEO_FLAGS += ["bgr", "actions_lead", "held_out", "reader"]
 SHARED_GYM_FLAGS = ("gym_policy", "policy_python")
-SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys")
+SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys", "bgr", "actions_lead", "held_out")
 
 
 @dataclass
@@ -204,6 +206,8 @@ def check_sources(sources: list[Source], max_trim: int) -> None:
     say("== check: the first episodes here, and the rest as they are cached")
     for source in sources:
         findings = check(source, 8, max_trim)
+        for name in ("split", "held_out"):  # these depend on all the episodes, and each trainer gives them
+            findings.pop(name, None)
         print_findings(source, findings)
         require_usable(source, findings, min_usable=0)
         if variable("REQUIRE_FORCE") == "1":
@@ -217,7 +221,7 @@ def main() -> None:
     hardware.require_usable_gpus(given.get("device", "auto"))
     ranks = count_ranks(given.get("device", "auto"))
     data = given.get("data", [])
-    sources = [open_source(path, given.get("cameras", ()), given.get("action_keys", ())) for path in data]
+    sources = [open_as_asked(path, Namespace(**given | {"gym_policy": None, "cache": None})) for path in data]
     stages = runnable_stages(stages, sources, named if target else None)
 
     parent = flags.output_dir(data)

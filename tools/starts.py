@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 
 import data
-from sources import Recorder, Source, open_source
+from sources import Source, open_as_asked
 from support import checkpoints, flags, openmp
 from support.checkpoints import Checkpoint
 from support.cluster import variable
 from support.errors import require
 from support.logs import say
+from support.resume import is_read_anew
 from train_ctrlworld import WorldModel, embodiment_of
 
 DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
@@ -122,7 +123,7 @@ def held_out_starts(
         if rows:
             has_moved = flags.is_local(path) and not Path(path).exists()
             require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
-            source = open_source(path, args.cameras, args.action_keys, recorder=Recorder.of(args, may_run=False))
+            source = open_as_asked(path, args, may_run=False)
             starts += starts_in(source, dataset, spread(rows, limit), args, saved)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts
@@ -138,7 +139,7 @@ def starts_in(source: Source, dataset: int, rows: list[Any], args: Namespace, sa
         cache = data.EpisodeCache(source, args, tuple(saved.extra["codec"]["size"]), only=items).prepare()
         for episode, item in enumerate(cache.index["item"]):
             first, embodiment, known = wanted[item]
-            can_compare = known and not (args.stored_latents or source.code)
+            can_compare = known and not (args.stored_latents or source.code or is_read_anew(saved.identity, source))
             if not can_compare or known[1] == cache.signatures[episode]:
                 window = data.Window(cache, dataset, episode, start=first, first=first, end=cache.lengths[episode])
                 starts.append(Start(window, embodiment))

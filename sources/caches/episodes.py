@@ -1,7 +1,6 @@
 """A source's episodes as frames or as latents, with their actions and states."""
 
 import atexit
-import itertools
 import shutil
 import tempfile
 from argparse import Namespace
@@ -16,24 +15,25 @@ from sources.align import (
     Aligned,
     actions_into_frames,
     align,
+    blank_notes,
     gathered_notes,
     report_skipped,
     reward_into_frames,
+    state_notes,
     success_into_frames,
 )
-from sources.base import Episode, Source
+from sources.base import READER, Episode, Source
 from sources.caches.streamed import StreamedFrames, addresses
 from sources.frames import fit, size_of
-from sources.views import checksum, views_of
+from sources.views import checksum, checksums, stored_pixels, views_of
 from support import ranks
 from support.codecs import Codec
 from support.errors import InputError, require
 from support.files import digest
-from support.logs import say
+from support.logs import say, some_of
 from support.store import RowWriter, Store, mapped, read_trailer, write_trailer
 
-READER = 3  # how datasets are read. The first release's caches have no such number, and may hold a misreading
-CHECKED = "checked"  # the subfolder for what is known about those
+CHECKED = "checked"  # the subfolder for what is known about the first release's caches, which may hold a misreading
 FRAMES_TO_COMPARE = 8  # of an episode, with a cache that may be out of date
 
 
@@ -105,7 +105,11 @@ class EpisodeCache(Store):
         self.released = Store(self.args.cache, source.name, key)
         self.released.tables = ("actions", "state")
         self.borrows = not self.streams and self.released.open()
-        key |= {"reader": READER, "max_trim": self.max_trim, "streams": self.streams, "drawn_by": source.code}
+        key |= {"reader": [READER, source.reader], "actions_lead": source.actions_lead}
+        key |= {"max_trim": self.max_trim, "streams": self.streams, "drawn_by": source.code}
+        key["files"] = source.outer_stamps()
+        if source.bgr:
+            key["bgr"] = True
         if self.by_time:
             key["stride"] = "by time"
         root = str(Path(self.args.cache, CHECKED)) if self.borrows else self.args.cache
@@ -201,18 +205,14 @@ class EpisodeCache(Store):
             versions = [self.source.all_stamps, self.label(item)]
         return checksum(episode, [digest([versions, self.streams and self.label(item)]).encode()])
 
-    def signature(self, item: int, episode: Episode) -> str:
-        """Of what an episode holds. It is the same wherever the episode is, and under any name."""
+    def signatures_of(self, item: int, episode: Episode) -> tuple[str, str]:
+        """The `checksums` of what an episode holds. They are the same wherever the episode is, and under any name."""
         if self.is_stored:
-            return checksum(episode, [np.ascontiguousarray(episode.latents())] if episode.latents else [])
+            return checksums(episode, [np.ascontiguousarray(episode.latents())] if episode.latents else [])
         if self.is_in_place(item):  # such collections reach terabytes, so a sample has to do
             frames: Any = self.source.in_place(item)
-            return checksum(episode, [np.ascontiguousarray(frames[:: len(frames) // 32 + 1])])
-        parts = [view.stored() for view in views_of(self.source, item, episode).values()]
-        if episode.clock:
-            seconds, _ = episode.clock()
-            parts.append(iter([seconds.tobytes()]))
-        return checksum(episode, itertools.chain(*parts))
+            return checksums(episode, [np.ascontiguousarray(frames[:: len(frames) // 32 + 1])])
+        return checksums(episode, stored_pixels(episode, views_of(self.source, item, episode).values()))
 
     def marks(self, item: int) -> Iterator[str]:
         episode = self.source.episode(item)
@@ -220,7 +220,8 @@ class EpisodeCache(Store):
         if not self.streams:  # then an episode's file names its videos, and serves no other name
             if not self.is_stored:
                 align(self.source, item, self.max_trim)  # the same frames may now have other rows to fit
-            yield self.signature(item, episode)
+            signature, _ = self.signatures_of(item, episode)
+            yield signature
 
     def reuse(self, item: int, earlier: str, target: Path) -> bool:
         facts: Any = read_trailer(earlier, self.tables)
@@ -231,12 +232,26 @@ class EpisodeCache(Store):
                 self.has_same_code[folder] = self.gives(item, rows)
             if not self.has_same_code[folder]:
                 return False
+        if "contents" not in facts:
+            return self.take_rows(item, rows, facts, target)
         if not facts["borrowed"]:
             return super().reuse(item, earlier, target)
         with open(target, "wb") as file:  # a copy, so that the first release's cache can be removed
             writer = RowWriter(file)
             writer.add(rows)
             write_trailer(writer, facts | {"borrowed": ""}, self.tables)
+        return True
+
+    def take_rows(self, item: int, rows: np.ndarray, before: dict[str, Any], target: Path) -> bool:
+        """From an earlier reader's cache, only pictures that are as they would be today. The rest is read again."""
+        if self.streams or self.is_stored or before["in_place"] or not self.gives(item, rows):
+            return False
+        aligned = align(self.source, item, self.max_trim)
+        facts = self.facts(item, aligned, aligned.kept_rows(self.stride, self.by_time))
+        with open(target, "wb") as file:
+            writer = RowWriter(file)
+            writer.add(rows)
+            write_trailer(writer, facts | {"reshaped": before["reshaped"]}, self.tables)
         return True
 
     def pictures(self, aligned: Aligned, rows: list[int], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
@@ -261,7 +276,7 @@ class EpisodeCache(Store):
         length = episode.length or len(latents)
         fits = -2 <= length - len(latents) <= self.max_trim
         require(fits, f"its latents have {len(latents)} frames, not {length}")
-        return Aligned(episode, {}, min(length, len(latents)), []), latents
+        return Aligned(self.source, episode, {}, min(length, len(latents)), []), latents
 
     def facts(self, item: int, aligned: Aligned, kept: list[int]) -> dict[str, Any]:
         episode = aligned.episode
@@ -270,15 +285,19 @@ class EpisodeCache(Store):
         state = np.full((length, 0 if episode.state is None else episode.state.shape[1]), np.nan, np.float32)
         if episode.state is not None:
             state[: len(episode.state)] = episode.state[:length]
+        signature, contents = self.signatures_of(item, episode)
+        blank = aligned.blank_cameras()
         return {
             "stamp": self.stamp(item, episode),
-            "signature": self.signature(item, episode),
+            "signature": signature,
+            "contents": contents,
+            "is_blank": bool(blank) and len(blank) == len(aligned.views),
             "instruction": episode.instruction,
             "task": episode.task,
             "embodiment": episode.embodiment,
             "split": episode.split,
             "success": episode.success,
-            "notes": aligned.notes,
+            "notes": aligned.notes + blank_notes(blank),
             "length": len(actions),
             "in_place": self.is_in_place(item),
             "borrowed": "",
@@ -341,6 +360,8 @@ class EpisodeCache(Store):
         report_skipped(self.source, len(index["item"]), index["skipped"], 0 if is_partial else self.args.min_usable)
         self.names = [self.label(item) for item in index["item"]]
         self.signatures: list[str] = index["signature"]
+        self.contents_of_each: list[str] = index["contents"]  # equal for identical episodes
+        self.is_blank = np.array(index["is_blank"])
         if not self.only:
             self.report_changes()
         self.lengths = np.array(index["length"])
@@ -356,6 +377,14 @@ class EpisodeCache(Store):
     def report_changes(self) -> None:
         name = self.source.name
         for note in self.source.notes + gathered_notes(self.names, self.index["notes"]):
+            say(f"{name}: {note}")
+        if self.source.unused_columns:
+            say(f"{name}: columns that are not used: {', '.join(self.source.unused_columns)}")
+        if unused_files := splits.unused_files(self.source):
+            say(f"{name}: files that are not used: {some_of(unused_files, 8)}")
+        if twins := splits.twins(self.names, self.contents_of_each):
+            say(f"{name}: identical episodes, which stay on one side of the split: {some_of(twins, 8)}")
+        for note in state_notes(self.names, self.index["state_dim"], self.index["embodiment"]):
             say(f"{name}: {note}")
         if self.borrows and (anew := self.index["borrowed"].count("") - sum(self.index["in_place"])):
             say(f"{name}: {anew} episodes differ from those in {self.released.folder}, and were read again")
@@ -403,16 +432,14 @@ class EpisodeCache(Store):
         return self.flat["solved"][start:end]
 
     def held_out(self) -> np.ndarray:
-        """As a resumed run had it; else by the dataset's own split; else by each episode's own number."""
-        by_number = splits.by_number([self.source.numbers[item] for item in self.index["item"]], self.names)
-        return splits.with_kept(splits.first_choice(self.own_split(), by_number), self.kept_split)
+        """As a resumed run had it; else as --held_out or the dataset says; else by each episode's own number."""
+        asked = getattr(self.args, "held_out", [])
+        held_out, _ = splits.choose(self.source, self.index["item"], self.index["split"], self.contents_of_each, asked)
+        return splits.with_kept(held_out, self.kept_split, self.contents_of_each)
 
     def held_out_by_place(self) -> np.ndarray:
         """As the first release had it."""
-        return splits.first_choice(self.own_split(), splits.is_tenth(self.index["item"]))
-
-    def own_split(self) -> np.ndarray:
-        return np.array(self.index["split"]) == "val"
+        return splits.first_choice(np.array(self.index["split"]) == "val", splits.is_chosen(self.index["item"]))
 
     @property
     def contents(self) -> str:

@@ -125,6 +125,18 @@ class SceneCache(Store):
         return Scene(self.kinds[index], *parts)
 
     def held_out(self) -> np.ndarray:
+        """As a resumed run had it; else as the dataset's names say; else by each scene's own number or place."""
+        items = self.rows[:, 0].tolist()
+        held_out = splits.own_split(self.source, items, [""] * len(items))
+        if self.source.side:
+            held_out[:] = self.source.side == "val"
+        elif not held_out.any():
+            held_out = self.held_out_by_number()
+        if not splits.with_twins(held_out, self.signatures).all():
+            held_out = splits.with_twins(held_out, self.signatures)
+        return splits.with_kept(held_out, self.kept_split, self.signatures)
+
+    def held_out_by_number(self) -> np.ndarray:
         """Where a type's files are numbered apart from the others', a scene's own number decides. Else its place."""
         held_out = self.held_out_by_place()
         series = defaultdict(list)  # the scenes whose names differ only in their numbers
@@ -135,7 +147,7 @@ class SceneCache(Store):
             are_files = all(name.lower().endswith(".jsonl") for name in names)
             if are_files and len(scenes) > 1 and len({self.kinds[scene] for scene in scenes}) == 1:
                 held_out[scenes] = splits.by_number(numbers_in(names), names)
-        return splits.with_kept(held_out, self.kept_split)
+        return held_out
 
     def held_out_by_place(self) -> np.ndarray:
         """Every tenth scene of each type."""

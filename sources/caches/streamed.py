@@ -7,6 +7,7 @@ import numpy as np
 from sources.align import Aligned, align
 from sources.base import Source
 from sources.clips import Clip, frames_at, reopen_video
+from sources.colours import as_seen
 from sources.frames import fit
 
 
@@ -46,7 +47,8 @@ class StreamedFrames:
         places = self.addresses[rows, camera]
 
         def fitted(frames: Any) -> np.ndarray:
-            return np.stack([fit(frame, height, width, cache.args.fit) for frame in frames])
+            seen = (as_seen(cache.source, cache.source.cameras[camera], frame) for frame in frames)
+            return np.stack([fit(frame, height, width, cache.args.fit) for frame in seen])
 
         if video := cache.index["videos"][self.episode][camera]:
             name, exact = video

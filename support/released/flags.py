@@ -70,6 +70,7 @@ class Parser(flags.ArgumentParser):
 
 def add_source_flags(parser: Parser) -> None:
     flags.add_video_flags(parser)
+    parser.set_defaults(fit="crop", reader=3)  # their runs resume from the defaults
 
 
 class Flags(Parser):

@@ -21,8 +21,11 @@ def kind_of(class_name: str, extra: dict[str, Any], weights: dict[str, Any]) -> 
 
 def upgrade_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     """A copy of a checkpoint's dict, with the entries that a checkpoint has today."""
+    saved = dict(saved)
+    if "fit" in saved["args"]:
+        saved["args"] = {"reader": 3} | saved["args"]
     if "script" not in saved or "script_name" in saved:
-        return dict(saved)
+        return saved
     kind = kind_of(saved["kind"], saved, saved["model"])
     return saved | {"kind": kind, "script_name": "", "class_name": saved["kind"]}
 

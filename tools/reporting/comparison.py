@@ -14,7 +14,7 @@ from tools.reporting.glossary import MODELS, Score, score_of
 from tools.reporting.runs import Run, main_key
 from tools.reporting.verdicts import margins_of
 
-DATA_FLAGS = ("data", "max_episodes", "cameras", "frame_stride", "fit", "holdout_types", "val_data_dir")
+DATA_FLAGS = ("data", "max_episodes", "cameras", "frame_stride", "fit", "held_out", "holdout_types", "val_data_dir")
 # These baselines use no model, so they are the same wherever the same windows are scored.
 FIXED_BASELINES = ("mean_image", "copy", "linear", "random")
 

@@ -300,7 +300,7 @@ class AtTimes(View):
         """Whether the two have other rates, and last about as long. The camera may be stopped a little later."""
         spare = np.ptp(clip.timeline.seconds) - seconds[-1]
         ratio = clip.timeline.period * (len(seconds) - 1) / max(seconds[-1], 1e-9)
-        return not 0.9 < ratio < 1.1 and -1.5 * clip.timeline.period <= spare <= 0.5
+        return not 0.9 < ratio < 1.1 and -1.5 * clip.timeline.period <= spare <= min(0.5, seconds[-1])
 
     def __len__(self) -> int:
         return len(self.rows)

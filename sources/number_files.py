@@ -19,7 +19,8 @@ WORDS_FOR_NUMBERS = {"true": "1", "false": "0", "": "nan"}
 def numbers_in_cell(cell: str) -> list[float] | None:
     """One number, with a decimal point or comma, or a list of them in brackets. None if it is text."""
     cell = cell.replace("\N{MINUS SIGN}", "-").lower()
-    parts = cell.strip("[]()").replace(",", " ").split() if cell.startswith(("[", "(")) else [cell.replace(",", ".")]
+    is_list = cell.startswith("[") or (cell.startswith("(") and ", " in cell)
+    parts = cell.strip("[]()").replace(",", " ").split() if is_list else [cell.replace(",", ".")]
     try:
         return [float(WORDS_FOR_NUMBERS.get(part, part)) for part in parts]
     except ValueError:
@@ -63,7 +64,11 @@ def read_csv(path: Path) -> dict[str, np.ndarray]:
         has_width = len(row) >= width and not any(row[width:])
         return has_width and all(numbers_in_cell(cell) is not None for cell, needed in zip(row, is_number) if needed)
 
-    first = next(number for number, row in lines.items() if is_data(row))
+    def has_numbers(row: list[str]) -> bool:
+        """As a row of data with one bad value has. Taking that for a title would shift all the rest."""
+        return len(row) >= width and 2 * sum(bool(cell and numbers_in_cell(cell)) for cell in row) >= sum(is_number)
+
+    first = next(number for number, row in lines.items() if is_data(row) or has_numbers(row))
     above = [row for number, row in lines.items() if number < first]
     rows = {number: row for number, row in lines.items() if number >= first and not row[0].startswith("#")}
     for number, row in rows.items():

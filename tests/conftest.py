@@ -19,7 +19,7 @@ from helpers import SMALL, run  # noqa: E402
 from hypothesis import settings  # noqa: E402
 
 import data  # noqa: E402
-from sources import open_source  # noqa: E402
+from sources import open_as_asked  # noqa: E402
 
 settings.register_profile("quick", derandomize=True, max_examples=40, deadline=None, database=None)
 settings.load_profile("quick")
@@ -86,7 +86,7 @@ def cached(tmp_path):
 
     def build(path, size=(32, 32), cameras=(), action_keys=(), codec=None, **flags):
         defaults = {"cache": tmp_path / "cache", "frame_stride": 1, "fit": "crop", "max_episodes": 0, "min_usable": 0.5}
-        source = open_source(str(path), cameras, action_keys)
-        return data.EpisodeCache(source, Namespace(**defaults | flags), size, codec).prepare()
+        args = Namespace(**defaults | flags, cameras=cameras, action_keys=action_keys)
+        return data.EpisodeCache(open_as_asked(str(path), args), args, size, codec).prepare()
 
     return build

@@ -2,6 +2,7 @@
 
 import gymnasium
 import numpy as np
+import torch
 from gymnasium import spaces
 
 SIDE = 32
@@ -57,5 +58,51 @@ class Blind(Dot):
         return None
 
 
-for kind in (Dot, Keys, Unseeded, Blind):
+class Batched(Dot):
+    """As ManiSkill gives it: tensors with a batch axis of 1."""
+
+    def reset(self, *, seed=None, options=None):
+        place, info = super().reset(seed=seed)
+        return torch.tensor(place)[None], info
+
+    def step(self, action):
+        *values, info = super().step(action)
+        return *(torch.tensor(value)[None] for value in values), {"success": torch.tensor([bool(info["is_success"])])}
+
+    def render(self):
+        return torch.tensor(super().render())[None]
+
+
+class SeedMethod(Dot):
+    def seed(self, seed):
+        self.np_random = np.random.default_rng(seed)
+
+    def reset(self, *, seed=None, options=None):
+        return super().reset()
+
+
+class OldStep(Dot):
+    def step(self, action):
+        place, reward, done, _, info = super().step(action)
+        return place, reward, done, info
+
+
+class OldReset(Dot):
+    def reset(self):
+        return super().reset(seed=0)[0]
+
+
+class WithMode(Dot):
+    observation_space = spaces.Dict(image=spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8), mode=spaces.Discrete(2))
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return {"image": self.render(), "mode": 0}, {}
+
+    def step(self, action):
+        _, *rest = super().step(action)
+        return {"image": self.render(), "mode": 0}, *rest
+
+
+for kind in (Dot, Keys, Unseeded, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)

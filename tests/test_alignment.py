@@ -132,7 +132,7 @@ def test_reward_success_names_and_a_task_index_in_floats_are_carried_along(tmp_p
     write_parquet(v2_files(root, 0)[0], action=[[0.0, 0]] * 7, task_index=[0.0] * 7, **columns)
     (root / "meta/tasks.jsonl").write_text('{"task_index": 0.0, "task": "lift\\u001b[2J it"}')
     cache = cached(root, frame_stride=2)
-    assert cache.reward(0).tolist() == [0, 0 + 1, 2 + 3, 4 + 5]
+    assert cache.reward(0).tolist() == [0, 0 + 1, 2 + 3, 4 + 5 + 6]
     assert (cache.index["success"], cache.index["instruction"]) == ([True], ["lift\x1b[2J it"])
     assert check(root)["action_names"] == ["pan", "lift"]
 

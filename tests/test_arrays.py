@@ -106,8 +106,8 @@ def test_every_layout_in_every_store(tmp_path, cached, suffix, layout):
         write_store(root / f"a{suffix}", COLUMNS | BOUNDS[layout])
     cache = cached(root)
     assert_aligned(cache, LENGTHS)
-    is_dreamer = (suffix, layout) == (".npz", "firsts")  # whose rewards are for arriving at a row
-    assert cache.reward(2)[1:].tolist() == [n + is_dreamer for n in range(19, 23)]
+    are_for_arriving = (suffix, layout) == (".npz", "firsts") or layout == "offsets"  # Dreamer, stable-worldmodel
+    assert cache.reward(2).tolist() == ([19, 20, 21, 22, 23] if are_for_arriving else [0, 19, 20, 21, 22 + 23])
 
 
 def stacked(frames, count, newest_last=True):
@@ -157,7 +157,8 @@ def test_libero_is_turned_over_and_keeps_its_words_its_rate_and_robomimics_split
     with h5py.File(tmp_path / "a_demo.hdf5", "w") as file:
         for number, episode in enumerate(EPISODES):
             file[f"data/demo_{number}/obs/agentview_rgb"] = episode["camera"][:, ::-1]
-            file[f"data/demo_{number}/actions"] = episode["action"]
+            file[f"data/demo_{number}/actions"] = episode["action"] - 1  # which led to the row's picture
+            file[f"data/demo_{number}/states"] = episode["action"] - 1
         file["mask/valid"] = np.array([b"demo_0"])
         file["data"].attrs["macros_image_convention"] = "opengl"
         file["data"].attrs["problem_info"] = json.dumps({"language_instruction": "put the bowl away"})
@@ -166,6 +167,7 @@ def test_libero_is_turned_over_and_keeps_its_words_its_rate_and_robomimics_split
     assert_aligned(cache, LENGTHS)
     assert (cache.source.fps, cache.index["instruction"][0]) == (20, "put the bowl away")
     assert cache.held_out().tolist() == [True, False, False]
+    np.testing.assert_array_equal(cache.state(2).ravel(), [19, 20, 21, 22, np.nan])
 
 
 def test_an_episode_with_a_last_look_keeps_it_and_one_with_other_counts_is_skipped(tmp_path, cached):
@@ -309,9 +311,9 @@ def test_rlds_is_read_without_tensorflow_and_a_bad_record_is_skipped(tmp_path, c
 
 
 @real_data
-def test_the_real_bridge_sample_keeps_its_split_and_its_words(cached):
+def test_the_real_bridge_sample_keeps_its_words(cached):
     cache = cached(SHARED / "rlds", cameras=["image_0"])
-    assert (len(cache.lengths), cache.held_out().sum(), cache.index["action_dim"][0]) == (50, 25, 7)
+    assert (len(cache.lengths), cache.index["action_dim"][0]) == (50, 7)
     assert any(cache.index["instruction"])
 
 

@@ -21,7 +21,7 @@ from train_tokenizer import Tokenizer
 def fake_cache(lengths):
     lengths = np.array(lengths)
     held = np.arange(len(lengths)) % 10 == 4
-    return SimpleNamespace(lengths=lengths, held_out=lambda: held, source=SimpleNamespace(name="fake"))
+    return SimpleNamespace(lengths=lengths, held_out=lambda: held, source=SimpleNamespace(name="fake", side=""))
 
 
 @given(st.lists(st.lists(st.integers(1, 40), min_size=1, max_size=25), min_size=1, max_size=3), st.integers(1, 6))

@@ -13,7 +13,7 @@ from support import checkpoints
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
 # The commands whose flags each page may name.
 PAGES = {
-    "README.md": TRAINERS,
+    "README.md": [*TRAINERS, "data.py"],
     "docs/architecture.md": TRAINERS,
     "docs/caches.md": ["data.py", "train_ctrlworld.py", "tools/bench/caches.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],

@@ -10,9 +10,10 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from helpers import ROOT, run, run_sh, summary
 
-from sources import open_source
+from sources import open_source, versions
 from sources.gym_spaces import Layout
 from support.errors import InputError
+from support.files import digest
 from tools.env import WorldEnv, WorldVectorEnv
 from train_jepa import JEPA
 
@@ -43,7 +44,8 @@ def test_an_episode_is_what_gymnasium_gives_for_its_seed_and_actions(name, cache
                 observation, earned, *_ = env.step(layout.from_vector(action))
                 reward += earned
             np.testing.assert_array_equal(cache.state(episode)[row], np.ravel(observation))
-            assert cache.reward(episode)[row] == pytest.approx(reward)
+            if row < cache.lengths[episode] - 1:  # the last also has what was earned after it
+                assert cache.reward(episode)[row] == pytest.approx(reward)
             if name.startswith("dot_envs"):
                 np.testing.assert_array_equal(cache.frames(episode)[row, 0], env.render().transpose(2, 0, 1))
 
@@ -71,9 +73,10 @@ def test_any_action_survives_being_a_vector_and_any_vector_gives_an_action(space
 @pytest.mark.parametrize(
     ("name", "words"),
     [
-        ("dot_envs:Unseeded-v0", "does not repeat an episode"),
+        ("dot_envs:OldStep-v0", "old API.*terminated, truncated"),
+        ("dot_envs:OldReset-v0", "old API.*seed=None"),
         ("dot_envs:Blind-v0", "rgb_array is uint8"),
-        ("Nothing-v0", "doesn't exist"),
+        ("Nothing-v0", "doesn't exist.*gym:MODULE:Nothing-v0"),
         ("no_such_module:Dot-v0", "No module named"),
         ("CartPole-v1:0", "is not gym:ID"),
     ],
@@ -81,6 +84,37 @@ def test_any_action_survives_being_a_vector_and_any_vector_gives_an_action(space
 def test_an_environment_that_cannot_be_recorded_is_refused(name, words):
     with pytest.raises(InputError, match=words):
         open_source(f"gym:{name}")
+
+
+def test_tensors_a_batch_axis_and_a_seed_method_give_the_same_episodes(cached):
+    plain = cached("gym:dot_envs:Dot-v0:3")
+    for name in ("Batched", "SeedMethod"):
+        cache = cached(f"gym:dot_envs:{name}-v0:3")
+        for table in ("frames", "state", "reward", "success"):
+            np.testing.assert_array_equal(getattr(cache, table)(2), getattr(plain, table)(2))
+
+
+def test_an_environment_that_never_repeats_is_recorded_once_for_every_cache(cached, train, home):
+    first = cached("gym:dot_envs:Unseeded-v0:3")
+    second = cached("gym:dot_envs:Unseeded-v0:3", frame_stride=2)
+    np.testing.assert_array_equal(first.frames(1)[::2], second.frames(1))
+    for frame, (x, y) in zip(first.frames(1), first.state(1).astype(int)):
+        assert frame[0, :, y : y + 6, x : x + 6].min() == 255
+    (home / "p.py").write_text(RIGHT)
+    train("ctrlworld", "w", "--data=gym:dot_envs:Unseeded-v0:6", "--gym_policy=p.py:act", cwd=home)
+    assert "true return" not in run("tools/policy.py", "recorded", "w", "--frames=2", cwd=home).text
+
+
+def test_a_goal_is_not_reached_by_the_discrete_part_of_an_observation_alone():
+    world = open_source("gym:dot_envs:WithMode-v0:8")
+    start = world.begin(0)
+    far = world.follow(start, np.full((4, 3), 3, np.float32))[-1]
+    assert world.reached(start, start) and not world.reached(start, far)
+
+
+def test_versions_keep_the_keys_of_recorded_episodes():
+    assert digest(versions.GYM) + digest(versions.ENVIRONMENT) == "13103913699eedc1f8381da679841210"
+    assert open_source("world:push").code == "c5ad9d8c54b4442d"
 
 
 def test_a_random_policy_is_recorded_once_and_only_the_command_line_runs_it(home):

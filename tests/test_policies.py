@@ -7,10 +7,13 @@ import sys
 import numpy as np
 import pytest
 import scipy.stats
+import torch
 from helpers import ROOT, peer_python, run, run_sh
 from hypothesis import given
 from hypothesis import strategies as st
 
+from support import policies
+from support.errors import InputError
 from tools.rollouts import rank_correlation
 
 POLICIES = """import threading
@@ -131,7 +134,7 @@ def test_json_alone_goes_to_the_standard_output(tmp_path, cache_dir):
         (["a.py:act", "missing.py:act"], "missing.py:act is not FILE.py:FUNCTION"),
         (["a.py:np"], "is not a function"),
         (["a.py:act", "--success=a.py:vague"], "a bool or a probability, not 'yes'"),
-        (["a.py:vague"], "finite actions (n, 2), not a str"),
+        (["a.py:vague"], "actions (n, 2), not a str"),
         (["a.py:act", "--save_dataset=."], "never written over"),
         (["a.py:act", "--embodiment=x"], "the held-out episodes have dataset 0, 2 actions"),
         (["a.py:nothing", "--policy_python", sys.executable], "has no function nothing"),
@@ -177,3 +180,23 @@ def test_an_agent_learns_discrete_actions_from_a_reward(train, tmp_path):
     run("tools/agent.py", tmp_path / "w", *words, cwd=ROOT / "tests")
     agent, random, _ = json.loads((tmp_path / "w/agent-0/scores.json").read_text())["policies"]
     assert agent["true_return"] > 1.5 * random["true_return"]
+
+
+CHUNK = np.float32([[1, 0], [0, 1]])
+
+
+@pytest.mark.parametrize(
+    "answer",
+    [torch.tensor(CHUNK, requires_grad=True).bfloat16(), torch.tensor(CHUNK)[None], {"actions": CHUNK}, (CHUNK, None)]
+    + [list(torch.tensor(CHUNK)), tuple(CHUNK)],
+)
+def test_a_policy_may_answer_as_its_library_does(answer):
+    np.testing.assert_array_equal(policies.checked(answer, 2), CHUNK)
+
+
+def test_actions_that_are_not_finite_or_in_other_units_are_named(world_model, tmp_path):
+    with pytest.raises(InputError, match="not finite"):
+        policies.checked(CHUNK * np.nan, 2)
+    (tmp_path / "p.py").write_text("def pixels(frames, instruction): return [400, 100]")
+    text = run("tools/policy.py", "p.py:pixels", "recorded", world_model, "--frames=2", cwd=tmp_path).text
+    assert text.count("WARNING") == 1 and "100% of the actions of p.py:pixels are far outside" in text

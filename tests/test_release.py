@@ -142,7 +142,12 @@ def test_a_released_run_resumes_under_its_command_with_its_losses_and_its_caches
 
 @each_trainer
 def test_a_released_config_gives_the_released_curve(release, stage):
-    run(f"train_{stage}.py", "--config", f"whole/{stage}/config.json", "--out", f"again/{stage}", cwd=release.home)
+    words = [
+        "--config",
+        f"whole/{stage}/config.json",
+        *(["--reader=3"] if stage != "moe" else []),
+    ]  # CHANGELOG.md's step
+    run(f"train_{stage}.py", *words, "--out", f"again/{stage}", cwd=release.home)
     assert_same_run(release.home / "again" / stage, release.home / "whole" / stage)
 
 

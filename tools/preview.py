@@ -1,5 +1,6 @@
 """`python data.py check --preview`: a few episodes as a model gets them, the episodes' lengths, the actions' ranges."""
 
+import re
 from argparse import Namespace
 from typing import Any
 
@@ -54,7 +55,7 @@ def strips(source: Source, index: int, held_out: list[str], args: Namespace) -> 
             tile = Image.fromarray(fit(frame, args.height, args.width, args.fit).transpose(1, 2, 0))
             left = MARGIN + place * (width + 4)
             image.paste(tile.resize((width, height), Image.Resampling.NEAREST), (left, 0))
-            write(pen, left, height + 2, str(row) if place else camera[-16:])
+            write(pen, left, height + 2, str(row) if place else re.split("[./]", camera)[-1][-16:])
         parts.append(image)
     return parts
 

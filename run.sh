@@ -23,10 +23,13 @@ env_file=${ENV_FILE:-${FACT_ENV_FILE:-}}
 if [ -n "$env_file" ]; then
     [ -f "$env_file" ] || fail "ENV_FILE $env_file does not exist"
     case $env_file in /*) ;; *) env_file=./$env_file ;; esac
+    trap 'fail "ENV_FILE $env_file ended with status $?, at: ${failed:-an exit, or a syntax error}"' EXIT
+    trap 'failed=${failed:-$BASH_COMMAND}' ERR
     set -a
     # shellcheck source=/dev/null
     . "$env_file"
     set +a
+    trap - EXIT ERR
 fi
 
 arguments=("$@")

@@ -100,7 +100,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "sigma_min":       (2.0,   0.3,     0.1),
     "outcome_steps":   (1000,  10_000,  20_000),
     "outcome_width":   (128,   256,     512),
-    "eval_every":      (0,     2000,    5000),
+    "eval_every":      (1000,  2000,    5000),
     "eval_batches":    (16,    8,       16),
     "video_every":     (0,     1000,    1000),
     "save_every":      (500,   2000,    10_000),
@@ -285,6 +285,7 @@ def prefer_published_settings(args: Args) -> None:
 
 
 def check_args(args: Args) -> None:
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     require(args.train_chunks % args.unroll == 0, "--train_chunks must be a multiple of --unroll")
     if args.backbone == "mlp":
         require(args.num_frames == 2, "mlp predicts one frame at a time, so it needs --num_frames 2")
@@ -1057,13 +1058,22 @@ def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.
     return sample
 
 
-def fit_outcomes(outcomes: Outcomes, model: Denoiser, batches: data.Batches, steps: int) -> None:
-    """It learns from true latents alone, so this comes before the denoiser's training, and leaves that as it is."""
+def fit_outcomes(
+    outcomes: Outcomes, model: Denoiser, batches: data.Batches, steps: int, stop: StopRequest, begun: dict[str, Any]
+) -> dict[str, Any]:
+    """It learns from true latents alone, so this comes before the denoiser's training, and leaves that as it is.
+
+    If it is stopped, it returns where it was, to be given back as `begun`.
+    """
     say(f"fitting state, reward and success, as far as the data have them, in {steps} steps")
     lr = min(4e-3, 0.5 / outcomes.latent_embed.out_features)
     recipe = Namespace(optimizer="muon", lr=lr, min_lr=0.0, warmup_steps=50, max_steps=steps, weight_decay=0.01)
     optimizer = MuonAdamW(outcomes, recipe, NOT_HIDDEN)
-    for step in range(steps):
+    if begun:
+        optimizer.load_state_dict(begun["optimizer"])
+    for step in range(begun.get("step", 0), steps):
+        if stop.signal:
+            return {"step": step, "optimizer": optimizer.state_dict()}
         optimizer.set_lr(cosine(step, recipe))
         micro_batches = next(batches)
         for batch in micro_batches:
@@ -1076,6 +1086,10 @@ def fit_outcomes(outcomes: Outcomes, model: Denoiser, batches: data.Batches, ste
         nn.utils.clip_grad_norm_(outcomes.parameters(), 1.0)
         optimizer.step()
         optimizer.zero_grad()
+        stats = metrics.StepStats()
+        stats.add({"loss": loss})
+        stop.count_votes(stats.mean_over_ranks(stop.votes()))
+    return {}
 
 
 @torch.no_grad()
@@ -1598,7 +1612,10 @@ class Evaluator:
             "_shuffled_actions": self.predict(model, batch, batch["shuffled"]),
         }
         if self.codec.decodes:
-            guesses["_copy_codec"] = self.decoded_start(batch)
+            decoded = self.decoded_start(batch)
+            if self.args.keep_detail:  # what is added to a prediction is added to its baselines too
+                decoded = with_detail(decoded, truth[:, :1], decoded, self.args.keep_detail)
+            guesses["_copy_codec"] = decoded
             guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
         for suffix, guess in guesses.items():
             for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
@@ -1693,7 +1710,8 @@ class Evaluator:
             averages = metrics.Averages()
             for _, batch in data.eval_batches(own.spread(count), sample, self.args.batch_size, self.device):
                 truth = self.truth(batch)[:, :, : len(cache.source.cameras)]
-                perfect = self.show(batch, batch["latents"][:, self.now + 1 :])[:, :, : truth.shape[2]]
+                perfect = decode_views(self.codec, self.current(batch), batch["latents"][:, self.now + 1 :])
+                perfect = perfect[:, :, : truth.shape[2]]
                 averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
                 averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
             psnr = averages.result()
@@ -1745,7 +1763,7 @@ class Evaluator:
         predicted = torch.cat([truth[:1], self.predict(model, batch, batch["actions"])[0]])
         real = batch["views"][0]
         rows = [video.side_by_side(video.to_uint8(frames[:, real])) for frames in (truth, predicted)]
-        return np.concatenate(rows, 1)
+        return video.labelled(np.concatenate(rows, 1), [["truth"], ["prediction"]])
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
@@ -1796,12 +1814,14 @@ def open_outcomes(
     reader: Reader,
     before: Checkpoint | None,
     resumes: bool,
-) -> tuple[Outcomes | None, int]:
-    """The network for state, reward and success, and the steps that this run has fitted it for."""
+    stop: StopRequest,
+) -> tuple[Outcomes | None, dict[str, Any]]:
+    """The network for state, reward and success, and its entries in a checkpoint."""
     device = model.mean.device
     weights = before.extra.get("outcomes") if before else None
-    if not (has_outcomes(reader.embodiments) and args.outcome_steps) or (args.eval_only and resumes and not weights):
-        return None, 0
+    is_wanted = has_outcomes(reader.embodiments) and args.outcome_steps and not (args.eval_only and resumes)
+    if not (is_wanted or (resumes and weights)):
+        return None, {}
     ranks.seed(device, args.seed)
     outcomes = Outcomes(args, reader.shape).to(device)
     done = 0
@@ -1811,13 +1831,15 @@ def open_outcomes(
         if skipped:
             say(f"of the outcomes' network, these start anew: {', '.join(skipped)}")
     steps = min(args.outcome_steps, args.max_steps) - done
+    begun = before.extra.get("outcomes_begun", {}) if before and resumes else {}
     if steps > 0 and not args.eval_only:
-        batches = data.Batches(outcome_sampler(train, reader), args, device, done)
-        fit_outcomes(outcomes, model, batches, steps)
+        batches = data.Batches(outcome_sampler(train, reader), args, device, done + begun.get("step", 0))
+        begun = fit_outcomes(outcomes, model, batches, steps, stop, begun)
         batches.close()
-        choose_what_outcomes_read(outcomes, model, val, reader)
-        done += steps
-    return outcomes.eval(), done
+        if not begun:
+            choose_what_outcomes_read(outcomes, model, val, reader)
+            done += steps
+    return outcomes.eval(), {"outcomes": outcomes.state_dict(), "outcome_steps": done, "outcomes_begun": begun}
 
 
 def main() -> int:
@@ -1895,22 +1917,23 @@ def main() -> int:
     averaged = copy.deepcopy(model).requires_grad_(False) if args.ema else model  # this is what is evaluated and used
     if args.ema and saved and "ema" in saved.extra:
         checkpoints.load_weights(averaged, saved.extra["ema"], "the checkpoint")
-    outcomes, outcome_steps = open_outcomes(args, model, train, val, reader, saved or start, resumes=bool(saved))
-    if outcomes:
-        extra |= {"outcomes": outcomes.state_dict(), "outcome_steps": outcome_steps}
+    stop = StopRequest(args.max_wall_hours)
+    outcomes, entries = open_outcomes(args, model, train, val, reader, saved or start, bool(saved), stop)
+    extra |= entries
+    if stop.signal:
+        folder.on_disk = None  # the step is the same, and the outcomes are not
     del saved, start, published  # each is at least as large as the model
 
     # Logs
     facts = summary.introduce(KIND, model, args, device)
     folder.begin(step, progress.evaluated)
     log = Logger(args, folder.path, progress.id)
-    if codec.decodes and step == 0 and not args.smoke:
+    if codec.decodes and step == 0 and not args.smoke and not stop.signal:
         evaluator.check_ceiling()
     meter = Meter(args, step, progress, "windows")
     with evaluating(model):
         forward = partial(diffusion_loss, model, model, batches.example(), args)
         meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
-    stop = StopRequest(args.max_wall_hours)
 
     if args.compile:
         model.compile(dynamic=False)

@@ -53,7 +53,7 @@ from support.errors import require, run_main
 from support.flags import Args, Switch, integer, real
 from support.folder import RunFolder
 from support.logger import Logger
-from support.logs import say
+from support.logs import note, say
 from support.meter import Meter
 from support.stop import StopRequest
 
@@ -66,7 +66,7 @@ NEEDS = ("video", "actions")  # what it trains on
 PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                     tiny    small   full
     "max_steps":         (800,    30_000, 100_000),
-    "batch_size":        (64,     128,    128),  # at full, the ranks share this
+    "total_batch":       (64,     128,    128),
     "optimizer":         ("muon", "muon", "adamw"),
     "lr":                (3e-3,   5e-4,   5e-5),
     "warmup_steps":      (30,     500,    1000),
@@ -91,14 +91,15 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "cem_iterations":    (10,     30,     30),
     "cem_elites":        (10,     30,     30),
     "trm_steps":         (2000,   5000,   10_000),
-    "eval_every":        (0,      2000,   5000),
+    "eval_every":        (300,    2000,   5000),
     "save_every":        (500,    2000,   10_000),
 }
 # With --encoder points, these take their place.
 POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
     #                      tiny        small       full
     "max_steps":          (3600,       30_000,     100_000),
-    "batch_size":         (40,         128,        128),
+    "total_batch":        (40,         128,        128),
+    "eval_every":         (1200,       2000,       5000),
     "optimizer":          ("muon",     "muon",     "muon"),
     "lr":                 (6e-3,       1e-3,       5e-4),
     "dense_windows":      (True,       True,       False),
@@ -196,6 +197,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--stabilize", action=Switch, default=True, help="scale tangent vectors, and cap them softly")
 
     group = parser.add_argument_group("loss")
+    group.add_argument("--total_batch", type=integer(), help="which the ranks share, unless --batch_size is given")
     group.add_argument("--dropout", type=real(0, 0.99), help="in the predictor")
     group.add_argument("--pred_weight", type=real(), default=1.0, help="of a prediction's squared distance")
     group.add_argument("--sigreg_weight", type=real(), default=0.09, help="of SIGReg, which prevents collapse")
@@ -273,8 +275,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     if args.data[0].startswith("gym:"):  # its things may have momentum, which one frame does not show
         args.prefer(frame_stride=0, history_size=max(2, args.history_size), replan_every=1)
     args.prefer_those_of_init(KIND, (*NETWORK_FLAGS, "frame_stride", "fit"))
-    if args.preset == "full" and "batch_size" not in args.given and not args.smoke:
-        args.batch_size = max(1, PRESETS["batch_size"][2] // ranks.size())
+    share_batch(args)
     if args.geometry == "lewm":
         args.prefer(pred_weight=1.0, sigreg_weight=0.09, contrastive_weight=0.0, rollout_weight=0.0)
         args.prefer(cost_min=0.0, cost_mean=0.0, cost_progress=0.0)
@@ -289,7 +290,18 @@ def parse_args(argv: list[str] | None = None) -> Args:
     return args
 
 
+def share_batch(args: Args) -> None:
+    """SIGReg grows with the batch of all ranks together, so that batch stays the same however many there are."""
+    asked = args.typed if args.typed & {"batch_size", "total_batch"} else args.given
+    if args.smoke or ("batch_size" in asked and "total_batch" not in asked):
+        args.total_batch = 0
+    if args.total_batch:
+        args.batch_size = max(1, args.total_batch // ranks.size())
+        args.given.discard("batch_size")
+
+
 def check_args(args: Args) -> None:
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     require(args.batch_size * ranks.size() > 1, "--batch_size must be at least 2: BatchNorm needs a batch")
     require(args.cem_elites <= args.cem_samples, "--cem_elites is above --cem_samples")
     require(args.replan_every <= args.horizon, "--replan_every is above --horizon")
@@ -526,6 +538,9 @@ class JEPA(nn.Module):
             return network.load(path, device)
         model = cls(Namespace(**saved.args), saved.model["action_stats"].shape[1], saved.model.get("action_choices"))
         checkpoints.load_weights(model, saved.model, str(path))
+        if model.args.trm != "none" and saved.progress.evaluated != saved.step:
+            note(f"{path} was saved between evaluations, so it plans without --trm. --eval_only fits and saves that.")
+            model.args.trm = "none"
         return model.to(device).eval()
 
     @property
@@ -1244,8 +1259,8 @@ def evaluate(
         return read_window(val.span, window, rng) | {"other_actions": other["actions"]}
 
     averages = metrics.Averages()
-    chosen = val.spread(args.eval_batches * args.batch_size)
-    for windows, batch in data.eval_batches(chosen, read, args.batch_size, device):
+    size = min(args.batch_size * ranks.size(), 128)  # SIGReg and the negatives depend on it, so it is the total batch
+    for windows, batch in data.eval_batches(val.spread(args.eval_batches * size), read, size, device):
         terms, _ = loss_terms(model, batch["pixels"], batch["actions"], draw_directions(args, device))
         averages.add("loss", total_loss(terms, args).expand(len(batch["pixels"])))
         # With the window's last frame as the goal, its own actions should cost less than another window's.
@@ -1291,7 +1306,8 @@ def plan_video(model: JEPA, val: data.Windows, world: Environment, args: Args) -
             state = path[min(t, len(path) - 1)]
             tiles.append(np.hstack([framed(state, (128, 128, 128)), framed(goal, (40, 170, 90))]))
         frames.append(tiles)
-    return video.side_by_side(np.array(frames))
+    labels = [["plan", "goal"] * 2] * 2 if len(pairs) == 4 else [["plan", "goal"] * len(pairs)]
+    return video.labelled(video.side_by_side(np.array(frames)), labels)
 
 
 @torch.no_grad()
@@ -1409,6 +1425,9 @@ def main() -> int:
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
 
     def checkpoint() -> Checkpoint:
+        if args.whiten_cost and progress.evaluated != step:  # the planner needs it, and an evaluation fits it
+            with evaluating(model), torch.no_grad():
+                fit_whitening(model, train)
         return Checkpoint(
             kind=KIND,
             step=step,
@@ -1442,6 +1461,8 @@ def main() -> int:
                 is_best = progress.record(step, scores, scores.get("success" if world else "action_accuracy", math.nan))
             if (save_due or is_best) and not args.eval_only:
                 log.checkpoint(folder.save(checkpoint(), is_best, is_last))
+            elif args.eval_only and args.trm != "none" and progress.evaluated == step:
+                say(f"with the reachability metric that was just fitted: {folder.save(checkpoint(), True, True)}")
             if is_last:
                 break
 

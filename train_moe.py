@@ -75,7 +75,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "head_dim":     (32,        64,            64),
     "n_experts":    (4,         8,             8),
     "d_expert":     (96,        512,           1024),
-    "eval_every":   (0,         2000,          5000),
+    "eval_every":   (800,       2000,          5000),
     "eval_batches": (16,        8,             32),
     "save_every":   (500,       2000,          10_000),
 }
@@ -153,6 +153,7 @@ def steps_for_budget(args: Args) -> int:
 
 
 def check_args(args: Args) -> None:
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     require(args.top_k <= args.n_experts, "--top_k is above --n_experts")
     require(args.dense_layers < args.depth, "--dense_layers leaves no layer for the experts: raise --depth")
     require(args.n_heads % args.n_kv_heads == 0, "--n_heads must be a multiple of --n_kv_heads")
@@ -1151,7 +1152,7 @@ def rollout_video(model: PhysicsLM, encoding: Encoding, args: Args, val: data.Wi
     with ranks.autocast(model.embed.weight.device, args.precision):
         generated = generate(model, encoding, [scene for scene, _ in pairs], count, args.seq_len)
     clips = [draw_frames(scene, states, future) for (scene, future), states in zip(pairs, generated)]
-    return video.side_by_side(np.stack(clips, 1))
+    return video.labelled(video.side_by_side(np.stack(clips, 1)), [["filled: the truth; outlines: the model"]])
 
 
 # -------------------------------------------------------------------------------------------------------------- loop

@@ -69,7 +69,7 @@ PRESETS: dict[str, tuple[Any, Any, Any]] = {
     "unmasked_weight": (1.0,     1.0,     0.0),
     "latent_noise":    (0.25,    0.25,    0.0),
     "lpips_weight":    (0.0,     0.2,     0.2),
-    "eval_every":      (0,       2000,    5000),
+    "eval_every":      (1000,    2000,    5000),
     "save_every":      (500,     2000,    10_000),
     "viz_every":       (0,       2000,    5000),
     "viz_max_T":       (2,       4,       4),
@@ -195,6 +195,7 @@ def suits_points(args: Args) -> bool:
 
 
 def check_args(args: Args) -> None:
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
     require(whole_patches, "--height and --width must be multiples of --patch")
     if args.arch == "points":
@@ -859,12 +860,13 @@ def picture(model: Tokenizer, args: Args, windows: data.Windows, read: ReadClip,
     if masking:
         rebuilt, _ = model(target, batch["masked"])
         masked = batch["masked"][..., None]
-        rows = [target, target * ~masked, torch.where(masked, rebuilt, target), rebuilt]
+        rows = {"truth": target, "masked": target * ~masked, "filled in": torch.where(masked, rebuilt, target)}
     else:
         rebuilt, _ = model(target)
-        rows = [target, rebuilt]
-    tiles = torch.stack([model.unpatchify(row)[:, : args.viz_max_T].flatten(0, 1) for row in rows])
-    return video.grid(video.to_uint8(tiles))
+        rows = {"truth": target}
+    rows["rebuilt"] = rebuilt
+    tiles = torch.stack([model.unpatchify(row)[:, : args.viz_max_T].flatten(0, 1) for row in rows.values()])
+    return video.labelled(video.grid(video.to_uint8(tiles)), [[label] for label in rows])
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
@@ -909,8 +911,6 @@ def main() -> int:
 
     # Model and optimizer
     model = Tokenizer(args).to(device)
-    if args.arch == "points":
-        model.set_background(data.median_image(train))
     model.encoder.recompute = args.grad_checkpoint
     model.decoder.recompute = args.grad_checkpoint
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
@@ -922,6 +922,8 @@ def main() -> int:
         guard.load_state_dict(saved.guard)
     elif args.init:
         resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, published=convert.mmbench2_weights(args.init))
+    if args.arch == "points" and not saved and not args.eval_only:  # after --init, which brings another dataset's
+        model.set_background(data.median_image(train))
     del saved  # it is as large as the model and the optimizer together
     term_weights = {args.error: 1.0, "lpips": args.lpips_weight}
     perceptual = lpips if args.lpips_weight else None

@@ -37,9 +37,12 @@ class Progress:
     best: float | None = None  # the score of best.pt
     train_seconds: float = 0.0
     units: int = 0  # frames, windows or tokens trained on
+    changes: list[str] = field(default_factory=list)  # of flags on the way, which config.json cannot show
 
     def record(self, step: int, scores: dict[str, float], score: float) -> bool:
         """Keep an evaluation. Returns whether `score`, of which more is better, is the best so far."""
+        if {name for name in scores.keys() ^ self.eval.keys() if "/" not in name}:
+            self.best = None  # it may be of another score
         self.evaluated = step
         self.eval = scores
         if not math.isfinite(score):

@@ -1,7 +1,9 @@
 """Writing files so that nothing is lost, and reading users' files so that nothing runs."""
 
 import codecs
+import csv
 import hashlib
+import io
 import json
 import math
 import os
@@ -14,6 +16,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
+
+import filelock
 
 from support.errors import InputError, first_line, require
 
@@ -42,6 +46,19 @@ def make_folder(path: Path, flag: str) -> None:
         raise InputError(f"cannot create {path}: {error.strerror}. Give another {flag}.") from error
 
 
+def claim(folder: Path, busy: str) -> filelock.BaseFileLock:
+    """Make --out, and keep other commands out of it for as long as the lock is held."""
+    make_folder(folder, "--out")
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to go
+    except filelock.Timeout as error:
+        raise InputError(f"{busy} {folder}: wait for it, or give another --out") from error
+    except OSError as error:
+        raise InputError(f"cannot write in {folder}: {error.strerror}. Give another --out.") from error
+    return lock
+
+
 def to_json(value: Any, indent: int | None = None) -> str:
     """Strict JSON: a non-finite number becomes null."""
 
@@ -56,6 +73,19 @@ def to_json(value: Any, indent: int | None = None) -> str:
 def write_text(path: Path, text: str) -> None:
     with atomic(path) as temporary:
         temporary.write_text(text, encoding="utf-8", errors="backslashreplace")
+
+
+def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
+    def as_text(cell: Any) -> Any:
+        """A spreadsheet would run a name that begins as a formula does."""
+        return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
+
+    text = io.StringIO()
+    writer = csv.writer(text)
+    columns = list(dict.fromkeys(key for row in rows for key in row))
+    writer.writerow(map(as_text, columns))
+    writer.writerows([as_text(row.get(column)) for column in columns] for row in rows)
+    write_text(path, text.getvalue())
 
 
 def digest(value: Any) -> str:

@@ -26,6 +26,11 @@ CODE = {"script", "gym_policy", "policy_python", "goal_rule"}
 ONE_COMMAND |= CODE
 # These describe where training takes place. An evaluation takes them from the checkpoint, and a resumed run does not.
 ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours", "stream_frames"}
+# These say where a run was and what it wrote down, and not what it learned.
+INCIDENTAL = {"out", "cache", "config", "resume", "vae", "script", "export", "cache_only", "accept_data_changes"}
+INCIDENTAL |= {"num_workers", "worker_processes", "log_every", "save_every", "keep", "viz_every", "video_every"}
+INCIDENTAL |= {"wandb_project", "wandb_run_name", "wandb_entity", "wandb_artifacts", "max_wall_hours"}
+INCIDENTAL |= {"eval_every", "video_save_local", "stream_frames", "policy_python"}
 
 
 # ------------------------------------------------------------------------------------------------------------ values
@@ -119,7 +124,8 @@ def describe_presets(when: str, presets: Mapping[str, Sequence[Any]]) -> str:
 class Args(argparse.Namespace):
     """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
 
-    __slots__ = ("given", "stored", "trainer")
+    __slots__ = ("given", "stored", "trainer", "typed")
+    typed: set[str]  # flags from the command line
     given: set[str]  # flags from the command line or --config
     stored: dict[str, Any]  # flags taken from a checkpoint, each with the default that it displaced
     trainer: Path  # the script that is running
@@ -456,6 +462,7 @@ def parse(
     require(not undeclared, f"PRESETS has {', '.join(undeclared)}, but there is no such flag")
     parser.set_defaults(**{name: Preset(*row) for name, row in presets.items()})
     given = given_in(parser, argv)
+    typed = set(given)
     if "config" in given:
         given = with_config(parser, given)
     trainer = Path(script).resolve()
@@ -466,6 +473,7 @@ def parse(
 
     args = Args(**vars(parser.parse_args(argv)) | {"out": out, "preset": preset})
     args.trainer = trainer
+    args.typed = typed
     args.given = set(given)
     args.stored = {}
     for name, default in vars(args).items():
@@ -480,5 +488,4 @@ def parse(
     if weights and len(weights) != len(args.data):
         require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")
         args.data_weights = []  # they were for the stored datasets
-    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     return args

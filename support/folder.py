@@ -1,5 +1,6 @@
 """A run's folder: locking it, choosing the checkpoint to continue from, and saving into it."""
 
+import sys
 import time
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,23 @@ import torch
 from support import checkpoints, logs, ranks
 from support.checkpoints import Checkpoint, Progress, Script
 from support.errors import InputError, first_line, require
-from support.files import make_folder, to_json, write_text
+from support.files import ROOT, claim, digest, make_folder, to_json, write_text
 from support.flags import Args
 from support.logs import say
 
 STALE = 60  # seconds of work that are worth a save of their own
+
+
+def code_digests(trainer: Path) -> dict[str, str]:
+    """Of our modules that this run has imported, and of those beside its script, so that a report sees an edit."""
+    digests = {}
+    for module in list(sys.modules.values()):
+        file = Path(str(vars(module).get("__file__"))) if module else trainer
+        is_ours = file.parent in (ROOT, trainer.parent) or file.is_relative_to(ROOT / "parts")
+        if is_ours and file.suffix == ".py" and file != trainer and file.is_file():
+            name = file.relative_to(ROOT if file.is_relative_to(ROOT) else trainer.parent)
+            digests[str(name)] = digest(file.read_text(encoding="utf-8", errors="replace"))[:6]
+    return dict(sorted(digests.items()))
 
 
 class RunFolder:
@@ -35,13 +48,7 @@ class RunFolder:
         if args.init and not (self.path / "latest.pt").exists():
             require(Path(args.init).is_file(), f"--init {args.init} does not exist")
         make_folder(self.path / "samples", "--out")
-        self.file_lock = filelock.FileLock(self.path / ".lock")
-        try:
-            self.file_lock.acquire(timeout=2)  # the ranks of a killed launcher take a moment to go
-        except filelock.Timeout as error:
-            raise InputError(f"another run is using {self.path}: wait for it, or give another --out") from error
-        except OSError as error:
-            raise InputError(f"cannot write in {self.path}: {error.strerror}. Give another --out.") from error
+        self.file_lock = claim(self.path, "another run is using")
         for leftover in [*self.path.glob(".*.tmp"), *self.path.glob("samples/.*.tmp")]:
             leftover.unlink()
         logs.log_file = self.path / "train.log"
@@ -86,13 +93,16 @@ class RunFolder:
         """Record what is running, and drop from the logs what a run that starts at `step` will write again."""
 
         def write() -> None:
+            is_finished = self.on_disk == (step, step) and step >= self.args.max_steps
+            if is_finished and (self.path / "summary.json").exists():
+                return  # its records describe the command that trained it
             try:
                 write_text(self.path / "config.json", to_json(vars(self.args), indent=2))
+                write_text(self.path / "code.json", to_json(code_digests(self.args.trainer), indent=2))
                 if self.path / self.script.name != self.args.trainer:
                     write_text(self.path / self.script.name, self.script.text)
                 logs.rewind_metrics(self.path / "metrics.jsonl", step, evaluated)
-                if step < self.args.max_steps and not self.args.eval_only:
-                    (self.path / "summary.json").unlink(missing_ok=True)  # it would claim that the run is done
+                (self.path / "summary.json").unlink(missing_ok=True)  # it would claim that the run is done
             except OSError as error:
                 raise InputError(f"cannot write in {self.path}: {error.strerror}. Free some space.") from error
 

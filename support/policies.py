@@ -13,6 +13,9 @@ import os
 import runpy
 import subprocess
 import sys
+import threading
+import time
+import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -250,6 +253,7 @@ class Elsewhere(Policy):
             self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=env)
         except OSError as error:
             raise InputError(f"--policy_python {python} cannot be run: {error.strerror}") from error
+        weakref.finalize(self, self.process.kill)
         self.one_at_a_time = self.ask("load", spec, list(cameras), steps)
 
     def ask(self, *message: Any) -> Any:
@@ -271,8 +275,16 @@ class Elsewhere(Policy):
         return self.ask("act", *questions)
 
 
+def end_with(parent: int) -> None:
+    """A policy that hangs would never see that its input has ended."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(1)
+
+
 def serve() -> None:
-    """The other side of `Elsewhere`. It ends when its input does."""
+    """The other side of `Elsewhere`."""
+    threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the policy prints is not an answer
     sys.path.pop(0)  # our folder, whose data.py and model.py would hide the user's

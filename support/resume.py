@@ -10,13 +10,16 @@ from torch import Tensor, nn
 from support import checkpoints, lineage
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
-from support.flags import Args, as_words
+from support.flags import INCIDENTAL, Args, as_words
 from support.logs import say
 
 # The common flags that decide what is trained on, and how.
 FIXED_FLAGS = ["seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit", "bgr"]
 FIXED_FLAGS += ["actions_lead", "held_out", "reader"]
 UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_data_changes")
+# Scores from before and after a change of these still compare.
+TRAINING_ONLY = {"max_steps", "token_budget", "grad_accum", "lr", "min_lr", "min_lr_ratio", "warmup_steps", "clip"}
+TRAINING_ONLY |= {"weight_decay", "nan_cap", "init", "device", "precision", "compile", "grad_checkpoint"}
 
 
 def refuse(args: Args, change: str, remedy: str) -> NoReturn:
@@ -34,6 +37,22 @@ def way_back(saved: Checkpoint, args: Args, refused: list[str]) -> str:
     words = as_words({name: saved.args[name] for name in names if name not in unsaid})
     steps = [f"leave out --{name}" for name in unsaid]
     return " and ".join([*steps, f"add {shlex.join(words)}"] if words else steps)
+
+
+def refuse_without_training(saved: Checkpoint, args: Args, changes: dict[str, str]) -> None:
+    """With no step left to take, other flags would be recorded beside weights that they had no part in."""
+    ends_here = {"max_steps"} if saved.step == args.max_steps else set()
+    listed = [change for name, change in changes.items() if name not in ends_here | {"device", "compile"}]
+    advice = (
+        f"To start another, give another --out than {args.out}; to train this one further, raise --max_steps; "
+        "to score it with other flags, add --eval_only."
+    )
+    require(
+        not listed,
+        f"this run is done, at step {saved.step}, so these would train nothing: {'; '.join(listed)}. {advice}",
+    )
+    if not args.cache_only:
+        say(f"this run is done, at step {saved.step}. {advice}")
 
 
 def check_flags(
@@ -57,9 +76,16 @@ def check_flags(
     refused = [name for name in changes if name in fixed]
     if refused:
         refuse(args, "; ".join(changes[name] for name in refused), way_back(saved, args, refused))
+    asked_for = {name: change for name, change in changes.items() if name in args.given - INCIDENTAL - {"eval_only"}}
+    if saved.step >= args.max_steps and not args.eval_only:
+        refuse_without_training(saved, args, asked_for)
     if args.cache_only:
         return  # training follows, and says the rest
 
+    if saved.step and not args.eval_only:
+        saved.progress.changes += [f"after step {saved.step}, {change}" for change in asked_for.values()]
+    if asked_for.keys() - TRAINING_ONLY:
+        saved.progress.best = None
     for name, change in sorted(changes.items()):
         if name not in UNREMARKABLE and (now[name] or name in args.given):
             say(f"changed: {change}")
@@ -90,6 +116,7 @@ class Identity:
     def __init__(self, saved: Checkpoint | None, args: Args) -> None:
         self.args = args
         self.before = saved.identity if saved else {}
+        self.progress = saved.progress if saved else checkpoints.Progress()
         self.facts: dict[str, str] = {}
 
     def record(self, name: str, value: str, remedy: str = "") -> None:
@@ -107,6 +134,8 @@ class Identity:
                 f"the checkpoint does not fit this run: {change}. To continue on the data as they are now, add "
                 f"--accept_data_changes; to start a new run, give another --out than {self.args.out}."
             )
+        self.progress.best = None  # it was scored on other episodes
+        self.progress.changes.append(change)
         if not getattr(self.args, "cache_only", False):
             say(f"changed: {change}")
 

@@ -36,6 +36,7 @@ def write_summary(folder: Path, status: str, step: int, progress: Progress, fact
         "step": step,
         "train_seconds": round(progress.train_seconds, 1),
         "eval": progress.eval,
+        "changes": progress.changes,
         **facts,
     }
     try:
@@ -65,7 +66,8 @@ def finish(
     status = "diverged" if divergence else "done" if done else "stopped"
     if ranks.rank() == 0:
         memory = hardware.peak_memory_gb(ranks.pick_device(args.device))
-        write_summary(log.folder, status, step, progress, facts | {"peak_memory_gb": round(memory, 2)})
+        if not (log.folder / "summary.json").exists():  # as it does if the run was done already
+            write_summary(log.folder, status, step, progress, facts | {"peak_memory_gb": round(memory, 2)})
         if not divergence:
             print_results(log.folder, step, progress)
     if status == "stopped":

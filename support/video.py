@@ -4,7 +4,7 @@ from fractions import Fraction
 from pathlib import Path
 
 import numpy as np
-from PIL import Image
+from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from support.errors import require
@@ -49,6 +49,23 @@ def enlarge(pixels: np.ndarray) -> np.ndarray:
     """Small frames get whole multiples of their pixels, which players would otherwise blur."""
     factor = max(1, 512 // max(pixels.shape[-3:-1]))
     return pixels.repeat(factor, -3).repeat(factor, -2)
+
+
+def labelled(pictures: np.ndarray, labels: list[list[str]]) -> np.ndarray:
+    """Pictures (..., H, W, 3), enlarged. Each is a grid of equal tiles, and gets a label in the corner of each."""
+    pictures = enlarge(pictures)
+    height, width = pictures.shape[-3:-1]
+    font = ImageFont.load_default(max(11, width // 64))
+    overlay = Image.new("RGBA", (width, height))
+    pen = ImageDraw.Draw(overlay)
+    for row, own in enumerate(labels):
+        for column, label in enumerate(own):
+            corner = column * width // len(own) + 5, row * height // len(labels) + 3
+            left, top, right, bottom = pen.textbbox(corner, label, font)
+            pen.rectangle((left - 3, top - 3, right + 3, bottom + 3), (0, 0, 0, 255))
+            pen.text(corner, label, (255, 255, 255, 255), font)
+    pixels = np.asarray(overlay)
+    return np.where(pixels[..., 3:] > 0, pixels[..., :3], pictures)
 
 
 def write_png(path: Path, picture: np.ndarray) -> None:

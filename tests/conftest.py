@@ -1,5 +1,5 @@
+import functools
 import os
-import re
 from argparse import Namespace
 
 os.environ |= {"OMP_NUM_THREADS": "1", "HF_HUB_OFFLINE": "1", "WANDB_MODE": "offline", "WANDB_ERROR_REPORTING": "false"}
@@ -7,10 +7,12 @@ os.environ |= {"CUDA_VISIBLE_DEVICES": ""}  # the same bits are promised on the 
 os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each of the many processes compiles every module again
 startup = os.path.join(os.path.dirname(__file__), "startup")
 os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [startup, os.environ.get("PYTHONPATH")]))
+OURS = (
+    "DATA_ROOT OUTPUT_DIR CACHE_DIR NUM_GPUS NNODES NODE_RANK PRESET ENV_FILE CONFIG VAE TEXT_ENCODER WAN22_CKPT_DIR LR"
+)
+OURS += " LPIPS_WEIGHTS REQUIRE_FORCE MAX_STEPS SAVE_STEPS PER_DEVICE_BATCH WANDB_PROJECT WANDB_RUN_NAME"
 for variable in list(os.environ):
-    if re.fullmatch(
-        r"SLURM_.*|DATA_ROOT|OUTPUT_DIR|CACHE_DIR|NUM_GPUS|NNODES|NODE_RANK|PRESET|MASTER_.*|WANDB_PROJECT", variable
-    ):
+    if variable in OURS.split() or variable.startswith(("SLURM_", "MASTER_", "FACT_", "VIDEO_")):
         del os.environ[variable]
 
 import pytest  # noqa: E402
@@ -25,8 +27,18 @@ settings.register_profile("quick", derandomize=True, max_examples=40, deadline=N
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def away_from_the_users_files(tmp_path_factory):
+    """A command that names no --out or --cache uses out/ and cache/ where it stands."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.chdir(tmp_path_factory.mktemp("cwd"))
+        patch.setenv("TORCH_HOME", str(tmp_path_factory.mktemp("torch")))
+        yield
+
+
 @pytest.fixture(autouse=True)
-def seeded():
+def seeded(tmp_path_factory, monkeypatch):
+    monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
     torch.manual_seed(0)
 
 
@@ -36,31 +48,33 @@ def cache_dir(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def tokenizer(tmp_path_factory, cache_dir):
+def codec_for(tmp_path_factory, cache_dir):
     """A briefly trained tokenizer's checkpoint."""
-    out = tmp_path_factory.mktemp("tokenizer")
-    run(
-        "train_tokenizer.py",
-        *SMALL["tokenizer"].split(),
-        "--max_steps=30",
-        "--eval_batches=1",
-        "--out",
-        out,
-        "--cache",
-        cache_dir,
-    )
-    return out / "best.pt"
+
+    @functools.cache
+    def trained(stage):
+        out = tmp_path_factory.mktemp("tokenizer")
+        words = [*SMALL[stage].split(), "--max_steps=30", "--eval_batches=1", "--out", out, "--cache", cache_dir]
+        run("train_tokenizer.py", *words)
+        return out / "best.pt"
+
+    return trained
 
 
 @pytest.fixture(scope="session")
-def small(cache_dir, tokenizer):
+def tokenizer(codec_for):
+    return codec_for("tokenizer")
+
+
+@pytest.fixture(scope="session")
+def small(cache_dir, codec_for):
     """The flags of a run that takes a moment."""
 
     def flags(stage):
         common = "--max_steps 6 --batch_size 4 --eval_batches 1 --log_every 1 --warmup_steps 2"
         words = [*SMALL[stage].split(), *common.split(), "--cache", cache_dir]
-        if stage == "ctrlworld":
-            words += ["--vae", tokenizer]
+        if stage.startswith("ctrlworld"):
+            words += ["--vae", codec_for("tokenizer/points" if stage == "ctrlworld/mlp" else "tokenizer")]
         return words
 
     return flags
@@ -69,7 +83,7 @@ def small(cache_dir, tokenizer):
 @pytest.fixture(scope="session")
 def train(small):
     return lambda stage, out, *words, **options: run(
-        f"train_{stage}.py", *small(stage), "--out", out, *words, **options
+        f"train_{stage.partition('/')[0]}.py", *small(stage), "--out", out, *words, **options
     )
 
 

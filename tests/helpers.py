@@ -23,7 +23,7 @@ from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 SHARED = Path(os.environ.get("FLATWORLD_TEST_DATA", ROOT.parent / "shared/data"))
-PEERS = Path(os.environ.get("FLATWORLD_PEERS", ROOT / "cache/peers"))
+PEERS = os.environ.get("FLATWORLD_PEERS")  # the benchmarks' cache/peers, for the tests that compare with a peer
 real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real data are not in {SHARED}")
 NASTY = "<img src=x onerror=alert(1)>'s"
 STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
@@ -32,6 +32,10 @@ SMALL = {
     "ctrlworld": "--data world:push:6 --d_model 32 --depth 1 --video_num_chunks 2",
     "jepa": "--data world:tworoom:6 --height 16 --width 16 --history_size 2 --eval_episodes 0",
     "moe": "--data world:physics:50 --d_model 32 --d_expert 32 --depth 2 --horizon 2",
+    # The architectures that the defaults choose
+    "tokenizer/points": "--data world:push:6 --arch points --H 32 --W 32 --n_latents 4 --d_model 16",
+    "ctrlworld/mlp": "--data world:push:6 --d_model 32 --depth 1 --video_num_chunks 2 --train_chunks 4",
+    "jepa/points": "--data world:push:6 --encoder points --height 16 --width 16 --eval_episodes 0",
 }
 
 # Importing torch takes longer than most tests. Each command is still a process of its own, with its own argv, signals
@@ -75,14 +79,16 @@ def free_port():
         return probe.getsockname()[1]
 
 
-def run(script, *words, ranks=1, prelude="", status=0, env=None, cwd=ROOT):
+def run(script, *words, ranks=1, prelude="", status=0, env=None, cwd="."):
     """`prelude` is Python that runs first, to inject a fault. With status=None the caller checks it."""
     argv = [str(ROOT / script), *map(str, words)]
     env = dict(os.environ) | (env or {})
     meeting = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     places = [meeting | {"RANK": str(r), "LOCAL_RANK": str(r)} for r in range(ranks)] if ranks > 1 else [{}]
     with tempfile.NamedTemporaryFile("r", errors="replace") as log:
-        processes = [FORK.Process(target=child, args=(argv, env | p, cwd, log.name, prelude)) for p in places]
+        processes = [
+            FORK.Process(target=child, args=(argv, env | p, os.path.abspath(cwd), log.name, prelude)) for p in places
+        ]
         for process in processes:
             process.start()
         deadline = time.monotonic() + 400
@@ -138,9 +144,9 @@ def losses(folder):
 
 
 def peer_python(name):
-    if not (PEERS / name / "installed").exists():
-        pytest.skip(f"{name} is not in {PEERS}: the benchmark or tool that uses it installs it")
-    return PEERS / name / "bin/python"
+    if not (PEERS and Path(PEERS, name, "installed").exists()):
+        pytest.skip(f"FLATWORLD_PEERS does not name a folder with {name}, as a benchmark's cache/peers is")
+    return Path(PEERS, name, "bin/python")
 
 
 def download(model):

@@ -4,6 +4,7 @@ import http.client
 import json
 import re
 import shutil
+import time
 import urllib.request
 from contextlib import contextmanager
 
@@ -115,9 +116,86 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
         with serving(tmp_path / "w", port):
             page.click("#run")
             expect(page.locator("#error")).to_contain_text("the server was restarted")
-            page.click("#again")
-            expect(page.locator("#instruction")).to_have_value(NASTY)
             assert fits_a_phone(page)
+            page.mouse.wheel(0, 2000)
+            expect(page.locator("#error")).to_be_in_viewport(ratio=1)
+            page.click("#again")
+            expect(page.locator("#status")).to_have_text("At the start")
+            assert page.input_value("#instruction") == "wave"
+            first = page.locator("#sliders output").first.inner_text()
+            page.locator("#sliders input").first.press("End")
+            page.click("#home")
+            expect(page.locator("#sliders output").first).to_have_text(first)
+            page.click("#reset")
+            expect(page.locator("#status")).to_have_text("At the start")
+        page.click("#run")
+        expect(page.locator("#error")).to_contain_text("The server has gone")
+        with serving(tmp_path / "w", port):
+            with page.expect_response("**/reset") as response:
+                page.select_option("#start", index=1)
+            assert response.value.request.post_data_json == {"start": 1}
+            page.fill("#instruction", "wave")
+            with page.expect_response("**/reset"):
+                page.press("#instruction", "Enter")
+        with serving(tmp_path, port):  # the demo
+            page.click("#reset")
+            expect(page.locator("#about")).to_contain_text("the demo model")
+            expect(page.locator("#instruction")).to_have_value(re.compile("^push the block"))
+
+
+def test_a_choice_outlasts_a_slow_link_and_a_reload_and_a_hung_server_is_noticed(tmp_path):
+    with browser_page() as page, serving(tmp_path) as port:
+        page.route("http://localhost:1/", lambda route: route.fulfill(content_type="text/html", body=link))
+        link = f'<a href="http://127.0.0.1:{port}/">play</a>'
+        page.goto("http://localhost:1/")
+        page.click("a")
+        expect(page.locator("#status")).to_have_text("At the start")
+        expect(page.locator(".goal")).to_have_count(2)
+
+        delayed = []
+        page.route("**/reset", lambda route: delayed.append(route), times=1)
+        with page.expect_request("**/reset"):
+            page.select_option("#start", index=5)
+        page.click("#reset")
+        expect(page.locator("#waiting")).to_be_in_viewport()
+        with page.expect_request("**/reset") as request:
+            delayed[0].continue_()
+        assert request.value.post_data_json == {"start": 5}
+        expect(page.locator("#waiting")).to_be_hidden()
+        page.reload()
+        expect(page.locator("#start")).to_have_value("5")
+
+        times = []
+        page.on("request", lambda request: times.append(time.monotonic()))
+        page.click("#replay")
+        expect(page.locator("#clock")).to_have_text(re.compile(r"^[2-8]\.\d of"))
+        assert times[-1] - times[0] > 0.16 * (len(times) - 1)  # a frame lasts 0.2 s
+
+        page.add_init_script("const after = AbortSignal.timeout; AbortSignal.timeout = ms => after(ms / 5)")
+        page.reload()
+        expect(page.locator("#status")).to_have_text("At the start")
+        page.route("**/step", lambda route: None)
+        page.click("#replay")
+        expect(page.locator("#error")).to_contain_text("does not answer")
+
+
+def test_a_finger_that_scrolls_moves_no_slider(train, tmp_path):
+    train("ctrlworld", tmp_path / "w", "--data", lerobot_v2(tmp_path / "data", length=12, width=14))
+    phone = {"viewport": {"width": 390, "height": 700}, "has_touch": True, "is_mobile": True}
+    with browser_page(**phone) as page, serving(tmp_path / "w") as port:
+        opened(page, port)
+        slider = page.locator("#sliders input").nth(1)
+        before = slider.input_value()
+        box = slider.bounding_box()
+        x, y = box["x"] + 0.3 * box["width"], box["y"] + box["height"] / 2
+        session = page.context.new_cdp_session(page)
+        for kind, rise in [("touchStart", 0), *(("touchMove", rise) for rise in range(10, 100, 10))]:
+            session.send("Input.dispatchTouchEvent", {"type": kind, "touchPoints": [{"x": x, "y": y - rise}]})
+        session.send("Input.dispatchTouchEvent", {"type": "touchEnd", "touchPoints": []})
+        assert page.evaluate("scrollY") > 0 and slider.input_value() == before
+        expect(page.locator("#status")).to_have_text("At the start")
+        slider.tap(position={"x": 20, "y": 8})
+        expect(page.locator("#status")).to_have_text("Your actions")
 
 
 def test_discrete_actions_have_keys_and_the_reward_stands_beside_the_true_one(train, tmp_path):

@@ -7,13 +7,14 @@ import signal
 import filelock
 import pytest
 import torch
-from helpers import ROOT, STAGES, edited_copy, finish, free_port, losses, rows, run, start_run_sh, summary
+from helpers import ROOT, SMALL, STAGES, edited_copy, finish, free_port, losses, rows, run, start_run_sh, summary
 
 from support import checkpoints
 from tools.soak import same_bits
 
 each_trainer = pytest.mark.parametrize("stage", STAGES)
-NOISY = {"tokenizer": ["--dropout=0.1"], "jepa": ["--dropout=0.1"], "ctrlworld": ["--cond_dropout=0.3"], "moe": []}
+each_architecture = pytest.mark.parametrize("stage", SMALL)
+NOISY = {"tokenizer": ["--dropout=0.1"], "jepa": ["--dropout=0.1"], "ctrlworld": ["--cond_dropout=0.3"]}
 
 
 def signal_at(step, name, rank=0):
@@ -59,9 +60,16 @@ def repeatable(folder):
     return [{key: value for key, value in row.items() if not key.endswith(timing)} for row in rows(folder)]
 
 
-@each_trainer
+@each_architecture
 def test_a_run_that_is_stopped_and_killed_ends_with_the_bits_of_an_unbroken_one(train, tmp_path, stage):
-    words = ["--max_steps=9", "--grad_accum=2", "--num_workers=2", "--save_every=4", "--eval_every=3", *NOISY[stage]]
+    words = [
+        "--max_steps=9",
+        "--grad_accum=2",
+        "--num_workers=2",
+        "--save_every=4",
+        "--eval_every=3",
+        *NOISY.get(stage, []),
+    ]
     whole = tmp_path / "whole"
     broken = tmp_path / "broken"
     train(stage, whole, *words)
@@ -84,7 +92,7 @@ def test_three_ranks_resume_exactly_after_a_signal_to_one(train, tmp_path):
     assert same_state(tmp_path / "whole/latest.pt", tmp_path / "broken/latest.pt")
 
 
-@each_trainer
+@each_architecture
 def test_one_rank_and_two_follow_one_curve(train, tmp_path, stage, record_property):
     words = ["--max_steps=12", "--grad_accum=2", "--save_every=6", "--eval_batches=3"]
     train(stage, tmp_path / "one", *words, "--batch_size=8")
@@ -119,7 +127,7 @@ def test_accumulation_changes_nothing_where_no_term_couples_samples(train, tmp_p
     assert losses(tmp_path / "a") == pytest.approx(losses(tmp_path / "b"), abs=2e-3)
 
 
-@each_trainer
+@each_architecture
 def test_a_nan_on_one_rank_changes_nothing_and_sustained_ones_end_the_run(train, tmp_path, stage):
     words = ["--save_every=1", "--keep=0", "--max_steps=3", "--min_lr_ratio=1"]
     done = train(stage, tmp_path, *words, ranks=2, prelude=nan_at([3]))

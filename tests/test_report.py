@@ -18,6 +18,7 @@ from playwright.sync_api import expect
 from support import margins, metrics
 from tools.reporting import charts
 from tools.reporting.comparison import Recipe, welch_half_interval
+from tools.reporting.glossary import score_of
 from tools.reporting.verdicts import Margin, margins_of
 
 
@@ -141,7 +142,7 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
     names = [copy(f"=a{seed}", 20 + seed / 5, seed=seed, lr=0.1) for seed in range(3)]
     names += [copy(f"b{seed}", 25 + seed / 5, seed=seed, lr=0.2) for seed in range(3)]
     text = run("tools/report.py", *names, cwd=tmp_path).text
-    assert "b0, b1, b2 is better than =a0, =a1, =a2, by 5.0 dB of PSNR, which is more than seeds explain" in text
+    assert "b0, b1, b2 is better than =a0, =a1, =a2, by 5.0 dB of PSNR (25.2 dB against 20.2 dB), which" in text
     assert "lr: 0.2 against 0.1" in text and "WARNING" not in text
     [table] = tmp_path.glob("out/compare-*.csv")
     rows = list(csv.DictReader(table.read_text().splitlines()))
@@ -152,5 +153,22 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
     assert float(rows[0]["recipe_half_interval"]) == pytest.approx(scipy.stats.t.ppf(0.975, 2) * 0.2 / 3**0.5, rel=1e-3)
 
     text = run("tools/report.py", "b0", copy("c", 25.05, data=["world:push:9"], lr=0.2), cwd=tmp_path).text
-    assert "The data differ (--data)" in text and "It is a tie" in text
+    assert "The data differ (--data)" in text and "too few seeds to tell" in text and "by 0.05 dB" in text
     assert len(list(tmp_path.glob("out/*.html"))) == 2 and not (tmp_path / "out/report.html").exists()
+
+    def compared(*names):
+        return run("tools/report.py", *names, cwd=tmp_path).text
+
+    assert "report-b0-" in compared("b0") and not (tmp_path / "out/report.html").exists()
+    assert "25.1 dB, the mean of 25.0 dB with seed 0, 25.2 dB with seed 1." in compared("b0", "b1")
+    (tmp_path / copy("killed", 30, lr=0.3) / "summary.json").unlink()
+    assert "PSNR of =a0: 20.0 dB with seed 0. Not ranked: killed, crashed at step 6" in compared("killed", "=a0")
+    edit(tmp_path / copy("edited", 19.2, lr=0.1) / "code.json", **{"optim.py": "other"})
+    text = compared("edited", "=a0")
+    assert "(20.0 dB against 19.2 dB)" in text and "the text of optim.py" in text
+    assert "(20.0 dB against 16.4 dB)" in compared(copy("unexplained", 16.4, lr=0.1), "=a0")
+
+
+def test_small_gaps_keep_their_digits():
+    assert score_of("error_px").difference(0.381 - 0.425) == "−0.044 px"
+    assert score_of("error_px").text(0.381) == "0.381 px"

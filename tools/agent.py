@@ -7,6 +7,7 @@ the model. As in SHAC (Xu et al., arXiv 2204.07137), each short rollout goes on 
 """
 
 import copy
+import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
@@ -22,8 +23,8 @@ from model import Linear, SwiGLU, zeroed
 from optim import MuonAdamW, cosine, update_average
 from sources.embodiments import usual_actions
 from support import checkpoints, cpu, flags, ranks, text
-from support.errors import require, run_main
-from support.files import load_pt, make_folder, to_json, write_text
+from support.errors import InputError, require, run_main
+from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
 from support.logs import progress, say
 from support.policies import Policy, Question
@@ -196,6 +197,19 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
     return actor
 
 
+def save(file: Path, value: Any, rescue: bool = False) -> None:
+    """With `rescue`, what the disk has no room for goes to the system's temporary folder."""
+    try:
+        checkpoints.write(file, value)
+    except OSError as error:
+        remedy = "Free some space, or give another --out."
+        if rescue:
+            elsewhere = Path(tempfile.mkdtemp(prefix="flatworld-"), file.name)
+            save(elsewhere, value)
+            remedy = f"The agent is in {elsewhere}: move it to a safe place."
+        raise InputError(f"cannot write in {file.parent}: {error.strerror}. {remedy}") from error
+
+
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh agent")
     add_model_flags(parser)
@@ -233,13 +247,14 @@ def main() -> None:
     args.objective = args.objective or objectives[0]
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
+    lock = claim(folder, "another agent is being trained in")
     require(not (folder / "agent.pt").exists(), f"{folder} holds an agent already: give another --out or --seed")
-    make_folder(folder, "--out")
 
     episodes = training_episodes(checkpoint, held_out[0], args.train_episodes, args.objective)
     starts = encode_starts(model, episodes, each=8)
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [starts["previous"][0].numel(), text_width, args.width, len(model.action_choices or []) or model.action_dim]
+    save(folder / ".agent.pt", Network(*sizes).state_dict())  # a disk that is full says so now, and this keeps room
     cpu.keep_freed_memory()
     ranks.seed(model.device, args.seed)
     began = time.monotonic()
@@ -247,7 +262,9 @@ def main() -> None:
     seconds = time.monotonic() - began
     saved = {"kind": "agent", "format": FORMAT, "actor": actor.state_dict(), "sizes": sizes, "args": vars(args)}
     saved |= {"embodiment": embodiment, "sees": view_of(model, embodiment)}
-    checkpoints.write(folder / "agent.pt", saved)
+    (folder / ".agent.pt").unlink()
+    save(folder / "agent.pt", saved, rescue=True)
+    lock.release()
     say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
 
     trial = Trial(model, held_out, args.frames, seed=args.seed)

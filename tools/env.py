@@ -45,16 +45,16 @@ class Episodes:
         self.observation_space = spaces.Box(0, 255, (height, len(self.model.cameras) * width, 3), np.uint8)
         self.frames = np.empty(0)
 
-    def draw(self, rng: np.random.Generator, count: int) -> list[Start]:
+    def draw(self, rng: np.random.Generator, count: int, options: dict[str, Any]) -> list[Start]:
+        if "start" in options:
+            require(0 <= options["start"] < len(self.starts), f"there are {len(self.starts)} starts, from 0")
+            return [self.starts[options["start"]]] * count
         return [self.starts[index] for index in rng.integers(len(self.starts), size=count)]
 
     def reset(self, rng: np.random.Generator, options: dict[str, Any] | None) -> None:
         """The options may name the `start`, by its place, and another `instruction`."""
         options = options or {}
-        starts = self.draw(rng, self.count)
-        if "start" in options:
-            require(0 <= options["start"] < len(self.starts), f"there are {len(self.starts)} starts, from 0")
-            starts = [self.starts[options["start"]]] * self.count
+        starts = self.draw(rng, self.count, options)
         self.instruction = options.get("instruction")
         self.instructions = self.instructions_for(starts)
         reset_to(self.model, starts, self.instructions, int(rng.integers(2**31)))
@@ -64,9 +64,10 @@ class Episodes:
     def instructions_for(self, starts: list[Start]) -> list[str]:
         return [start.instruction if self.instruction is None else self.instruction for start in starts]
 
-    def restart(self, rows: np.ndarray, rng: np.random.Generator) -> None:
-        starts = self.draw(rng, len(rows))
-        instructions = self.instructions_for(starts)
+    def restart(self, rows: np.ndarray, rng: np.random.Generator, options: dict[str, Any]) -> None:
+        require(len(self.frames), "the first reset must be of every environment")
+        starts = self.draw(rng, len(rows), options)
+        instructions = [options.get("instruction", own) for own in self.instructions_for(starts)]
         reset_to(self.model, starts, instructions, int(rng.integers(2**31)), rows.tolist())
         for row, start, instruction in zip(rows, starts, instructions):
             self.frames[row] = start.frames(0)
@@ -151,15 +152,22 @@ class WorldVectorEnv(VectorEnv):
         return infos | {f"_{name}": np.ones(self.num_envs, bool) for name in infos}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        """With options["reset_mask"], only those episodes start anew, as in Gymnasium's own vector environments."""
         super().reset(seed=seed)
-        self.episodes.reset(self.np_random, options)
-        self.ended[:] = False
+        options = options or {}
+        mask = np.asarray(options.get("reset_mask", np.ones(self.num_envs, bool)))
+        require(mask.shape == (self.num_envs,) and mask.dtype == bool, f"reset_mask must be {self.num_envs} bools")
+        if mask.all():
+            self.episodes.reset(self.np_random, options)
+        elif mask.any():
+            self.episodes.restart(np.flatnonzero(mask), self.np_random, options)
+        self.ended[mask] = False
         return self.episodes.observations(), self.infos()
 
     def step(self, actions: Any) -> tuple[Any, Any, Any, Any, dict[str, Any]]:
         rewards, terminated, truncated = self.episodes.step(actions)
         if self.ended.any():
-            self.episodes.restart(np.flatnonzero(self.ended), self.np_random)
+            self.episodes.restart(np.flatnonzero(self.ended), self.np_random, {})
         rewards = np.where(self.ended, 0.0, rewards)
         terminated = terminated & ~self.ended
         truncated = truncated & ~self.ended

@@ -5,8 +5,6 @@ bash run.sh evaluate [RUN] [--videos]
 It writes horizons.csv, with a row for each dataset and horizon, and episodes.csv, with a row for each episode.
 """
 
-import csv
-import io
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator
@@ -19,10 +17,10 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sources import World
-from support import flags, logs, metrics, video
+from support import checkpoints, flags, logs, metrics, video
 from support.codecs import whole_model
 from support.errors import InputError, import_extra, run_main
-from support.files import make_folder, slug, write_text
+from support.files import make_folder, slug, write_csv
 from tools.starts import Start, add_model_flags, open_run, results_folder
 from train_ctrlworld import WorldModel
 
@@ -95,8 +93,9 @@ def replay(model: WorldModel, start: Start, dino: Dino | None, video_file: Path 
         by_horizon.append(scores)
         if video_file:
             pictures.append(torch.stack([truth, predicted]))
-    if video_file:  # the truth above the prediction
-        video.write_mp4(video_file, video.grid(video.to_uint8(torch.stack(pictures))), source.fps / window.cache.stride)
+    if video_file:
+        frames = video.labelled(video.grid(video.to_uint8(torch.stack(pictures))), [["truth"], ["prediction"]])
+        video.write_mp4(video_file, frames, source.fps / window.cache.stride)
     return Replay(start, by_horizon)
 
 
@@ -124,15 +123,6 @@ def horizon_rows(name: str, replays: list[Replay]) -> list[dict[str, Any]]:
         row = {"dataset": name, "frames": index + 1, "seconds": seconds, "episodes": len(scores)}
         rows.append(row | summed_up(scores, cache.source))
     return rows
-
-
-def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
-    writer.writeheader()
-    for row in rows:
-        writer.writerow({key: f"{value:.6g}" if isinstance(value, float) else value for key, value in row.items()})
-    write_text(path, text.getvalue())
 
 
 def print_horizons(rows: list[dict[str, Any]]) -> None:
@@ -178,8 +168,9 @@ def main() -> None:
         rows = horizon_rows(model.args.data[dataset], replays)
         print_horizons(rows)
         all_rows += rows
-    write_csv(folder / "horizons.csv", all_rows)
-    write_csv(folder / "episodes.csv", episode_rows)
+    weights = {"step": checkpoints.load(checkpoint, mmap=True).step}
+    write_csv(folder / "horizons.csv", [row | weights for row in all_rows])
+    write_csv(folder / "episodes.csv", [row | weights for row in episode_rows])
     print(f"\n{len(starts)} held-out episodes: {folder / 'horizons.csv'}")
 
 

@@ -5,12 +5,13 @@ import copy
 import inspect
 import io
 import math
+import re
 from typing import Any
 
 import numpy as np
 from PIL import Image
 
-from sources import Environment, World, discrete
+from sources import Environment, World, discrete, push
 from support import video
 from support.errors import require
 from tools.starts import Start
@@ -79,13 +80,24 @@ class Game:
             "world": isinstance(self.world, World),  # whose two actions are a velocity in the picture
             "simulated": bool(self.world),
             "seconds_a_step": 1 / self.source.fps,
+            "seconds_a_frame": model.actions_per_latent / self.source.fps,
+            "goal": self.goal(),
             "recorded_steps": len(self.start.actions()) // model.actions_per_latent * model.actions_per_latent,
             "low": ranges["low"],
             "high": ranges["high"],
+            "ranges_are_whole": "usual" in ranges,  # or else, as for svd, the 1st to the 99th percentile
             "choices": getattr(model, "action_choices", None),
             "action_names": named(self.source.names_of(self.source.action_keys), model.action_dim, "action"),
             "state_names": named(self.source.names_of(self.source.state_keys), getattr(model, "state_dim", 0), "state"),
         }
+
+    def goal(self) -> dict[str, float] | None:
+        """In world:push, the circle that the block's centre has to reach, from 0 to 1 in the overhead camera."""
+        sides = push.TARGETS.keys() & re.findall("[a-z]+", self.instruction.lower())
+        if not isinstance(self.world, push.Push) or len(sides) != 1:
+            return None
+        x, y = push.TARGETS[sides.pop()]
+        return {"x": x / push.ARENA, "y": y / push.ARENA, "radius": push.NEAR / push.ARENA}
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
         """`action` is held for one frame. If it is null, the recorded actions are replayed."""

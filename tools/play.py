@@ -13,7 +13,7 @@ from typing import Any
 from support import checkpoints, flags
 from support.cluster import variable
 from support.errors import InputError, first_line, require, run_main
-from support.files import parse_json, to_json
+from support.files import digest, parse_json, to_json
 from tools.game import Game
 from tools.starts import DEMO, Start, add_model_flags, checkpoints_in, open_run
 from train_ctrlworld import WorldModel
@@ -35,6 +35,10 @@ class Gone(InputError):
     """A game that this server does not have."""
 
 
+class OtherRun(InputError):
+    """A request whose starts and instructions are those of another model."""
+
+
 class Games:
     """Each tab names its own game in the header X-Game. Requests without it share one, which is always there."""
 
@@ -42,6 +46,7 @@ class Games:
         self.model = model
         self.starts = starts
         self.run = run
+        self.id = digest([run, [[start.name, start.instruction] for start in starts]])
         self.lock = threading.Lock()
         self.shared = Game(model, starts)
         self.shared.reset({"start": 0})
@@ -51,7 +56,7 @@ class Games:
         with self.lock:
             if path == "/reset":
                 game = Game(self.model, self.starts)
-                answer = game.reset(request) | {"run": self.run}
+                answer = game.reset(request) | {"run": self.run, "run_id": self.id}
             elif name is None or name in self.named:
                 game = self.shared if name is None else self.named[name]
                 answer = game.step(request)
@@ -103,7 +108,8 @@ class Handler(BaseHTTPRequestHandler):
         """The host stops DNS rebinding and the origin other sites. Any port will do, because a tunnel may change it."""
         host = self.headers.get("Host", "")
         local = re.fullmatch(r"(127\.0\.0\.1|localhost|\[::1\])(:\d+)?", host)
-        same_site = self.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
+        follows_a_link = self.command == "GET" and self.headers.get("Sec-Fetch-Dest") == "document"
+        same_site = follows_a_link or self.headers.get("Sec-Fetch-Site", "none") in ("none", "same-origin")
         if local and same_site and self.headers.get("Origin", f"http://{host}") == f"http://{host}":
             return True
         self.reply(403, b"only this page, opened at 127.0.0.1 or localhost, may use this server")
@@ -127,9 +133,12 @@ class Handler(BaseHTTPRequestHandler):
             is_modest = re.fullmatch(r"[0-9]{1,6}", length) and int(length) <= MAX_BODY
             require(is_modest, f"the body must be 0 to {MAX_BODY} bytes")
             request = parse_json(self.rfile.read(int(length)).decode(errors="replace"), "the body")
+            if self.headers.get("X-Run", self.games.id) != self.games.id:
+                raise OtherRun(f"The server was restarted with another model: {self.games.run}.")
             answer = self.games.answer(self.path, self.headers.get("X-Game"), request)
         except InputError as error:
-            return self.reply(410 if isinstance(error, Gone) else 400, str(error).encode(errors="replace"))
+            status = 410 if isinstance(error, Gone) else 409 if isinstance(error, OtherRun) else 400
+            return self.reply(status, str(error).encode(errors="replace"))
         except Exception as error:
             self.reply(500, f"The model failed: {first_line(error)}".encode(errors="replace"))
             raise

@@ -9,8 +9,10 @@ It may also ask for `state`, and may be an object with `reset`. See docs/policie
 
 import itertools
 import sys
+import traceback
 from argparse import Namespace
 from contextlib import nullcontext, redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +21,14 @@ import numpy as np
 import data
 from sources.embodiments import Embodiment
 from support import flags, policies
-from support.errors import require, run_main
+from support.errors import InputError, first_line, require, run_main
 from support.files import make_folder, slug, to_json, write_text
 from support.logs import say
 from support.store import read_note
 from tools import lerobot_export
 from tools.agent import AgentPolicy
 from tools.rollouts import Random, Recorded, Rollout, Trial, agreement, film, scores_of, table
-from tools.starts import add_model_flags, open_for_one_robot, results_folder
+from tools.starts import add_model_flags, open_for_one_robot, results_folder, training_episodes
 
 BUILT_IN = ("random", "recorded")
 OWNERS = ".policies.json"  # in the videos' folder: which policy each name there belongs to
@@ -52,7 +54,11 @@ def parse_args() -> Namespace:
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write the scores there, or print them")
     parser.add_argument("--videos", type=flags.integer(), help="for each policy; by default --episodes, or else 4")
     parser.add_argument("--out", type=flags.path, help="folder for the videos; by default policy/ in the run")
-    parser.add_argument("--save_dataset", type=flags.path, help="a new folder for the imagined episodes, as LeRobot v3")
+    parser.add_argument(
+        "--save_dataset",
+        type=flags.path,
+        help="a new folder for episodes that are imagined from training starts, as LeRobot v3",
+    )
     parser.add_argument("--only_successes", action=flags.Switch, help="save only the episodes that succeed")
     args = parser.parse_intermixed_args()
     if len(args.policies) > 1 and not is_policy(args.policies[-1]):
@@ -108,6 +114,32 @@ def share_outside(spec: str, rollouts: list[Rollout], embodiment: Embodiment) ->
     return share
 
 
+def score(spec: str, policy: policies.Policy, trial: Trial, videos: Path, args: Namespace) -> dict[str, Any]:
+    """One row of the table. The names of its videos begin with `videos`."""
+    imagined = trial.run(policy, in_true_world=False)
+    true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
+    row = {"policy": spec} | scores_of(imagined) | scores_of(true, "true_")
+    row["share_outside"] = share_outside(spec, imagined, trial.model.embodiments[trial.starts[0].embodiment])
+    cache = trial.starts[0].window.cache
+    for index, rollout in enumerate(imagined[: args.videos]):
+        film(Path(f"{videos}_{index}.mp4"), [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
+    return row
+
+
+def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
+    """From training starts: a policy that learned from held-out ones could never be ranked on them."""
+    first = trial.starts[0]
+    trial = replace(trial, starts=training_episodes(checkpoint, first, args.episodes or 64))
+    rollouts = [rollout for policy in opened for rollout in trial.run(policy, in_true_world=False)]
+    kept = [rollout for rollout in rollouts if rollout.succeeded == 1 or not args.only_successes]
+    cache = first.window.cache
+    if kept:
+        lerobot_export.write(Path(args.save_dataset), kept, cache.source, cache.stride, first.window.fact("embodiment"))
+    say(
+        f"{len(kept)} episodes, imagined from training starts, are saved" + (f" in {args.save_dataset}" if kept else "")
+    )
+
+
 def score_all(args: Namespace) -> dict[str, Any]:
     judge = policies.with_state(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
@@ -117,36 +149,42 @@ def score_all(args: Namespace) -> dict[str, Any]:
     require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
     folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")
-    cache = starts[0].window.cache
 
-    rows = []
-    to_save = []
-    for spec, name, policy in zip(args.policies, video_names(args.policies, folder), opened):
-        imagined = trial.run(policy, in_true_world=False)
-        true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
-        rows.append({"policy": spec} | scores_of(imagined) | scores_of(true, "true_"))
-        rows[-1]["share_outside"] = share_outside(spec, imagined, model.embodiments[starts[0].embodiment])
-        for index, rollout in enumerate(imagined[: args.videos]):
-            film(folder / f"{name}_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
-        if args.save_dataset:
-            to_save += [rollout for rollout in imagined if rollout.succeeded == 1 or not args.only_successes]
+    rows: list[dict[str, Any]] = []
+    result: dict[str, Any] = {
+        "model": str(checkpoint),
+        "frames": args.frames,
+        "starts": [start.name for start in starts],
+    }
+    try:
+        for spec, name, policy in zip(args.policies, video_names(args.policies, folder), opened):
+            try:
+                rows.append(score(spec, policy, trial, folder / name, args))
+            except (Exception, SystemExit) as error:  # the other policies' scores still count
+                if not isinstance(error, InputError):
+                    traceback.print_exc()
+                rows.append({"policy": spec, "error": first_line(error)})
+    finally:  # after Ctrl-C too, as when a policy hangs
+        scored = [row for row in rows if "error" not in row]
+        result |= {"policies": rows} | agreement(scored)
+        if scored:
+            print_scores(result)
+        if args.json not in (None, "-") and scored:
+            write_text(Path(args.json), to_json(result, indent=2))
+    if args.save_dataset and scored:
+        save_dataset([policy for policy, row in zip(opened, rows) if "error" not in row], trial, checkpoint, args)
+    return result
 
-    result = {"model": str(checkpoint), "frames": args.frames, "starts": [start.name for start in starts]}
-    result |= {"policies": rows} | agreement(rows)
-    say(f"{len(starts)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")
-    if not rows[0].keys() & {"success", "return"}:
+
+def print_scores(result: dict[str, Any]) -> None:
+    rows = result["policies"]
+    say(f"{len(result['starts'])} held-out starts, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
+    if not any(row.keys() & {"success", "return"} for row in rows):
         say("this model predicts no success or reward, since its data had none: give --success FILE.py:FUNCTION")
     if "compared" in result:
         gap = result["mean_gap"]
         words = f"{100 * gap:.1f} points" if result["compared"] == "success" else f"{gap:.3g}"
         say(f"against the true world: rank correlation {result['rank_correlation']:.2f}, mean gap {words}")
-    if args.save_dataset and to_save:
-        lerobot_export.write(
-            Path(args.save_dataset), to_save, cache.source, cache.stride, starts[0].window.fact("embodiment")
-        )
-    if args.save_dataset:
-        say(f"{len(to_save)} imagined episodes are saved" + (f" in {args.save_dataset}" if to_save else ""))
-    return result
 
 
 def main() -> None:
@@ -155,8 +193,8 @@ def main() -> None:
         result = score_all(args)
     if args.json == "-":
         print(to_json(result))
-    elif args.json:
-        write_text(Path(args.json), to_json(result, indent=2))
+    failures = [f"{row['policy']} failed: {row['error']}" for row in result["policies"] if "error" in row]
+    require(not failures, "; ".join(failures))
 
 
 if __name__ == "__main__":

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from support import flags
 from support.errors import InputError, require, run_main
-from support.files import digest, make_folder, slug, write_text
+from support.files import digest, make_folder, slug, write_csv, write_text
 from support.logs import say
-from tools.reporting.comparison import Comparison, as_csv, by_kind
+from tools.reporting.comparison import Comparison, by_kind, csv_rows
 from tools.reporting.page import page
 from tools.reporting.runs import Run, find_runs
 from tools.reporting.verdicts import VERBS, margins_of, remarks, verdict
@@ -32,25 +32,25 @@ def print_run(run: Run) -> None:
 
 def print_comparison(comparison: Comparison) -> None:
     say("\n" + "\n".join([*(f"WARNING: {warning}" for warning in comparison.warnings()), comparison.conclusion()]))
+    for recipe in comparison.recipes:
+        say(f"  {recipe.name}: {recipe.text(comparison.score)}")
     for name, values in comparison.differing_flags().items():
         say(f"  {name}: {' against '.join(map(str, values))}")
 
 
 def default_page(paths: list[str]) -> Path:
-    """A comparison gets a name of its own, so that it replaces neither the report nor another comparison."""
-    if len(paths) < 2:
-        return flags.output_dir() / "report.html"
+    """Runs that are named get a page of their own, which replaces neither the report nor another such page."""
     paths = [os.path.abspath(path) for path in paths]
+    if paths in ([], [str(flags.output_dir())]):
+        return flags.output_dir() / "report.html"
     names = "-".join(slug(Path(path).name)[:24] for path in paths[:3])
-    return flags.output_dir() / f"compare-{names}-{digest(paths)[:6]}.html"
+    return flags.output_dir() / f"{'compare' if len(paths) > 1 else 'report'}-{names}-{digest(paths)[:6]}.html"
 
 
 def main() -> None:
     parser = flags.ArgumentParser(__doc__, "run.sh report")
     parser.add_argument("runs", nargs="*", help="runs' folders, or folders above them")
-    parser.add_argument(
-        "--to", type=flags.path, help="the page; by default report.html or compare-*.html in $OUTPUT_DIR"
-    )
+    parser.add_argument("--to", type=flags.path, help="the page; by default in $OUTPUT_DIR")
     args = parser.parse_args()
     file = Path(args.to or default_page(args.runs))
     require(file.suffix != ".csv", f"--to {file} is the page, and its CSV file goes beside it: end it in .html")
@@ -63,7 +63,7 @@ def main() -> None:
     make_folder(file.parent, "--to")
     try:
         write_text(file, page(runs))
-        write_text(file.with_suffix(".csv"), as_csv(runs))
+        write_csv(file.with_suffix(".csv"), csv_rows(runs))
     except OSError as error:
         raise InputError(f"cannot write {file}: {error.strerror}") from error
     say(f"\nreport: {file}\nscores: {file.with_suffix('.csv')}")

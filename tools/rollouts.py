@@ -201,9 +201,10 @@ class Trial:
 
 
 def film(path: Path, rollouts: list[Rollout], fps: float) -> None:
-    """One rollout above another."""
+    """A rollout in the model, perhaps below the same in the true world."""
     clips = [np.stack([outcome.frames for outcome in rollout.outcomes]) for rollout in rollouts]
-    video.write_mp4(path, np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1), fps)
+    frames = np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1)
+    video.write_mp4(path, video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :]), fps)
     say(str(path))
 
 
@@ -251,7 +252,7 @@ def table(rows: list[dict[str, Any]]) -> str:
 
     def cell(row: dict[str, Any], name: str) -> str:
         if name not in row:
-            return ""
+            return "failed" if "error" in row else ""
         low, high = row[f"{name}_interval"]
         if name.endswith("success"):
             return f"{row[name]:4.0%} ({abs(low):.0%} to {high:.0%})"

@@ -40,7 +40,8 @@ class Start:
 
     def actions(self) -> np.ndarray:
         """(steps, A): what the robot did from the start on."""
-        return np.concatenate(self.window.cache.actions(self.window.episode)[self.window.start + 1 :])
+        window = self.window
+        return np.concatenate(window.cache.actions(window.episode)[window.start + 1 : window.end])
 
     @property
     def pose(self) -> np.ndarray:
@@ -174,20 +175,24 @@ def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, WorldModel, l
     return file, model, starts
 
 
-def training_episodes(file: Path, like: Start, count: int, having: str) -> list[Start]:
+def training_episodes(file: Path, like: Start, count: int, having: str | None = None) -> list[Start]:
     """Up to `count` of those in a held-out start's dataset that have its embodiment, and a "reward" or a "success"."""
     saved = checkpoints.load(file, mmap=True)
     window = like.window
     source = window.cache.source
-    rows = zip(saved.extra["held_out"], saved.extra["held_out_names"])
-    held_out = {name: row[2] for row, (name, _) in rows if row[0] == window.dataset}  # from which frame on
+    names = saved.extra.get("held_out_names") or [None] * len(saved.extra["held_out"])
+    rows = [(row, known) for row, known in zip(saved.extra["held_out"], names) if row[0] == window.dataset]
+    held_out = {known[0] if known else source.label(row[1]): row[2] for row, known in rows}  # from which frame on
+    signatures = {known[1] for row, known in rows if known and row[2] == 0}  # they may have been renamed since
     items = range(len(source.names))[: window.cache.args.max_episodes or None]
     chosen = spread([item for item in items if held_out.get(source.label(item)) != 0], count)
     cache = data.EpisodeCache(source, window.cache.args, window.cache.size, only=chosen).prepare()
     episodes = []
     for episode, name in enumerate(cache.names):
         own = data.Window(cache, window.dataset, episode, 0, 0, held_out.get(name, cache.lengths[episode]))
-        if embodiment_of(own) == like.embodiment and np.isfinite(getattr(cache, having)(episode)).any():
+        is_labelled = not having or np.isfinite(getattr(cache, having)(episode)).any()
+        is_held_out = cache.signatures[episode] in signatures
+        if embodiment_of(own) == like.embodiment and own.end > 1 and is_labelled and not is_held_out:
             episodes.append(Start(own, like.embodiment))
-    require(episodes, f"no training episode of {source.name} has a {having}")
+    require(episodes, f"no training episode of {source.name} has a {having or 'start for this robot'}")
     return episodes

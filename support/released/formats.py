@@ -24,6 +24,8 @@ def upgrade_checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     saved = dict(saved)
     if "fit" in saved["args"]:
         saved["args"] = {"reader": 3} | saved["args"]
+    if "sigreg_weight" in saved["args"]:
+        saved["args"] = {"total_batch": 0} | saved["args"]
     if "script" not in saved or "script_name" in saved:
         return saved
     kind = kind_of(saved["kind"], saved, saved["model"])

@@ -1,6 +1,8 @@
 const $ = id => document.getElementById(id);
 const GAME = crypto.randomUUID();  // this tab's own
-const FRAME_MS = 80;
+const POLL_MS = 30;
+const SLOW_MS = 3000;  // after which the page says that it is waiting
+const HUNG_MS = 20000;  // and gives up. Each time it does, it waits three times as long, as a large model may need
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const CHOICE_KEYS = "1234567890qwertyuiopasdfghjklzxcvbnm";
 
@@ -8,8 +10,11 @@ let game = null;  // the answer to the last reset
 let frame = null;  // the last answer that had pictures
 let mode = "paused";  // or "replay", or "run" with the sliders
 let steered = false;  // since the last reset
-let restart = { start: 0 };  // a reset that has still to be sent
+let choice = JSON.parse(sessionStorage.getItem("choice")) ?? { start: 0 };  // the player's start, instruction and run
+let restart = true;  // whether that choice has still to be sent
 let failed = false;
+let patience = HUNG_MS;
+let values = [];  // of the sliders
 let pointer = null;  // while it is down, a function that gives the action
 const held = new Set();  // arrow keys, or the numbers of choices
 const tapped = new Set();  // since the last frame, so that even the briefest press moves
@@ -33,6 +38,13 @@ function element(tag, properties, ...children) {
 
 // ------------------------------------------------------------------------------------------------- after a reset
 
+function goalRing() {
+  const ring = element("div", { className: "goal" });
+  const { x, y, radius } = game.goal;
+  Object.assign(ring.style, { left: `${100 * x}%`, top: `${100 * y}%`, width: `${200 * radius}%` });
+  return ring;
+}
+
 function buildViews() {
   const [height, width] = game.size;
   const shape = game.cameras.length * width / height;
@@ -43,8 +55,10 @@ function buildViews() {
       const picture = element("img", { alt: `${side}, camera ${camera}`, draggable: false, width, height });
       picture.style.height = "auto";
       const name = camera.replace(/^observation\.images?\./, "");
-      const figure = element("figure", {}, picture, element("figcaption", { title: camera }, name));
+      const holder = element("div", { className: "picture" }, picture);
+      const figure = element("figure", {}, holder, element("figcaption", { title: camera }, name));
       if (game.handles?.camera === index && !game.choices) makeDraggable(figure, picture, side);
+      if (game.handles?.camera === index && game.goal) holder.append(goalRing());
       return figure;
     }));
   }
@@ -68,7 +82,14 @@ function choiceButton(choice, index) {
 function slider(name, index) {
   const [min, max] = [game.low[index], game.high[index]];
   const input = element("input", { type: "range", step: "any", min, max, disabled: min === max, ariaLabel: name });
-  input.oninput = () => { mode = "run"; render(); };
+  // A finger that lands on a slider moves it at once. It counts only if it does not go on to scroll.
+  let touch = null;
+  input.onpointerdown = event => { touch = event.pointerType === "touch" ? { value: input.value, x: event.clientX } : null; };
+  input.onpointercancel = () => { if (touch) input.value = touch.value; touch = null; render(); };
+  input.onpointermove = event => { if (touch && Math.abs(event.clientX - touch.x) > 12) { touch = null; use(); } };
+  input.onpointerup = () => { if (touch) { touch = null; use(); } };
+  const use = () => { values[index] = input.valueAsNumber; mode = "run"; render(); };
+  input.oninput = () => { if (!touch) use(); };
   const ends = [min, max].map(end => element("small", {}, number(end)));
   return element("label", {}, element("b", {}, name), element("output"), ends[0], input, ends[1]);
 }
@@ -78,25 +99,39 @@ function buildControls() {
   const hasSliders = !game.world && !game.choices;
   const thing = game.state_names[0]?.match(/^(.+) x$/)?.[1] ?? "agent";
   $("pad").hidden = !hasPad;
-  $("run").hidden = !hasSliders;
+  $("slider-buttons").hidden = !hasSliders;
+  $("zero").disabled = game.low.some((low, index) => low > 0 || game.high[index] < 0);
   $("choices").replaceChildren(...(game.choices ?? []).map(choiceButton));
   $("sliders").replaceChildren(...(hasSliders ? game.action_names.map(slider) : []));
   $("steering").textContent = hasPad ? `You steer the ${thing}` : "You choose the actions";
   const dragging = game.handles ? `, drag it in “${game.cameras[game.handles.camera]}”,` : "";
-  if (hasPad) $("help").textContent = `Use the arrow keys${dragging} or move this joystick.`;
-  else if (hasSliders) $("help").textContent = "Move a slider, and the model runs. Ranges are the dataset's.";
+  const aim = game.goal && game.handles ? " Push the middle of the block into the green ring." : "";
+  const ranges = game.ranges_are_whole ? "those of the training episodes" : "the 1st to the 99th percentile of the training episodes";
+  if (hasPad) $("help").textContent = `Use the arrow keys${dragging} or move this joystick.${aim}`;
+  else if (hasSliders) $("help").textContent = `Move a slider, and the model runs. Ranges are ${ranges}.`;
   else $("help").textContent = "Tap a key or a button for one frame, or hold it.";
 }
 
-async function reset(request) {
-  const draft = game && $("instruction").value !== game.instruction && request.keepsDraft ? $("instruction").value : null;
-  game = frame = await post("/reset", { start: request.start, instruction: request.instruction });
-  game.start = request.start;
+async function reset() {
+  const request = choice;
+  const isDraft = game && $("instruction").value !== game.instruction && request.keepsDraft;
+  let answer;
+  try {
+    answer = await post("/reset", { start: request.start, instruction: request.instruction }, request.run);
+  } catch (error) {
+    if (error.status !== 409) throw error;
+    choose({ start: 0, run: undefined });  // another run has other starts and instructions
+    restart = true;
+    return;
+  }
+  if (restart) return;  // the player has chosen again meanwhile
+  game = frame = answer;
+  choose({ ...request, run: game.run_id });
   steered = false;
   $("about").textContent = `${game.run}, on ${game.dataset}`;
   document.title = `flatworld: ${game.run}`;
-  $("start").replaceChildren(...game.starts.map((name, index) => new Option(name, index, false, index === game.start)));
-  $("instruction").value = draft ?? game.instruction;
+  $("start").replaceChildren(...game.starts.map((name, index) => new Option(name, index, false, index === request.start)));
+  if (!isDraft) $("instruction").value = game.instruction;
   buildViews();
   buildControls();
   setSliders(game.action);
@@ -105,6 +140,7 @@ async function reset(request) {
 // ------------------------------------------------------------------------------------------------ after a frame
 
 function setSliders(action) {
+  values = [...action];
   sliders().forEach((input, index) => { input.value = action[index]; });
 }
 
@@ -146,7 +182,7 @@ function render() {
   $("replay").textContent = mode === "replay" ? "Pause" : canContinue ? "Continue" : "Replay";
   $("run").textContent = mode === "run" ? "Pause" : "Run with these values";
   $("run").ariaPressed = mode === "run";
-  for (const input of sliders()) input.parentNode.querySelector("output").value = number(input.valueAsNumber);
+  $("sliders").querySelectorAll("output").forEach((output, index) => { output.value = number(values[index]); });
   [...$("choices").children].forEach((button, index) => {
     button.ariaPressed = frame.steps > 0 && game.choices[index].every((value, i) => value === frame.action[i]);
   });
@@ -162,12 +198,24 @@ function render() {
 
 // ------------------------------------------------------------------------------------------------------ the loop
 
-async function post(path, body) {
-  const headers = { "Content-Type": "application/json", "X-Game": GAME };
-  const response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body) })
-    .catch(() => { throw new Error("The server has gone. Run it again, and then start again here."); });
-  if (!response.ok) throw new Error(await response.text());
-  return response.json();
+async function post(path, body, run) {
+  const headers = { "Content-Type": "application/json", "X-Game": GAME, ...(run && { "X-Run": run }) };
+  const timer = setTimeout(() => { $("waiting").hidden = false; }, SLOW_MS);
+  const signal = AbortSignal.timeout(patience);
+  let response, text;
+  try {
+    response = await fetch(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+    text = await response.text();
+  } catch (error) {
+    if (signal.aborted) patience *= 3;
+    const cause = signal.aborted ? "does not answer" : "has gone";
+    throw new Error(`The server ${cause}. Run it again, and then start again here.`);
+  } finally {
+    clearTimeout(timer);
+    $("waiting").hidden = true;
+  }
+  if (!response.ok) throw Object.assign(new Error(text), { status: response.status });
+  return JSON.parse(text);
 }
 
 // The action for the next frame: null replays the recording, and undefined waits.
@@ -179,36 +227,38 @@ function nextAction() {
     if (game.choices) return game.choices[pressed.at(-1)];
     return pointer?.() ?? [0, 1].map(axis => pressed.reduce((sum, key) => sum + ARROWS[key][axis], 0));
   }
-  if (mode === "run") return sliders().map(input => input.valueAsNumber);
+  if (mode === "run") return values;
   return mode === "replay" ? null : undefined;
 }
 
+// Returns how long this turn should last, so that the game runs no faster than the world did.
 async function advance() {
   if (restart) {
-    const request = restart;
-    restart = null;
-    await reset(request);
+    restart = false;
+    await reset();
     render();
   }
   const action = restart ? undefined : nextAction();
   const [x, y] = game.world && action ? action : [0, 0];
   $("knob").style.translate = `${2 * x}rem ${2 * y}rem`;
-  if (action === undefined) return;
+  if (action === undefined) return POLL_MS;
   steered ||= action !== null;
-  const answer = await post("/step", { action });
+  const answer = await post("/step", { action }, game.run_id);
   if (!answer.ended) frame = answer;
   if (action === null && mode === "replay" && !restart) {
     setSliders(frame.action);
     if (answer.ended || hasEnded()) mode = "paused";
   }
   render();
+  return 1000 * game.seconds_a_frame;
 }
 
 // One request at a time, so that a reset never overtakes a step.
 async function loop() {
   const began = performance.now();
+  let duration = POLL_MS;
   try {
-    if (!failed) await advance();
+    if (!failed) duration = await advance();
   } catch (error) {
     failed = true;
     mode = "paused";
@@ -216,12 +266,17 @@ async function loop() {
     $("error").firstElementChild.textContent = error.message;
     render();
   }
-  setTimeout(loop, Math.max(0, FRAME_MS - (performance.now() - began)));
+  setTimeout(loop, Math.max(0, duration - (performance.now() - began)));
+}
+
+function choose(request) {
+  choice = { run: choice.run, ...request };
+  sessionStorage.setItem("choice", JSON.stringify(choice));
 }
 
 function startAgain(request, nextMode = "paused") {
-  // After a failure the server may have another run, whose starts and instructions are not these.
-  restart = failed ? { start: 0 } : request;
+  choose(request);
+  restart = true;
   mode = nextMode;
   failed = false;
   $("error").hidden = true;
@@ -231,7 +286,7 @@ function startAgain(request, nextMode = "paused") {
 
 // --------------------------------------------------------------------------------------------------------- input
 
-const sameAgain = () => ({ start: game?.start ?? 0, instruction: game?.instruction, keepsDraft: true });
+const sameAgain = () => ({ ...choice, keepsDraft: true });
 
 function press(control) {
   held.add(control);
@@ -290,6 +345,8 @@ $("replay").onclick = () => {
   render();
 };
 $("run").onclick = () => { mode = mode === "run" ? "paused" : "run"; render(); };
+$("zero").onclick = () => { setSliders(values.map(() => 0)); render(); };
+$("home").onclick = () => { setSliders(game.action); render(); };
 $("reset").onclick = $("again").onclick = () => startAgain(sameAgain());
 $("start").onchange = () => startAgain({ start: $("start").selectedIndex });
 $("instruction").oninput = render;

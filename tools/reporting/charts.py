@@ -58,18 +58,19 @@ def stroke(series: Series, number: int) -> str:
 
 
 def chart(title: str, meaning: str, x_label: str, y_label: str, every: list[Series], logarithmic: bool = False) -> str:
-    """Nothing, unless some series has two points."""
+    """Nothing, unless more than a baseline has two points."""
     every = [series for series in every if series.points]
-    if not any(len(series.points) > 1 for series in every):
+    if not any(len(series.points) > 1 for series in every if series.colour >= 0):
         return ""
     xs, ys = zip(*(point for series in every for point in series.points))
     logarithmic = logarithmic and min(ys) > 0 and max(ys) > 4 * min(ys)
-    x_ticks = ticks(0, max(xs), least_step=1)
+    last_x = max(*xs, 1)
+    x_ticks = ticks(0, last_x, least_step=1)
     y_ticks = logarithmic_ticks(min(ys), max(ys)) if logarithmic else ticks(min(ys), max(ys))
     scale = math.log if logarithmic else float
 
     def across(x: float) -> str:
-        return f"{LEFT + (RIGHT - LEFT) * x / max(*xs, 1):.1f}"
+        return f"{LEFT + (RIGHT - LEFT) * x / last_x:.1f}"
 
     def down(y: float) -> str:
         share = (scale(y) - scale(y_ticks[0])) / (scale(y_ticks[-1]) - scale(y_ticks[0]))
@@ -80,7 +81,7 @@ def chart(title: str, meaning: str, x_label: str, y_label: str, every: list[Seri
     for y in y_ticks:
         parts.append(f'<path class="grid" d="M{LEFT} {down(y)}H{RIGHT}"/>')
         parts.append(f'<text x="{LEFT - 5}" y="{down(y)}" dy="4" text-anchor="end">{short(y)}</text>')
-    for x in (x for x in x_ticks if x <= max(xs)):
+    for x in (x for x in x_ticks if x <= last_x):
         parts.append(f'<path class="grid" d="M{across(x)} {BOTTOM}v5"/>')
         parts.append(f'<text x="{across(x)}" y="{BOTTOM + 17}" text-anchor="middle">{short(x)}</text>')
 

@@ -1,7 +1,5 @@
 """Runs of one kind of model side by side: which is better, and how they differ. Seeds of one recipe count as one."""
 
-import csv
-import io
 import math
 import statistics
 from collections import defaultdict
@@ -24,11 +22,15 @@ class Recipe:
     """Runs that differ only in their seeds."""
 
     runs: list[Run]
-    values: list[float]  # of the main score, one for each seed that has one
+    values: list[float]  # of the main score, one for each run, or none
 
     @property
     def name(self) -> str:
         return ", ".join(run.name for run in self.runs)
+
+    @property
+    def is_finished(self) -> bool:
+        return self.runs[0].is_finished
 
     @property
     def mean(self) -> float:
@@ -41,15 +43,25 @@ class Recipe:
 
     @property
     def half_interval(self) -> float | None:
-        return student_95(len(self.values) - 1) * math.sqrt(self.variance) if len(self.values) > 1 else None
+        """Two seeds say next to nothing about the spread, and equal scores nothing at all."""
+        has_spread = len(self.values) > 2 and self.variance > 0
+        return student_95(len(self.values) - 1) * math.sqrt(self.variance) if has_spread else None
 
     def text(self, score: Score) -> str:
+        first = self.runs[0]
+        state = "" if self.is_finished else f"{first.status} at step {first.step:,}; "
         if not self.values:
-            return "no score"
-        if self.half_interval is None:
-            return f"{score.text(self.mean)}, one seed"
-        low, high = score.text(self.mean - self.half_interval), score.text(self.mean + self.half_interval)
-        return f"{score.text(self.mean)} ({low} to {high}), over {len(self.values)} seeds"
+            return f"{state}no score"
+        state += "" if self.is_finished else f"at step {first.scored_step:,}, "
+        each = [f"{score.text(value)} with seed {run.flags.get('seed')}" for run, value in zip(self.runs, self.values)]
+        if len(each) == 1:
+            return state + each[0]
+        interval = ""
+        if self.half_interval:
+            ends = [self.mean - self.half_interval, self.mean + self.half_interval]
+            low, high = (score.text(min(1, max(0, end)) if score.unit == "%" else end) for end in ends)
+            interval = f" (95% interval: {low} to {high})"
+        return f"{state}{score.text(self.mean)}{interval}, the mean of {', '.join(each)}"
 
 
 def welch_half_interval(first: Recipe, second: Recipe) -> float:
@@ -66,20 +78,30 @@ class Comparison:
         groups = defaultdict(list)
         for run in runs:
             flags = sorted((name, value) for name, value in run.flags.items() if name != "seed")
-            groups[to_json([flags, run.scored_step, run.status])].append(run)
-        recipes = [Recipe(group, self.values_of(group)) for group in groups.values()]
+            groups[to_json([flags, run.scored_step, run.status, self.value_of(run) is None])].append(run)
+        self.recipes = []
+        for group in groups.values():
+            # A seed that comes twice shows that something else differs, such as the codec or the machine.
+            are_seeds = len({run.flags.get("seed") for run in group}) == len(group)
+            for own in [group] if are_seeds else [[run] for run in group]:
+                values = [value for run in own if (value := self.value_of(run)) is not None]
+                self.recipes.append(Recipe(own, values))
         sign = 1 if self.score.lower_is_better else -1
-        self.recipes = sorted(recipes, key=lambda recipe: sign * recipe.mean if recipe.values else math.inf)
+        self.recipes.sort(
+            key=lambda recipe: (not recipe.is_finished, sign * recipe.mean if recipe.values else math.inf)
+        )
 
-    def values_of(self, runs: list[Run]) -> list[float]:
-        by_seed = {run.flags.get("seed"): run.scores.get(self.key) for run in runs if run.status != "diverged"}
-        return [value for value in by_seed.values() if value is not None]
+    def value_of(self, run: Run) -> float | None:
+        return None if run.status == "diverged" else run.scores.get(self.key)
 
     def differing_flags(self) -> dict[str, list[Any]]:
         """For each such flag, each recipe's value."""
         flags = [recipe.runs[0].flags for recipe in self.recipes]
         names = sorted({name for own in flags for name in own} - {"seed"})
         values = {name: [own.get(name) for own in flags] for name in names}
+        if len({recipe.runs[0].codec.get("identity") for recipe in self.recipes}) > 1:
+            values["vae"] = [recipe.runs[0].config.get("vae") for recipe in self.recipes]
+            values["the codec's weights"] = [recipe.runs[0].codec.get("identity") for recipe in self.recipes]
         return {name: own for name, own in values.items() if any(value != own[0] for value in own)}
 
     def warnings(self) -> list[str]:
@@ -94,27 +116,31 @@ class Comparison:
         return []
 
     def conclusion(self) -> str:
-        scored = [recipe for recipe in self.recipes if recipe.values]
-        if len(scored) < 2:
-            return (
-                f"{self.score.title}: {scored[0].text(self.score)}, for {scored[0].name}."
-                if scored
-                else "None has a score."
-            )
-        first, second = scored[:2]
+        scored = [recipe for recipe in self.recipes if recipe.values and recipe.is_finished]
+        unfinished = [recipe for recipe in self.recipes if not recipe.is_finished]
+        left_out = "".join(f" Not ranked: {recipe.name}, {recipe.text(self.score)}." for recipe in unfinished)
+        if not scored:
+            return f"No finished run has a score.{left_out}"
+        if len(scored) == 1:
+            return f"{self.score.title} of {scored[0].name}: {scored[0].text(self.score)}.{left_out}"
+        return self.judge(scored[0], scored[1]) + left_out
+
+    def judge(self, first: Recipe, second: Recipe) -> str:
         lead = abs(first.mean - second.mean)
         by = self.score.difference(lead).removeprefix("+")
+        gap = f"by {by} of {self.score.title} ({self.score.text(first.mean)} against {self.score.text(second.mean)})"
+        negligible = self.score.negligible(second.mean)
         has_seeds = min(len(first.values), len(second.values)) > 1
-        chance = (
-            welch_half_interval(first, second)
-            if has_seeds
-            else max(first.half_interval or 0, second.half_interval or 0)
-        )
-        if lead <= max(chance, self.score.negligible(second.mean)):
+        chance = max(first.half_interval or 0, second.half_interval or 0)
+        if has_seeds:
+            chance = welch_half_interval(first, second)
+        if lead + chance <= negligible and (has_seeds or lead == 0):
             return f"It is a tie: in {self.score.title}, {first.name} is within {by} of {second.name}."
-        caveat = "which is more than seeds explain" if has_seeds else "though one seed cannot rule out luck"
-        verb = "scores better" if self.warnings() else "is better"
-        return f"{first.name} {verb} than {second.name}, by {by} of {self.score.title}, {caveat}."
+        if lead <= max(chance, negligible):
+            return f"There are too few seeds to tell: {first.name} leads {second.name} {gap}."
+        caveat = "which is more than seeds explain" if has_seeds else "but there are too few seeds to tell it from luck"
+        verb = "scores better" if self.warnings() or not has_seeds else "is better"
+        return f"{first.name} {verb} than {second.name}, {gap}, {caveat}."
 
 
 def by_kind(runs: list[Run]) -> dict[str, list[Run]]:
@@ -124,12 +150,7 @@ def by_kind(runs: list[Run]) -> dict[str, list[Run]]:
     return kinds
 
 
-def as_text(cell: Any) -> Any:
-    """A spreadsheet would run a name that begins as a formula does."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
-
-
-def as_csv(runs: list[Run]) -> str:
+def csv_rows(runs: list[Run]) -> list[dict[str, Any]]:
     """A row for each run, with its scores, its recipe's mean, and the flags in which runs of its kind differ."""
     rows = []
     for own in by_kind(runs).values():
@@ -152,9 +173,4 @@ def as_csv(runs: list[Run]) -> str:
                 row |= {"baselines_beaten": sum(margin.outcome == "beats" for margin in margins_of(run))}
                 row |= {f"flag/{name}": values[number - 1] for name, values in flags.items()}
                 rows.append(row | {key: value for key, value in run.scores.items() if not key.startswith("horizon/")})
-    file = io.StringIO()
-    writer = csv.writer(file)
-    columns = list(dict.fromkeys(key for row in rows for key in row))
-    writer.writerow(map(as_text, columns))
-    writer.writerows([as_text(row.get(column)) for column in columns] for row in rows)
-    return file.getvalue()
+    return rows

@@ -50,7 +50,7 @@ def by_horizon(runs: list[Run]) -> str:
         Series(BASELINE_NAMES[ending], points_of(first, f"{key}_{ending}"), -1, "dashed") for ending in BASELINES
     ]
     score = score_of(key)
-    meaning = f"On held-out episodes, as the model goes on from its own frames. {direction(key)}"
+    meaning = f"On held-out episodes, as the model goes on from its own frames. {score.direction}"
     return chart(f"{score.title} by horizon", meaning, "frames ahead", score.unit or key, series)
 
 
@@ -66,7 +66,8 @@ def whole_replays(runs: list[Run]) -> str:
             ours, copies[dataset] = (
                 [(float(row["frames"]), float(row[key])) for row in own] for key in ("psnr", "psnr_copy")
             )
-            charts[dataset].append(Series(label(runs, run, "the model"), ours, colour))
+            weights = f"step {own[0]['step']}" if "step" in own[0] else "an unknown step"
+            charts[dataset].append(Series(label(runs, run, f"the model at {weights}"), ours, colour))
     meaning = "Every held-out episode from its first frame alone, to its end. Higher is better."
     return "".join(
         chart(
@@ -83,16 +84,18 @@ def whole_replays(runs: list[Run]) -> str:
 def speed(runs: list[Run]) -> str:
     key = next((key for run in runs for row in run.rows for key in row if key.endswith("_per_second")), "")
     series = [Series(label(runs, run, "training"), points_in(run.rows, key), colour) for colour, run in enumerate(runs)]
-    return chart("Speed", "Without evaluations and saves.", "step", key.replace("_per_", " a "), series)
-
-
-def direction(key: str) -> str:
-    return "Lower is better." if score_of(key).lower_is_better else "Higher is better."
+    return chart(
+        "Speed", "Without evaluations and saves. Higher is better.", "step", key.replace("_per_", " a "), series
+    )
 
 
 def charts_of(runs: list[Run]) -> str:
     key = main_key(runs) or next(iter(runs[0].model.headlines), "")
-    charts = [over_steps(runs, key, direction(key)), by_horizon(runs), whole_replays(runs)]
+    charts = [
+        over_steps(runs, key, f"{score_of(key).meaning} {score_of(key).direction}"),
+        by_horizon(runs),
+        whole_replays(runs),
+    ]
     if runs[0].kind != "tokenizer" and key != "loss":  # its loss is divided by its own running size
         charts.append(over_steps(runs, "loss", "What training minimises. Lower is better."))
     return "".join([*charts, speed(runs)])

@@ -61,12 +61,19 @@ class Score:
             return "not finite"
         if self.unit == "%":
             return f"{100 * value:.0f}%"
-        return f"{value:.1f} {self.unit}" if self.unit else f"{value:.0f}" if abs(value) >= 1000 else f"{value:.3g}"
+        number = f"{value:.0f}" if abs(value) >= 1000 else f"{value:.1f}" if self.unit == "dB" else f"{value:.3g}"
+        return f"{number} {self.unit}".strip()
 
     def difference(self, value: float, with_unit: bool = True) -> str:
-        number = f"{100 * value:+.0f}" if self.unit == "%" else f"{value:+.1f}" if self.unit else f"{value:+.2g}"
+        """With two digits at least, however small it is."""
+        value *= 100 if self.unit == "%" else 1
+        number = f"{value:+.2g}" if abs(value) < 1 else f"{value:+.{0 if self.unit == '%' else 1}f}"
         unit = {"%": "points"}.get(self.unit, self.unit) if with_unit else ""
         return f"{number.replace('-', '−')} {unit}".strip()
+
+    @property
+    def direction(self) -> str:
+        return "Lower is better." if self.lower_is_better else "Higher is better."
 
     def negligible(self, reference: float) -> float:
         """A margin that is smaller than this is a tie, however sure it is."""
@@ -112,6 +119,20 @@ BASELINE_NAMES = {
     "no_trm": "plans without the reachability metric",
     "untrained": "an untrained encoder",
     "chance": "chance",
+}
+BASELINE_MEANINGS = {
+    "mean_image": "The average training frame, whatever the input.",
+    "mean": "The average over the training episodes, whatever happens.",
+    "downsampled": "The frame shrunk to as many numbers as its latents, and enlarged again.",
+    "copy": "The prediction that nothing moves.",
+    "copy_codec": "The prediction that nothing moves, drawn as the model's own frames are.",
+    "shuffled_actions": "The same model, given another window's actions.",
+    "linear": "Every object keeps its velocity.",
+    "ballistic": "Every object falls freely, and nothing collides.",
+    "random": "Random actions, with the same goals and budget.",
+    "no_trm": "The same planner, with the distance alone as its cost.",
+    "untrained": "The same probe, on an encoder with random weights.",
+    "chance": "A coin toss between the two.",
 }
 PLACES = {
     "rollout": "over a long rollout",

@@ -7,7 +7,7 @@ from typing import Any
 
 from tools.reporting.comparison import Comparison, by_kind
 from tools.reporting.curves import charts_of
-from tools.reporting.glossary import score_of, split_baseline
+from tools.reporting.glossary import BASELINE_MEANINGS, score_of, split_baseline
 from tools.reporting.runs import Run
 from tools.reporting.verdicts import TONES, VERBS, Margin, margins_of, remarks, verdict
 
@@ -64,7 +64,8 @@ def overview_row(run: Run, number: int) -> list[str]:
     about = f'<a href="#run{number}">{escape(run.model.title)}</a>' + text(run.model.job)
     about += text(f"{run.name}, on {run.data}" if run.data else run.name, "faint small")
     score = score_of(run.headline)
-    value = text(score.text(run.scores[run.headline]), "big") + text(score.title, "faint small") if run.headline else ""
+    value = text(score.text(run.scores[run.headline]), "big") if run.headline else ""
+    value += text(f"{score.title}. {score.direction}", "faint small") if run.headline else ""
     margins = [margin for margin in margins_of(run) if margin.key == run.headline]
     if run.status == "diverged":
         margins = []
@@ -77,9 +78,11 @@ def margins_table(run: Run) -> str:
     last_key = None
     for margin in margins_of(run):
         score = margin.score
-        about = text(f"{score.title}: {score.text(margin.value)}", "strong") + text(score.meaning, "faint small")
+        about = text(f"{score.title}: {score.text(margin.value)}", "strong")
+        about += text(f"{score.meaning} {score.direction}", "faint small")
         theirs = text(score.text(margin.baseline_value), "whole", "span")
         against = f"{outcome(margin)} {escape(margin.baseline)}, at {theirs}"
+        against += text(BASELINE_MEANINGS[margin.ending], "faint small")
         size = text(margin.size, "whole", "span") + " " + text(f"({margin.interval})", "faint small", "span")
         rows.append([about if margin.key != last_key else "", against, size])
         last_key = margin.key
@@ -133,7 +136,7 @@ def comparison_card(comparison: Comparison, charts: str) -> str:
     parts = [text("Which is better", "", "h3"), *(text(warning, "verdict bad") for warning in comparison.warnings())]
     parts.append(text(comparison.conclusion(), "verdict"))
     parts.append(
-        table(["Runs", f"{comparison.score.title}, with its 95% interval", "Flags that differ"], rows, "stacked")
+        table(["Runs", f"{comparison.score.title}. {comparison.score.direction}", "What differs"], rows, "stacked")
     )
     return f'<section class="card">{"".join(parts)}{charts}</section>'
 

@@ -12,14 +12,10 @@ from support import checkpoints, scripts
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.files import digest, read_json
+from support.flags import INCIDENTAL
 from support.logs import read_metrics
 from support.released.formats import KINDS
 from tools.reporting.glossary import Model, model_of
-
-# These say where a run was and what it wrote down, and not what it learned.
-INCIDENTAL = {"out", "cache", "config", "resume", "vae", "script", "export", "cache_only", "accept_data_changes"}
-INCIDENTAL |= {"num_workers", "worker_processes", "log_every", "save_every", "keep", "viz_every", "video_every"}
-INCIDENTAL |= {"wandb_project", "wandb_run_name", "wandb_entity", "wandb_artifacts", "max_wall_hours"}
 
 
 def read_if_whole(file: Path) -> dict[str, Any]:
@@ -118,13 +114,25 @@ class Run:
         flags = {name: value for name, value in self.config.items() if name not in INCIDENTAL}
         if self.script:
             flags["the script's text"] = digest(scripts.text_of(self.script))[:6]
-        codec = self.best.extra.get("codec", {}) if self.best else {}
-        if "tokenizer" in codec:
-            theirs = codec["tokenizer"]["args"]
+        flags |= {f"the text of {name}": text for name, text in read_if_whole(self.folder / "code.json").items()}
+        if self.summary.get("changes"):
+            flags["on the way"] = "; ".join(self.summary["changes"])
+        if "tokenizer" in self.codec:
+            theirs = self.codec["tokenizer"]["args"]
             flags |= {f"{name} of its tokenizer": theirs[name] for name in theirs.keys() - INCIDENTAL - {"seed"}}
+            flags["steps of its tokenizer"] = self.codec["tokenizer"].get("step")
         elif self.config.get("vae"):
             flags["vae"] = self.config["vae"]
         return flags
+
+    @cached_property
+    def codec(self) -> dict[str, Any]:
+        saved = self.best or checkpoints.peek(self.folder)
+        return saved.extra.get("codec", {}) if saved else {}
+
+    @property
+    def is_finished(self) -> bool:
+        return self.status == "done"
 
     def samples(self) -> dict[str, Path]:
         """The newest of each kind, by its name without the step."""

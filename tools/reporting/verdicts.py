@@ -97,6 +97,7 @@ def remarks(run: Run) -> list[str]:
         "running": [f"It is unfinished: it is running, at step {run.step:,}{planned}."],
         "crashed": ["It ended without a summary, so it was killed or met an error. Its command continues it."],
     }.get(run.status, [])
+    said += [f"Changed: {change}." for change in run.summary.get("changes", [])]
     if run.config.get("smoke"):
         said.append("It is a --smoke run, which is not meant to learn.")
     if not run.scores:

@@ -48,7 +48,7 @@ class Policy:
 
 def checked(answer: Any, width: int) -> np.ndarray:
     """A policy's answer as (n, A). It may have a batch axis of 1, be in a dict, or come paired with a state."""
-    wanted = f"the policy must return actions (n, {width})"
+    wanted = f"the policy must return finite actions (n, {width})"
     if isinstance(answer, dict):
         keys = [key for key in ("actions", "action") if key in answer]
         require(keys, f"{wanted}, or a dict with `actions`, and not one with {', '.join(map(str, answer))}")

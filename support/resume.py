@@ -76,7 +76,8 @@ def check_flags(
     refused = [name for name in changes if name in fixed]
     if refused:
         refuse(args, "; ".join(changes[name] for name in refused), way_back(saved, args, refused))
-    asked_for = {name: change for name, change in changes.items() if name in args.given - INCIDENTAL - {"eval_only"}}
+    of_note = args.given - INCIDENTAL - {"eval_only", "data"}  # whether the data have only moved, Identity finds out
+    asked_for = {name: change for name, change in changes.items() if name in of_note}
     if saved.step >= args.max_steps and not args.eval_only:
         refuse_without_training(saved, args, asked_for)
     if args.cache_only:

@@ -26,6 +26,8 @@ SHARED = Path(os.environ.get("FLATWORLD_TEST_DATA", ROOT.parent / "shared/data")
 PEERS = os.environ.get("FLATWORLD_PEERS")  # the benchmarks' cache/peers, for the tests that compare with a peer
 real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real data are not in {SHARED}")
 NASTY = "<img src=x onerror=alert(1)>'s"
+# Where a processor has bfloat16, Muon iterates in it, and magnifies differences in rounding a thousandfold.
+IN_FLOAT32 = "from support import ranks; ranks.has_bf16 = lambda device: False"
 STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
 SMALL = {
     "tokenizer": "--data world:push:6 --arch anchored --H 32 --W 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",

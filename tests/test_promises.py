@@ -3,11 +3,25 @@
 import json
 import shutil
 import signal
+from functools import partial
 
 import filelock
 import pytest
 import torch
-from helpers import ROOT, SMALL, STAGES, edited_copy, finish, free_port, losses, rows, run, start_run_sh, summary
+from helpers import (
+    IN_FLOAT32,
+    ROOT,
+    SMALL,
+    STAGES,
+    edited_copy,
+    finish,
+    free_port,
+    losses,
+    rows,
+    run,
+    start_run_sh,
+    summary,
+)
 
 from support import checkpoints
 from tools.soak import same_bits
@@ -95,6 +109,7 @@ def test_three_ranks_resume_exactly_after_a_signal_to_one(train, tmp_path):
 @each_architecture
 def test_one_rank_and_two_follow_one_curve(train, tmp_path, stage, record_property):
     words = ["--max_steps=12", "--grad_accum=2", "--save_every=6", "--eval_batches=3"]
+    train = partial(train, prelude=IN_FLOAT32)
     train(stage, tmp_path / "one", *words, "--batch_size=8")
     train(stage, tmp_path / "two", *words, ranks=2)
     train(stage, tmp_path / "moved", *words, "--batch_size=8", "--resume", tmp_path / "two/step_0000006.pt")

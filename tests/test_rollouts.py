@@ -296,7 +296,7 @@ def test_evaluate_replays_every_held_out_episode_to_its_own_end(train, tmp_path)
     lengths = [6 + index % 7 for index in range(25)]  # episodes 4, 14 and 24 have 10, 6 and 9 frames
     ramp = np.concatenate([10 * np.arange(length) for length in lengths]).astype(np.uint8)
     pixels = np.broadcast_to(ramp[:, None, None, None], (len(ramp), 32, 32, 3))
-    write_hdf5(tmp_path / "a, b.h5", pixels, np.ones((len(ramp), 2)), lengths)
+    write_hdf5(tmp_path / "a, b.h5", pixels, np.random.default_rng(0).random((len(ramp), 2)), lengths)
     done = train("ctrlworld", tmp_path / "w", "--data", tmp_path / "a, b.h5", "world:push:6", "--frame_stride=1")
     assert "rollouts are scored on 3 of 4 held-out episodes" in done.text
     done = run("tools/evaluate.py", tmp_path / "w", "--videos", "--dino=never/downloaded")  # tests are offline

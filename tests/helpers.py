@@ -5,6 +5,7 @@ import io
 import json
 import multiprocessing
 import os
+import re
 import runpy
 import shutil
 import signal
@@ -313,3 +314,16 @@ def browser_page(**options):
 def fits_a_phone(page):
     page.set_viewport_size({"width": 390, "height": 844})
     return page.evaluate("document.documentElement.scrollWidth") <= 390
+
+
+def diffs_in(text):
+    """Each diff as the lines before it and after it."""
+    pairs = []
+    for block in re.findall(r"```diff\n(.*?)```", text, re.DOTALL):
+        lines = block.splitlines(keepends=True)
+        before = "".join(line[1:] for line in lines if line[0] != "+")
+        after = "".join(line[1:] for line in lines if line[0] != "-")
+        pairs.append((before, after))
+    return pairs
+
+

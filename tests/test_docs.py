@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from helpers import ROOT, edited_copy, rows, run, run_sh, summary
+from helpers import ROOT, diffs_in, edited_copy, rows, run, run_sh, summary
 
 from support import checkpoints
 
@@ -70,15 +70,6 @@ def section(title):
     return HACKING.split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def diffs_in(text):
-    """Each diff as the lines before it and after it."""
-    pairs = []
-    for block in re.findall(r"```diff\n(.*?)```", text, re.DOTALL):
-        lines = block.splitlines(keepends=True)
-        before = "".join(line[1:] for line in lines if line[0] != "+")
-        after = "".join(line[1:] for line in lines if line[0] != "-")
-        pairs.append((before, after))
-    return pairs
 
 
 def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small, tmp_path):

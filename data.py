@@ -4,18 +4,22 @@
 """
 
 import itertools
+import os
+import signal
 import time
 from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 
 from sources import Source, open_as_asked, splits
 from sources import open_source as open_source
@@ -25,9 +29,9 @@ from sources.caches.scenes import SceneCache as SceneCache
 from sources.caches.text import TextCache as TextCache
 from sources.check import check as check
 from support import ranks
-from support.errors import require, run_main
-from support.logs import say
-from support.workers import Workers
+from support.cluster import stop_signals
+from support.errors import InputError, end_with, require, run_main
+from support.logger import say
 
 Batch = dict[str, Tensor]
 Sample = dict[str, Any]  # arrays and numbers, which `collate` stacks into a Batch
@@ -40,13 +44,8 @@ def walk_once(root: Path) -> Files:
     return ranks.on_first(lambda: walk(root)) if ranks.connected() else walk(root)
 
 
-def open_sources(
-    args: Namespace, paths: Sequence[str], actions: bool = False, scenes: bool = False, needs: Sequence[str] = ()
-) -> list[Source]:
-    """Open datasets, and refuse at once those that lack what the trainer `needs`. The two switches add to that."""
-    needs = list(needs or ["scenes" if scenes else "video"])
-    if actions:
-        needs.append("actions")
+def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = ("video",)) -> list[Source]:
+    """Open datasets, and refuse at once those that lack what the trainer `needs`."""
     sources = []
     for path in paths:
         source = open_as_asked(path, args, walk_once)
@@ -284,20 +283,19 @@ def collate(samples: list[Sample]) -> Batch:
     return {name: torch.from_numpy(np.array([sample[name] for sample in samples])) for name in samples[0]}
 
 
-def pinned(batch: Batch, device: torch.device) -> Batch:
-    """Only from pinned memory is a copy to the device sure not to wait for it."""
-    if ranks.is_laptop(device):
-        return batch
-    torch.accelerator.set_device_index(device.index)  # a new thread starts on device 0, and would claim it
-    return {name: tensor.pin_memory() for name, tensor in batch.items()}
-
-
 def to_device(batch: Batch, device: torch.device) -> Batch:
-    non_blocking = device.type != "mps"
-    return {name: tensor.to(device, non_blocking=non_blocking) for name, tensor in pinned(batch, device).items()}
+    if not ranks.is_laptop(device):  # only from pinned memory is a copy sure not to wait for the device
+        batch = {name: tensor.pin_memory() for name, tensor in batch.items()}
+    return {name: tensor.to(device, non_blocking=device.type != "mps") for name, tensor in batch.items()}
 
 
-class Batches:
+def start_worker(index: int) -> None:
+    for number in stop_signals():  # Slurm and a terminal signal every process, and the run needs us until it has saved
+        signal.signal(number, signal.SIG_IGN)
+    end_with(os.getppid())
+
+
+class Batches(Dataset):
     """This rank's micro-batches for each step, prepared ahead by threads, or with --worker_processes by processes.
 
     `sample` gets a generator seeded by (seed, step, place in the total batch), and makes every draw with it. So there
@@ -310,55 +308,61 @@ class Batches:
         self.sample = sample
         self.args = args
         self.device = device
-        self.steps = itertools.count(start)
-        self.pool = ThreadPoolExecutor(max(1, args.num_workers))
-        self.workers: Workers | None = None
-        self.ahead: deque[Future[tuple[list[Batch], float]]] = deque()
         self.waited = 0.0  # seconds that the last step lost to its batches
-
-    def samples(self, step: int, micro: int) -> list[Sample]:
-        first = (micro * ranks.size() + ranks.rank()) * self.args.batch_size
-        places = range(first, first + self.args.batch_size)
-        return [self.sample(np.random.default_rng([self.args.seed, step, place])) for place in places]
+        wanted = getattr(args, "worker_processes", False)
+        self.forks = bool(args.num_workers) and (not ranks.is_laptop(device) if wanted is None else wanted)
+        self.ahead = (self.from_processes if self.forks else self.from_threads)(itertools.count(start))
+        Finalize(self, self.ahead.close, exitpriority=1)  # or Python's exit would wait for workers that ignore SIGTERM
 
     def make(self, step: int, micro: int = 0) -> Batch:
-        if self.workers is None:
-            return pinned(collate(self.samples(step, micro)), self.device)
-        with self.workers.batch(step, micro) as arrays:
-            if ranks.is_laptop(self.device):  # elsewhere, pinning makes the copy
-                arrays = {name: array.copy() for name, array in arrays.items()}
-            return pinned({name: torch.from_numpy(array) for name, array in arrays.items()}, self.device)
+        first = (micro * ranks.size() + ranks.rank()) * self.args.batch_size
+        places = range(first, first + self.args.batch_size)
+        return collate([self.sample(np.random.default_rng([self.args.seed, step, place])) for place in places])
 
-    def make_step(self, step: int) -> tuple[list[Batch], float]:
+    def __getitem__(self, step: int) -> tuple[list[Batch], float] | InputError:
         """With the seconds that it took from the training loop, if it had to share this process's lock and cores."""
         began = time.thread_time()
-        micro_batches = [self.make(step, micro) for micro in range(self.args.grad_accum)]
-        return micro_batches, 0.0 if self.workers else time.thread_time() - began
+        try:
+            micro_batches = [self.make(step, micro) for micro in range(self.args.grad_accum)]
+        except InputError as error:
+            return error  # a DataLoader would bury its message in a traceback
+        return micro_batches, 0.0 if self.forks else time.thread_time() - began
+
+    def from_processes(self, steps: Iterator[int]) -> Generator[Any, None, None]:
+        yield from DataLoader(
+            self,
+            batch_size=None,
+            sampler=steps,
+            num_workers=self.args.num_workers,
+            pin_memory=not ranks.is_laptop(self.device),
+            worker_init_fn=start_worker,
+            multiprocessing_context="fork",
+            generator=torch.Generator(),
+        )
+
+    def from_threads(self, steps: Iterator[int]) -> Generator[Any, None, None]:
+        with ThreadPoolExecutor(max(1, self.args.num_workers)) as pool:
+            futures: deque[Future[Any]] = deque()
+            for step in steps:
+                futures.append(pool.submit(self.__getitem__, step))
+                if len(futures) > 2 * self.args.num_workers:
+                    yield futures.popleft().result()
 
     def example(self) -> Batch:
         return to_device(self.make(0), self.device)
 
-    def start_workers(self) -> None:
-        wanted = getattr(self.args, "worker_processes", False)
-        if self.args.num_workers and (not ranks.is_laptop(self.device) if wanted is None else wanted):
-            example = {name: tensor.numpy() for name, tensor in collate(self.samples(0, 0)).items()}
-            self.workers = Workers(self.args.num_workers, self.samples, example)
-
     def __next__(self) -> list[Batch]:
         began = time.perf_counter()
-        if not self.ahead:
-            self.start_workers()
-        while len(self.ahead) <= 2 * self.args.num_workers:
-            self.ahead.append(self.pool.submit(self.make_step, next(self.steps)))
-        made, taken = self.ahead.popleft().result()
+        result = next(self.ahead)
+        if isinstance(result, InputError):
+            raise result
+        made, taken = result
         micro_batches = [to_device(batch, self.device) for batch in made]
         self.waited = max(time.perf_counter() - began, taken)
         return micro_batches
 
     def close(self) -> None:
-        self.pool.shutdown(cancel_futures=True)
-        if self.workers:
-            self.workers.close()
+        self.ahead.close()
 
 
 def eval_batches(
@@ -372,6 +376,6 @@ def eval_batches(
 
 
 if __name__ == "__main__":
-    from tools.datasets import main
+    from sources.commands import main
 
     run_main(main)

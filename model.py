@@ -11,9 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import cpu, ranks, released
-
-__getattr__ = released.forward("model")
+from support import cpu, ranks
 
 # ------------------------------------------------------------------------------------------------------------ layers
 
@@ -110,20 +108,14 @@ class SelfAttention(nn.Module):
         self.qkv = Linear(width, 3 * inner)
         self.out = Linear(inner, width)
 
-    def forward(self, x: Tensor, causal: bool = False, cache: KVCache | None = None) -> Tensor:
-        """With a `cache`, the tokens come after those that are in it, and join them."""
-        if x.shape[1] == 1 and cache is None:  # a lone token reads its own value
+    def forward(self, x: Tensor, causal: bool = False) -> Tensor:
+        if x.shape[1] == 1:  # a lone token reads its own value
             _, _, value_weight = self.qkv.weight.chunk(3)
             _, _, value_bias = self.qkv.bias.chunk(3)
             return self.out(cpu.linear(x, value_weight, value_bias))
         q, k, v = split_heads(self.qkv(x), self.heads)
         dropout = self.dropout if self.training else 0.0
-        mask = None
-        if cache is not None:
-            k, v = cache.append(k, v)
-        if causal and k.shape[2] > q.shape[2]:  # is_causal would put the queries at the start
-            mask = q.new_ones(q.shape[2], k.shape[2], dtype=torch.bool).tril(k.shape[2] - q.shape[2])
-        y = F.scaled_dot_product_attention(q, k, v, mask, dropout_p=dropout, is_causal=causal and mask is None)
+        y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
         return self.out(merge_heads(y))
 
 

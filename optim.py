@@ -9,9 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from support import ranks, released
-
-__getattr__ = released.forward("optim")
+from support import ranks
 
 
 def cosine(step: int, args: Namespace) -> float:

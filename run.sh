@@ -61,8 +61,10 @@ if "$python" -I -c 'import signal, sys; sys.exit(signal.getsignal(signal.SIGINT)
     exec "$python" -I -c "$restart" "$BASH" "$root/run.sh" "${arguments[@]}"
 fi
 
+case $target in
+test | bench) [ -d "$root/tests" ] || fail "$target comes with a git checkout, not with a wheel or a copy" ;;
+esac
 if [ "$target" = test ]; then
-    [ -d "$root/tests" ] || fail "the tests come with a git checkout, not with a wheel or a copy"
     python=$("$python" -P "$root/support/setup.py" formats pretrained dev)
     cd "$root"
     "$python" -m ruff check .

@@ -1,4 +1,7 @@
-"""Dreamer 4's video tokenizer (arXiv 2509.24527): a causal transformer autoencoder, trained by masked autoencoding.
+"""A video tokenizer. By default its latents are points in the picture, which a small U-Net finds and another draws.
+
+`--arch anchored` and `--preset full` are Dreamer 4's (arXiv 2509.24527): a causal transformer, trained by masked
+autoencoding. `--arch mmbench2` is that repository's version of it, exactly.
 
 python train_tokenizer.py --data /my/episodes
 torchrun --nproc_per_node=8 train_tokenizer.py --data /my/episodes --preset full
@@ -8,7 +11,6 @@ torchrun --nproc_per_node=8 train_tokenizer.py --data /my/episodes --preset full
 
 import math
 from argparse import Namespace
-from collections import Counter
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -24,78 +26,55 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import Linear, RMSNorm, SwiGLU, evaluating, learned, merge_heads, rope, rope_angles, run_layer, split_heads
 from optim import MuonAdamW, NanGuard, cosine, every, weight_norm
-from support import aliases, checkpoints, convert, flags, hardware, metrics, ranks, resume, scripts, summary, video
-from support.checkpoints import Checkpoint, Progress
+from parts.tokenizer.evaluation import Evaluator, open_lpips
+from parts.tokenizer.tasks import Episodes
+from support import aliases, convert, flags, ranks, video
 from support.errors import require, run_main
-from support.files import load_pt
-from support.flags import Args, integer, real
-from support.folder import RunFolder, export
-from support.logger import Logger
-from support.logs import say
-from support.meter import Meter
-from support.stop import StopRequest
+from support.flags import NA, Args, integer, real
+from support.run import Run
 
 KIND = "tokenizer"  # what its checkpoints hold
 NEEDS = ("video",)  # what it trains on
 
 # ------------------------------------------------------------------------------------------------------------- flags
 
+# A recipe is one column. A cell has a value for each of the presets (tiny, small, full), or one for all three.
 # fmt: off
-PRESETS: dict[str, tuple[Any, Any, Any]] = {
-    #                   tiny     small    full
-    "arch":            ("points", "points", "anchored"),
-    "max_steps":       (2500,    30_000,  300_000),
-    "batch_size":      (8,       16,      12),
-    "optimizer":       ("muon",  "muon",  "adamw"),
-    "lr":              (4e-3,    1e-3,    1e-4),
-    "min_lr_ratio":    (0.02,    0.05,    1.0),
-    "warmup_steps":    (30,      500,     0),
-    "grad_checkpoint": (False,   False,   True),
-    "num_workers":     (1,       4,       8),
-    "frame_stride":    (0,       0,       1),
-    "seq_len":         (2,       8,       24),
-    "height":          (64,      128,     224),
-    "width":           (64,      128,     224),
-    "patch":           (8,       8,       14),
-    "d_model":         (96,      256,     512),
-    "n_heads":         (2,       4,       8),
-    "depth":           (2,       4,       12),
-    "n_latents":       (16,      64,      64),
-    "d_bottleneck":    (16,      16,      64),
-    "mlp_ratio":       (3.0,     3.0,     4.0),
-    "time_every":      (2,       2,       1),
-    "dropout":         (0.0,     0.0,     0.05),
-    "mae_p_max":       (0.0,     0.5,     0.9),
-    "unmasked_weight": (1.0,     1.0,     0.0),
-    "latent_noise":    (0.25,    0.25,    0.0),
-    "lpips_weight":    (0.0,     0.2,     0.2),
-    "eval_every":      (1000,    2000,    5000),
-    "save_every":      (500,     2000,    10_000),
-    "viz_every":       (0,       2000,    5000),
-    "viz_max_T":       (2,       4,       4),
-}
-# With --arch points, these take their place.
-POINTS_PRESETS: dict[str, tuple[Any, Any, Any]] = {
-    #                   tiny     small    full
-    "max_steps":       (4000,    60_000,  300_000),
-    "batch_size":      (8,       64,      32),
-    "optimizer":       ("muon",  "muon",  "muon"),
-    "lr":              (4e-3,    2e-3,    1e-3),
-    "min_lr_ratio":    (0.02,    0.02,    0.02),
-    "warmup_steps":    (30,      500,     2000),
-    "seq_len":         (2,       2,       2),
-    "patch":           (4,       4,       4),
-    "d_model":         (32,      96,      256),
-    "depth":           (2,       4,       8),
-    "n_latents":       (8,       32,      64),
-    "d_bottleneck":    (3,       4,       8),
-    "dropout":         (0.0,     0.0,     0.0),
-    "mae_p_max":       (0.0,     0.0,     0.0),
-    "unmasked_weight": (1.0,     1.0,     1.0),
-    "latent_noise":    (0.02,    0.02,    0.02),
-    "error":           ("rms",   "rms",   "rms"),
-    "motion_weight":   (0.25,    0.25,    0.25),
-    "smoothness":      (0.04,    0.04,    0.04),
+RECIPES: dict[str, Any] = {
+    "recipe":          ("--arch points",          "--arch anchored"),  # and mmbench2
+    "arch":            ("points",                 "anchored"),
+    "max_steps":       ((4000, 60_000, 300_000),  (2500, 30_000, 300_000)),
+    "batch_size":      ((8, 64, 32),              (8, 16, 12)),
+    "optimizer":       ("muon",                   ("muon", "muon", "adamw")),
+    "lr":              ((4e-3, 2e-3, 1e-3),       (4e-3, 1e-3, 1e-4)),
+    "min_lr_ratio":    (0.02,                     (0.02, 0.05, 1.0)),
+    "warmup_steps":    ((30, 500, 2000),          (30, 500, 0)),
+    "grad_checkpoint": ((False, False, True),     (False, False, True)),
+    "num_workers":     ((1, 4, 8),                (1, 4, 8)),
+    "frame_stride":    ((0, 0, 1),                (0, 0, 1)),
+    "seq_len":         (2,                        (2, 8, 24)),
+    "height":          ((64, 128, 224),           (64, 128, 224)),
+    "width":           ((64, 128, 224),           (64, 128, 224)),
+    "patch":           (4,                        (8, 8, 14)),
+    "d_model":         ((32, 96, 256),            (96, 256, 512)),
+    "n_heads":         (NA,                       (2, 4, 8)),
+    "depth":           ((2, 4, 8),                (2, 4, 12)),
+    "n_latents":       ((8, 32, 64),              (16, 64, 64)),
+    "d_bottleneck":    ((3, 4, 8),                (16, 16, 64)),
+    "mlp_ratio":       (NA,                       (3.0, 3.0, 4.0)),
+    "time_every":      (NA,                       (2, 2, 1)),
+    "dropout":         (NA,                       (0.0, 0.0, 0.05)),
+    "mae_p_max":       (0.0,                      (0.0, 0.5, 0.9)),
+    "unmasked_weight": (1.0,                      (1.0, 1.0, 0.0)),
+    "latent_noise":    (0.02,                     (0.25, 0.25, 0.0)),
+    "error":           ("rms",                    "mse"),
+    "motion_weight":   (0.25,                     0.0),
+    "smoothness":      (0.04,                     0.0),
+    "lpips_weight":    ((0.0, 0.2, 0.2),          (0.0, 0.2, 0.2)),
+    "eval_every":      ((1000, 2000, 5000),       (1000, 2000, 5000)),
+    "save_every":      ((500, 2000, 10_000),      (500, 2000, 10_000)),
+    "viz_every":       ((0, 2000, 5000),          (0, 2000, 5000)),
+    "viz_max_T":       ((2, 4, 4),                (2, 4, 4)),
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -110,7 +89,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
     parser.set_defaults(data=["world:push_keys:600"], eval_batches=32)
-    parser.epilog = flags.describe_presets("--arch points", POINTS_PRESETS)
 
     group = parser.add_argument_group("data")
     group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
@@ -128,8 +106,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group = parser.add_argument_group("network")
     group.add_argument(
         "--arch",
-        choices=["anchored", "mmbench2", "points"],
-        help="latents are points in the picture, or a transformer's grid: ours, which is anchored, or mmbench2's",
+        choices=["points", "anchored", "mmbench2"],
+        help="by default points, and anchored at --preset full",
     )
     group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
     group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
@@ -143,9 +121,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--time_every", type=integer(), help="layers between attentions over time; 0 for none")
 
     group = parser.add_argument_group("loss")
-    group.add_argument("--error", choices=["mse", "rms"], default="mse", help="rms takes each frame's root")
-    group.add_argument("--motion_weight", type=real(), default=0.0, help="added weight of the patches that move")
-    group.add_argument("--smoothness", type=real(), default=0.0, help="weight of a latent's change between frames")
+    group.add_argument("--error", choices=["mse", "rms"], help="rms takes each frame's root")
+    group.add_argument("--motion_weight", type=real(), help="added weight of the patches that move")
+    group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
     group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
@@ -153,7 +131,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--latent_noise", type=real(), help="the decoder sees noise of σ ~ U(0, this)")
     group.add_argument("--lpips_weight", type=real(), help="weight of the perceptual term")
     group.add_argument("--lpips_frac", type=real(1e-3, 1), default=0.5, help="share of a clip's frames that it sees")
-    group.add_argument("--lpips_net", choices=metrics.BACKBONES, default="alex", help="its backbone")
+    group.add_argument("--lpips_net", choices=["alex", "vgg", "squeeze"], default="alex", help="its backbone")
     group.add_argument("--lpips_weights", type=flags.path, help="that backbone's weights, in place of a download")
     group.add_argument("--grad_clip_enc", type=real(), help="the encoder's largest gradient norm; by default --clip")
     group.add_argument("--grad_clip_dec", type=real(), help="the decoder's")
@@ -165,67 +143,176 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--export", type=flags.path, help="write the final weights here, as a checkpoint of mmbench2")
 
     aliases.add_reference_flags(parser, KIND)
-    args = flags.parse(parser, argv, __file__, KIND, PRESETS)
+    args = flags.parse(parser, argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke={"seq_len": 2})
     aliases.apply_reference_flags(args, KIND)
-
-    if not suits_points(args):
-        args.prefer(arch="anchored")
-    published = convert.read_mmbench2(args.init) if args.init else None
-    if published:
-        args.prefer(**published["args"])
-    if args.arch == "points":
-        args.prefer_preset(POINTS_PRESETS)
-    if args.seq_len == 1:
-        args.prefer(motion_weight=0.0, smoothness=0.0)
-    if args.smoke:
-        args.prefer(seq_len=min(args.seq_len, 4))
     check_args(args)
     return args
 
 
-def suits_points(args: Args) -> bool:
-    """A command that names no --arch gets the transformer if it asks for what only that has, or starts from one."""
-    start = checkpoints.peek(Path(args.init)) if args.init else None
-    if start and start.args.get("arch") != "points":
-        return False
-    if args.given & {"n_heads", "mlp_ratio", "time_every", "dropout", "mae_p_min", "mae_p_max"}:
-        return False
-    has_room = "patch" not in args.given or min(patch_grid(args)) >= 2
-    return has_room and args.d_bottleneck >= 2
+def choose_recipe(args: Args) -> str:
+    arch = args.arch or ("anchored" if args.preset == "full" else "points")
+    return "--arch points" if arch == "points" else "--arch anchored"
+
+
+def flags_of_init(args: Args) -> dict[str, Any]:
+    """--init brings its network, whether it is ours or mmbench2's."""
+    published = convert.read_mmbench2(args.init) if args.init else None
+    return published["args"] if published else flags.of_init(args, KIND, NETWORK_FLAGS)
 
 
 def check_args(args: Args) -> None:
-    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
     require(whole_patches, "--height and --width must be multiples of --patch")
     if args.arch == "points":
-        require(args.d_bottleneck >= 2, "a point has an x and a y, so --d_bottleneck must be at least 2")
-        require(min(patch_grid(args)) >= 2, "points need at least two patches each way: lower --patch")
+        require(
+            args.d_bottleneck >= 2, "a point has an x and a y, so --d_bottleneck must be at least 2, or --arch anchored"
+        )
+        require(
+            min(patch_grid(args)) >= 2,
+            "points need at least two patches each way: lower --patch, or add --arch anchored",
+        )
     else:
         require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
-    needs_motion = args.motion_weight > 0 or args.smoothness > 0
-    require(args.seq_len > 1 or not needs_motion, "--motion_weight and --smoothness need a --seq_len of at least 2")
     require(args.mae_p_min <= args.mae_p_max, "--mae_p_min is above --mae_p_max")
     if args.arch == "anchored":
         rows, columns = patch_grid(args)
         _, latent_columns = latent_grid(args)
         problem = f"--n_latents {args.n_latents} cannot share the {rows} × {columns} patches out in equal blocks"
         require(columns % latent_columns == 0, problem)
-    if args.export:
-        require(args.arch == "mmbench2", "--export writes mmbench2's format, so it needs --arch mmbench2")
-        checkpoints.check_export(args.export, args.out)
+    require(args.arch == "mmbench2" or not args.export, "--export writes mmbench2's format: add --arch mmbench2")
 
 
 # ----------------------------------------------------------------------------------------------------------- network
 # B clips, T frames, P patches and N latents in a frame, D channels in a token, C in a latent.
 
-# In the encoder the latents read the patches, and in the decoder the patches read the latents. The other group of
-# tokens attends only to itself.
-Readers = Literal["latents", "patches"]
-
 
 def patch_grid(config: Namespace) -> tuple[int, int]:
     return config.height // config.patch, config.width // config.patch
+
+
+# Latents as points (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a grid,
+# moving a thing rewrites several cells, and a world model's errors decode to mush. A point just moves, and an error
+# decodes to a whole thing that is slightly misplaced. Each frame is taken alone, as a map (D, rows, columns) with a
+# cell for each patch. Both halves work on the difference from the training set's median image: points that could see a
+# still background would settle on it, and be lost.
+
+
+def channel_norm(x: Tensor) -> Tensor:
+    return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2)
+
+
+def cell_centres(config: Namespace) -> Tensor:
+    """(2, P): the x and y of each patch, where the frame spans ±1."""
+    rows, columns = patch_grid(config)
+    xs = (2 * torch.arange(columns) + 1) / columns - 1
+    ys = (2 * torch.arange(rows) + 1) / rows - 1
+    return torch.stack(torch.meshgrid(xs, ys, indexing="xy")).flatten(1)
+
+
+def grey_patches(config: Namespace) -> Tensor:
+    return torch.full((math.prod(patch_grid(config)), 3 * config.patch**2), 0.5)
+
+
+class Residual(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.spread = nn.Conv2d(width, width, 3, padding=1)
+        self.mix = nn.Conv2d(width, width, 1)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.mix(F.silu(self.spread(channel_norm(x))))
+
+
+class UNet(nn.Module):
+    """A block at full size, `depth` at half the size and twice the width, and one more at full size."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__()
+        self.first = Residual(width)
+        self.down = nn.Conv2d(width, 2 * width, 2, stride=2)
+        self.middle = nn.Sequential(*(Residual(2 * width) for _ in range(depth)))
+        self.up = nn.Conv2d(2 * width, width, 1)
+        self.last = Residual(width)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = self.first(x)
+        coarse = self.up(self.middle(self.down(x)))
+        return self.last(x + F.interpolate(coarse, x.shape[2:]))
+
+
+class PointEncoder(nn.Module):
+    """A point is the expected place under a softmax over the cells, with the expected features there."""
+
+    centres: Tensor
+    background: Tensor
+
+    def __init__(self, config: Namespace) -> None:
+        super().__init__()
+        width = config.d_model
+        self.patch = config.patch
+        self.rows, _ = patch_grid(config)
+        self.n_points = config.n_latents
+        self.recompute = False
+        overlap = config.patch // 2
+        self.patch_proj = nn.Conv2d(3, width, config.patch + 2 * overlap, stride=config.patch, padding=overlap)
+        self.unet = UNet(width, config.depth)
+        self.point_head = nn.Conv2d(width, self.n_points * (config.d_bottleneck - 1), 3, padding=1)
+        self.register_buffer("centres", cell_centres(config), persistent=False)
+        self.register_buffer("background", grey_patches(config))
+
+    def forward(self, patches: Tensor, masked: Tensor | None = None) -> Tensor:
+        x = 4 * (patches - self.background)
+        if masked is not None:
+            x = x * ~masked[..., None]
+        x = rearrange(x, "b t (h w) (c i j) -> (b t) (h i) (w j) c", c=3, i=self.patch, h=self.rows)
+        x = run_layer(self.unet, self.recompute, self.patch_proj(x.permute(0, 3, 1, 2)))
+        # Without both of these normalisations the softmax saturates, and on real video every point freezes.
+        maps = rearrange(self.point_head(channel_norm(x)).float(), "f (n c) h w -> f n c (h w)", n=self.n_points)
+        logits = F.layer_norm(maps[:, :, :1], maps.shape[-1:])
+        attention = (1.5 * logits).softmax(-1)  # (frames, N, 1, P)
+        places = (attention * self.centres).sum(-1)  # not a matrix product, which autocast would round
+        features = ((attention * maps[:, :, 1:]).sum(-1) / 4).tanh()
+        return torch.cat([places, features], -1).unflatten(0, patches.shape[:2])
+
+
+class PointDecoder(nn.Module):
+    """Each point is drawn as a Gaussian, with its slopes and its features, and a U-Net turns those into a picture."""
+
+    centres: Tensor
+    background: Tensor
+
+    def __init__(self, config: Namespace) -> None:
+        super().__init__()
+        width = config.d_model
+        self.rows, columns = patch_grid(config)
+        self.recompute = False
+        self.log_sizes = nn.Parameter(torch.linspace(0.15, 0.4, config.n_latents).log())
+        self.up_proj = Linear(config.n_latents * (config.d_bottleneck + 1), width)
+        self.positions = nn.Parameter(torch.zeros(self.rows * columns, width))  # holds whatever never moves
+        self.unet = UNet(width, config.depth)
+        self.patch_head = nn.Conv2d(width, 3 * config.patch**2, 3, padding=1)
+        self.register_buffer("centres", cell_centres(config), persistent=False)
+        self.register_buffer("background", grey_patches(config))
+        for parameter in self.patch_head.parameters():  # so that it starts out drawing little but the background
+            parameter.data.mul_(0.1)
+
+    def forward(self, latents: Tensor) -> Tensor:
+        points = latents.flatten(0, 1)[..., None].float()  # (frames, N, C, 1)
+        offsets = (self.centres - points[:, :, :2]) / self.log_sizes.exp()[:, None, None]
+        # The clamp keeps denormal numbers away, which are very slow on a CPU.
+        blobs = (offsets.square().sum(2, keepdim=True) / -2).clamp_min(-20).exp()
+        x = torch.cat([blobs, blobs * offsets, blobs * points[:, :, 2:]], 2)
+        x = self.up_proj(rearrange(x, "f n c p -> f p (n c)")) + self.positions
+        x = run_layer(self.unet, self.recompute, rearrange(x, "f (h w) d -> f d h w", h=self.rows))
+        x = self.patch_head(F.silu(x))
+        patches = rearrange(x, "(b t) c h w -> b t (h w) c", b=len(latents)) / 2 + self.background
+        return patches if self.training else patches.clamp(0, 1)
+
+
+# ----------------------------------------------------------------------------------------------------- the transformer
+# In the encoder the latents read the patches, and in the decoder the patches read the latents. The other group of
+# tokens attends only to itself.
+Readers = Literal["latents", "patches"]
 
 
 def latent_grid(config: Namespace) -> tuple[int, int]:
@@ -410,123 +497,7 @@ class Decoder(Transformer):
         return self.patch_head(patches).sigmoid()
 
 
-# Latents as points (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a grid,
-# moving a thing rewrites several cells, and a world model's errors decode to mush. A point just moves, and an error
-# decodes to a whole thing that is slightly misplaced. Each frame is taken alone, as a map (D, rows, columns) with a
-# cell for each patch. Both halves work on the difference from the training set's median image: points that could see a
-# still background would settle on it, and be lost.
-
-
-def channel_norm(x: Tensor) -> Tensor:
-    return F.layer_norm(x.permute(0, 2, 3, 1), x.shape[1:2]).permute(0, 3, 1, 2)
-
-
-def cell_centres(config: Namespace) -> Tensor:
-    """(2, P): the x and y of each patch, where the frame spans ±1."""
-    rows, columns = patch_grid(config)
-    xs = (2 * torch.arange(columns) + 1) / columns - 1
-    ys = (2 * torch.arange(rows) + 1) / rows - 1
-    return torch.stack(torch.meshgrid(xs, ys, indexing="xy")).flatten(1)
-
-
-def grey_patches(config: Namespace) -> Tensor:
-    return torch.full((math.prod(patch_grid(config)), 3 * config.patch**2), 0.5)
-
-
-class Residual(nn.Module):
-    def __init__(self, width: int) -> None:
-        super().__init__()
-        self.spread = nn.Conv2d(width, width, 3, padding=1)
-        self.mix = nn.Conv2d(width, width, 1)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x + self.mix(F.silu(self.spread(channel_norm(x))))
-
-
-class UNet(nn.Module):
-    """A block at full size, `depth` at half the size and twice the width, and one more at full size."""
-
-    def __init__(self, width: int, depth: int) -> None:
-        super().__init__()
-        self.first = Residual(width)
-        self.down = nn.Conv2d(width, 2 * width, 2, stride=2)
-        self.middle = nn.Sequential(*(Residual(2 * width) for _ in range(depth)))
-        self.up = nn.Conv2d(2 * width, width, 1)
-        self.last = Residual(width)
-
-    def forward(self, x: Tensor) -> Tensor:
-        x = self.first(x)
-        coarse = self.up(self.middle(self.down(x)))
-        return self.last(x + F.interpolate(coarse, x.shape[2:]))
-
-
-class PointEncoder(nn.Module):
-    """A point is the expected place under a softmax over the cells, with the expected features there."""
-
-    centres: Tensor
-    background: Tensor
-
-    def __init__(self, config: Namespace) -> None:
-        super().__init__()
-        width = config.d_model
-        self.patch = config.patch
-        self.rows, _ = patch_grid(config)
-        self.n_points = config.n_latents
-        self.recompute = False
-        overlap = config.patch // 2
-        self.patch_proj = nn.Conv2d(3, width, config.patch + 2 * overlap, stride=config.patch, padding=overlap)
-        self.unet = UNet(width, config.depth)
-        self.point_head = nn.Conv2d(width, self.n_points * (config.d_bottleneck - 1), 3, padding=1)
-        self.register_buffer("centres", cell_centres(config), persistent=False)
-        self.register_buffer("background", grey_patches(config))
-
-    def forward(self, patches: Tensor, masked: Tensor | None = None) -> Tensor:
-        x = 4 * (patches - self.background)
-        if masked is not None:
-            x = x * ~masked[..., None]
-        x = rearrange(x, "b t (h w) (c i j) -> (b t) (h i) (w j) c", c=3, i=self.patch, h=self.rows)
-        x = run_layer(self.unet, self.recompute, self.patch_proj(x.permute(0, 3, 1, 2)))
-        # Without both of these normalisations the softmax saturates, and on real video every point freezes.
-        maps = rearrange(self.point_head(channel_norm(x)).float(), "f (n c) h w -> f n c (h w)", n=self.n_points)
-        logits = F.layer_norm(maps[:, :, :1], maps.shape[-1:])
-        attention = (1.5 * logits).softmax(-1)  # (frames, N, 1, P)
-        places = (attention * self.centres).sum(-1)  # not a matrix product, which autocast would round
-        features = ((attention * maps[:, :, 1:]).sum(-1) / 4).tanh()
-        return torch.cat([places, features], -1).unflatten(0, patches.shape[:2])
-
-
-class PointDecoder(nn.Module):
-    """Each point is drawn as a Gaussian, with its slopes and its features, and a U-Net turns those into a picture."""
-
-    centres: Tensor
-    background: Tensor
-
-    def __init__(self, config: Namespace) -> None:
-        super().__init__()
-        width = config.d_model
-        self.rows, columns = patch_grid(config)
-        self.recompute = False
-        self.log_sizes = nn.Parameter(torch.linspace(0.15, 0.4, config.n_latents).log())
-        self.up_proj = Linear(config.n_latents * (config.d_bottleneck + 1), width)
-        self.positions = nn.Parameter(torch.zeros(self.rows * columns, width))  # holds whatever never moves
-        self.unet = UNet(width, config.depth)
-        self.patch_head = nn.Conv2d(width, 3 * config.patch**2, 3, padding=1)
-        self.register_buffer("centres", cell_centres(config), persistent=False)
-        self.register_buffer("background", grey_patches(config))
-        for parameter in self.patch_head.parameters():  # so that it starts out drawing little but the background
-            parameter.data.mul_(0.1)
-
-    def forward(self, latents: Tensor) -> Tensor:
-        points = latents.flatten(0, 1)[..., None].float()  # (frames, N, C, 1)
-        offsets = (self.centres - points[:, :, :2]) / self.log_sizes.exp()[:, None, None]
-        # The clamp keeps denormal numbers away, which are very slow on a CPU.
-        blobs = (offsets.square().sum(2, keepdim=True) / -2).clamp_min(-20).exp()
-        x = torch.cat([blobs, blobs * offsets, blobs * points[:, :, 2:]], 2)
-        x = self.up_proj(rearrange(x, "f n c p -> f p (n c)")) + self.positions
-        x = run_layer(self.unet, self.recompute, rearrange(x, "f (h w) d -> f d h w", h=self.rows))
-        x = self.patch_head(F.silu(x))
-        patches = rearrange(x, "(b t) c h w -> b t (h w) c", b=len(latents)) / 2 + self.background
-        return patches if self.training else patches.clamp(0, 1)
+# ------------------------------------------------------------------------------------------------------- the tokenizer
 
 
 class Tokenizer(nn.Module):
@@ -585,87 +556,15 @@ class Tokenizer(nn.Module):
         return self.in_chunks(lambda part: self.unpatchify(self.decoder(part)), latents)
 
     @classmethod
-    def load(cls, path: str | Path, device: str | torch.device = "cpu", script: scripts.Choice = None) -> "Tokenizer":
+    def load(cls, path: str | Path, device: str | torch.device = "cpu", script: Any = None) -> "Tokenizer":
         """From our checkpoint, or mmbench2's. A copy's checkpoint gets the copy's code, or `script`'s."""
-        with scripts.preferring(script):
-            return cls.from_checkpoint(load_pt(Path(path)), str(path)).to(device)
-
-    @classmethod
-    def from_checkpoint(cls, saved: Any, where: str) -> "Tokenizer":
-        checkpoint = convert.tokenizer_checkpoint(saved, where)
-        network = scripts.class_for(cls, checkpoint)
-        model = network(Namespace(**checkpoint.args))
-        checkpoints.load_weights(model, checkpoint.model, where)
-        return model.eval()
+        return convert.load_tokenizer(cls, path, script).to(device)
 
 
-# -------------------------------------------------------------------------------------------------------------- data
-
-# mmbench2's tasks are named PREFIX-TASK, and it reports scores by domain.
-DOMAINS = {
-    "mw": "metaworld",
-    "ms": "maniskill",
-    "mujoco": "mujoco",
-    "bipedal": "box2d",
-    "lunarlander": "box2d",
-    "rd": "robodesk",
-    "og": "ogbench",
-    "pygame": "pygame",
-    "atari": "atari",
-}
-ReadClip = Callable[[data.Window, np.random.Generator], data.Sample]
+# -------------------------------------------------------------------------------------------------------------- sample
 
 
-def task_of(window: data.Window) -> str:
-    return window.fact("task") or window.cache.source.name
-
-
-def domain_of(window: data.Window) -> str:
-    prefix, dash, _ = task_of(window).partition("-")
-    return DOMAINS[prefix] if dash and prefix in DOMAINS else window.cache.source.name
-
-
-def task_shares(tasks: set[str], args: Args) -> dict[str, float]:
-    shares = dict.fromkeys(tasks, 1.0)
-    if args.task_weighting != "targeted":
-        return shares
-    wanted: set[str] = set()
-    for text in args.targeted_tasks:
-        wanted.update([text] if text in tasks else text.split(","))
-    if wanted - tasks:
-        say(f"--targeted_tasks that are not in the training data: {', '.join(sorted(wanted - tasks))}")
-    targeted = wanted & tasks
-    others = tasks - wanted
-    if targeted and others:
-        shares.update(dict.fromkeys(targeted, args.targeted_alpha / len(targeted)))
-        shares.update(dict.fromkeys(others, (1 - args.targeted_alpha) / len(others)))
-    return shares
-
-
-def weigh_tasks(windows: data.Windows, args: Args) -> None:
-    """Give each task its share of the draws. Within a task, every window is as likely as any other."""
-    tasks = [task_of(window) for window in windows.episodes()]
-    sizes: Counter[str] = Counter()
-    for task, count in zip(tasks, windows.counts):
-        sizes[task] += count
-    shares = task_shares(set(tasks), args)
-    windows.weigh(windows.counts * np.array([shares[task] / sizes[task] for task in tasks]))
-
-
-def choose_windows(caches: list[Any], val_caches: list[Any], args: Args) -> tuple[data.Windows, data.Windows]:
-    if val_caches:
-        train = data.Windows(caches, data.whole_episodes(caches), args.seq_len)
-        val = data.Windows(val_caches, data.whole_episodes(val_caches), args.seq_len)
-        train = data.without_twins(train, val)
-    else:
-        train, val = data.split(caches, args.seq_len)
-    require(len(train) and len(val), f"no episode to train on, or to validate on, has --seq_len {args.seq_len} frames")
-    if args.task_weighting != "valid_starts":
-        weigh_tasks(train, args)
-    return train, val
-
-
-def read_clip(args: Args, domains: list[str], window: data.Window, rng: np.random.Generator) -> data.Sample:
+def read_clip(args: Args, window: data.Window, rng: np.random.Generator) -> data.Sample:
     """One camera's clip, with everything that is random about its loss."""
     frames = window.cache.frames(window.episode)
     length = args.seq_len
@@ -677,7 +576,6 @@ def read_clip(args: Args, domains: list[str], window: data.Window, rng: np.rando
         "masked": rng.random((length, math.prod(patch_grid(args)))) < mask_rates,  # (T, P)
         "lpips_frames": rng.permutation(length)[: math.ceil(args.lpips_frac * length)],
         "noise": np.float32(sigmas * rng.standard_normal((length, args.n_latents, args.d_bottleneck))),  # (T, N, C)
-        "domain": domains.index(domain_of(window)),
     }
 
 
@@ -699,19 +597,6 @@ class RunningRMS:
         self.state[term] = [0.99 * squares + 0.01 * value**2, 0.99 * ones + 0.01]
 
 
-def open_lpips(args: Args, device: torch.device) -> nn.Module | None:
-    """Without a backbone, a preset goes on without the term, and a request for it is refused."""
-    side = min(args.height, args.width)
-    lpips = metrics.find_lpips(args.lpips_net, args.lpips_weights, side, download=args.lpips_weight > 0)
-    if not isinstance(lpips, str):
-        return lpips.to(device)
-    if args.lpips_weight:
-        require("lpips_weight" not in args.given or args.eval_only, f"--lpips_weight cannot be honoured. {lpips}")
-        say(f"WARNING: training without LPIPS. {lpips}")
-        args.lpips_weight = 0.0
-    return None
-
-
 def patch_weights(micro_batches: list[data.Batch], args: Args) -> list[Tensor]:
     """Each patch's weight in the loss, (B, T, P). Over a whole step, on all ranks, the weights average 1."""
     weights = [torch.where(batch["masked"], 1.0, args.unmasked_weight) for batch in micro_batches]
@@ -727,19 +612,20 @@ def motion_weights(target: Tensor, extra: float) -> Tensor:
 
 
 def reconstruction_loss(
-    net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None, domains: int
-) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The raw loss terms, and statistics for the log. `net` is `model`, wrapped for several ranks."""
+    net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None
+) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
+    """The raw loss terms, statistics for the log, and each clip's error. `net` is `model`, wrapped for several ranks."""
     target = model.patchify(batch["clip"])
     predicted, latents = net(target, batch["masked"], batch["noise"])
     predicted = predicted.float()
     errors = F.mse_loss(predicted, target, reduction="none").mean(-1)  # (B, T, P)
     args = model.config
     weighted = errors * weights
-    if args.motion_weight:  # plain error would drop a small thing, such as a pusher, for a little more background
+    can_move = args.seq_len > 1
+    if args.motion_weight and can_move:  # plain error would give a small thing up for more background
         weighted = weighted * motion_weights(target, args.motion_weight)
     error = weighted.mean() if args.error == "mse" else (weighted.mean(-1) + 1e-8).sqrt().mean()
-    if args.smoothness:
+    if args.smoothness and can_move:
         error = error + args.smoothness * latents.float().diff(dim=1).square().sum(-1).mean()
     terms = {args.error: error}
     if lpips is not None:
@@ -756,117 +642,7 @@ def reconstruction_loss(
         "latent_std": latents.std(),
         "latent_max": latents.abs().max(),
     }
-    clip_errors = errors.detach().mean((1, 2))
-    for domain in range(domains):
-        inside = batch["domain"] == domain
-        stats[f"error/{domain}"] = (clip_errors * inside).mean()
-        stats[f"share/{domain}"] = inside.float().mean()
-    return terms, stats
-
-
-def with_psnr(row: dict[str, float], domains: list[str]) -> dict[str, float]:
-    """Turn a step's errors by domain, now averaged over all ranks, into dB."""
-    row = dict(row)
-    total = 0.0
-    for index, name in enumerate(domains):
-        error = row.pop(f"error/{index}")
-        share = row.pop(f"share/{index}")
-        total += error
-        if share:
-            row[f"domain/{name}/psnr"] = metrics.psnr(error / share)
-    return row | {"psnr": metrics.psnr(total)}
-
-
-# -------------------------------------------------------------------------------------------------------- evaluation
-
-
-def mean_image(train: data.Windows) -> Tensor:
-    """The mean of up to 2,000 frames from each camera, spread over the training set."""
-    total = 0.0
-    count = 0
-    for window in data.Windows(train.caches, train.stretches, 1).spread(2000):
-        views = window.cache.frames(window.episode)[window.start]
-        total += views.sum(0, dtype=np.float64)
-        count += len(views)
-    return torch.tensor(total / count / 255, dtype=torch.float32)
-
-
-def downsampled(clips: Tensor, args: Args) -> Tensor:
-    """Frames shrunk to as many numbers as their latents, and enlarged again."""
-    scale = min(1, math.sqrt(args.n_latents * args.d_bottleneck / (3 * args.height * args.width)))
-    size = max(1, round(args.height * scale)), max(1, round(args.width * scale))
-    small = F.interpolate(clips.flatten(0, 1), size, mode="bilinear", antialias=True)
-    return F.interpolate(small, clips.shape[-2:], mode="bicubic").clamp(0, 1).view_as(clips)
-
-
-def spread_over_tasks(windows: data.Windows, count: int) -> list[data.Window]:
-    tasks = np.array([task_of(window) for window in windows.episodes()])
-    names = np.unique(tasks)
-    chosen = []
-    for name in names:
-        own = data.Windows(windows.caches, windows.stretches[tasks == name], windows.span)
-        chosen += own.spread(max(4, count // len(names)))
-    return chosen
-
-
-@torch.no_grad()
-def evaluate(
-    model: Tokenizer,
-    args: Args,
-    val: data.Windows,
-    unseen: data.Windows,
-    read: ReadClip,
-    mean: Tensor,
-    lpips: nn.Module | None,
-) -> dict[str, float]:
-    """Unmasked reconstructions of held-out clips, beside the `mean` image and plain downsampling."""
-    device = mean.device
-    scores = metrics.Averages()
-    count = args.eval_batches * args.batch_size
-
-    def rebuild(clips: Tensor) -> Tensor:
-        with ranks.autocast(device, args.precision):
-            return model.decode(model.encode(clips)).float()
-
-    for windows, batch in data.eval_batches(val.spread(count), read, args.batch_size, device):
-        truth = batch["clip"] / 255
-        rebuilt = rebuild(batch["clip"])
-        errors = metrics.squared_error(rebuilt, truth)
-        for suffix, guess in {"": rebuilt, "_mean_image": mean, "_downsampled": downsampled(truth, args)}.items():
-            for window, own in zip(windows, metrics.squared_error(guess, truth)):
-                scores.add_psnr(f"psnr{suffix}", own, window.key)
-        scores.add("mse", errors)
-        scores.add("ssim", metrics.ssim(rebuilt, truth))
-        if lpips is not None:
-            scores.add("lpips", lpips(rebuilt.flatten(0, 1), truth.flatten(0, 1)))
-        for window, error in zip(windows, errors):
-            scores.add_psnr(f"domain/{domain_of(window)}/psnr", error)
-
-    for windows, batch in data.eval_batches(spread_over_tasks(unseen, count), read, args.batch_size, device):
-        errors = metrics.squared_error(rebuild(batch["clip"]), batch["clip"] / 255)
-        scores.add_psnr("unseen/psnr", errors)
-        for window, error in zip(windows, errors):
-            scores.add_psnr(f"unseen/{task_of(window)}/psnr", error)
-    return scores.result()
-
-
-@torch.no_grad()
-def picture(model: Tokenizer, args: Args, windows: data.Windows, read: ReadClip, masking: bool) -> np.ndarray:
-    """Rows: target, masked input, masked patches filled in, reconstruction. Without masking, the first and last."""
-    rng = np.random.default_rng(0)
-    samples = [read(window, rng) for window in windows.spread(args.viz_max_items)]
-    batch = data.to_device(data.collate(samples), next(model.parameters()).device)
-    target = model.patchify(batch["clip"])
-    if masking:
-        rebuilt, _ = model(target, batch["masked"])
-        masked = batch["masked"][..., None]
-        rows = {"truth": target, "masked": target * ~masked, "filled in": torch.where(masked, rebuilt, target)}
-    else:
-        rebuilt, _ = model(target)
-        rows = {"truth": target}
-    rows["rebuilt"] = rebuilt
-    tiles = torch.stack([model.unpatchify(row)[:, : args.viz_max_T].flatten(0, 1) for row in rows.values()])
-    return video.labelled(video.grid(video.to_uint8(tiles)), [[label] for label in rows])
+    return terms, stats, errors.detach().mean((1, 2))
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
@@ -876,38 +652,22 @@ NOT_HIDDEN = ("_proj", "_head", "latents", "queries", "positions")  # matrices w
 
 def main() -> int:
     args = parse_args()
-    device = hardware.set_up(args)
+    run = Run(args, KIND)
+    device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
-    val_sources = data.open_sources(args, args.val_data_dir, needs=NEEDS)
-    unseen_sources = data.open_sources(args, args.val_unseen_data_dir, needs=NEEDS)
-
-    # The run's folder, and the checkpoint to continue from. What does not fit is refused before any long work.
-    folder = RunFolder(args)
-    saved = folder.load(device)
-    if saved:
-        resume.check_flags(saved, args, KIND, NETWORK_FLAGS)
-    identity = resume.Identity(saved, args)
-    identity.record_sources(sources)
-    step = saved.step if saved else 0
-    progress = saved.progress if saved else Progress()
+    run.open(sources, NETWORK_FLAGS)
     ranks.seed(device, args.seed)
     lpips = open_lpips(args, device)
 
     # Data
-    size = args.height, args.width
-    caches = [data.EpisodeCache(source, args, size).prepare() for source in sources]
-    val_caches = [data.EpisodeCache(source, args, size).prepare() for source in val_sources]
-    unseen_caches = [data.EpisodeCache(source, args, size).prepare() for source in unseen_sources]
-    identity.record_caches(caches)
-    if args.cache_only:
-        ranks.disconnect()
-        return 0
-    train, val = choose_windows(caches, val_caches, args)
-    unseen = data.Windows(unseen_caches, data.whole_episodes(unseen_caches), args.seq_len)
-    domains = sorted({domain_of(window) for windows in (train, val, unseen) for window in windows.episodes()})
-    read = partial(read_clip, args, domains)
-    batches = data.Batches(lambda rng: read(train.draw(rng), rng), args, device, step)
-    mean = mean_image(train).to(device)
+    episodes = Episodes(args, run, sources)
+
+    def sample(rng: np.random.Generator) -> data.Sample:
+        window = episodes.train.draw(rng)
+        return read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
+
+    batches = data.Batches(sample, args, device, run.step)
+    evaluator = Evaluator(args, episodes, partial(read_clip, args), lpips, device)
 
     # Model and optimizer
     model = Tokenizer(args).to(device)
@@ -915,16 +675,11 @@ def main() -> int:
     model.decoder.recompute = args.grad_checkpoint
     optimizer = MuonAdamW(model, args, NOT_HIDDEN)
     guard = NanGuard(args.precision)
-    rms = RunningRMS(saved.extra["rms"] if saved else {})
-    if saved:
-        checkpoints.load_weights(model, saved.model, "the checkpoint")
-        optimizer.load_state_dict(saved.optimizer)
-        guard.load_state_dict(saved.guard)
-    elif args.init:
-        resume.initialize(model, args, KIND, NETWORK_FLAGS, identity, published=convert.mmbench2_weights(args.init))
-    if args.arch == "points" and not saved and not args.eval_only:  # after --init, which brings another dataset's
-        model.set_background(data.median_image(train))
-    del saved  # it is as large as the model and the optimizer together
+    rms = RunningRMS(run.saved.extra["rms"] if run.saved else {})
+    published = convert.mmbench2_weights(args.init) if args.init and not run.saved else None
+    run.restore(model, optimizer, guard, initial=published)
+    if args.arch == "points" and not run.saved and not args.eval_only:  # after --init, which brings another dataset's
+        model.set_background(data.median_image(episodes.train))
     term_weights = {args.error: 1.0, "lpips": args.lpips_weight}
     perceptual = lpips if args.lpips_weight else None
 
@@ -934,85 +689,54 @@ def main() -> int:
     own_clips = {"encoder": args.grad_clip_enc, "decoder": args.grad_clip_dec}
     clips = {name: args.clip if own_clips.get(name) is None else own_clips[name] for name in parts}
 
-    # Logs
-    facts = summary.introduce(KIND, model, args, device)
-    folder.begin(step, progress.evaluated)
-    log = Logger(args, folder.path, progress.id)
-    meter = Meter(args, step, progress, "frames", per_window=args.seq_len)
+    run.begin(model, "frames", per_window=args.seq_len)
     with evaluating(model):
-        forward = partial(model, model.patchify(batches.example()["clip"]))
-        meter.seconds_at_peak = hardware.seconds_at_peak(forward, args, device)
-    stop = StopRequest(args.max_wall_hours)
-
+        run.count_flops(partial(model, model.patchify(batches.example()["clip"])))
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
+    checkpoint = partial(run.checkpoint, model, optimizer, rms=rms.state)
 
-    def checkpoint() -> Checkpoint:
-        return Checkpoint(
-            kind=KIND,
-            step=step,
-            model=model.state_dict(),
-            args=vars(args),
-            optimizer=optimizer.state_dict(),
-            guard=guard.state_dict(),
-            script=folder.script,
-            identity=identity.facts,
-            progress=progress,
-            extra={"rms": rms.state},
-        )
-
-    first_step = step
     try:
-        while True:
-            # Evaluate and save, but not in a row of bad steps. After a signal, the time left belongs to the save.
-            is_last = args.eval_only or step >= args.max_steps or stop.requested
-            is_sound = guard.bad_steps == 0
-            eval_due = step != progress.evaluated and (is_last or (is_sound and every(args.eval_every, step)))
-            picture_due = step > first_step and is_sound and every(args.viz_every, step)
-            save_due = is_last or (is_sound and every(args.save_every, step))
-            is_best = False
-            if eval_due and not stop.signal:
-                folder.save_if_stale(checkpoint())  # an evaluation may outlast the job
+        while guard.bad_steps <= args.nan_cap:
+            if run.is_due(args.eval_every) and not run.is_evaluated:
+                run.save_if_stale(checkpoint)
                 with evaluating(model):
-                    scores = evaluate(model, args, val, unseen, read, mean, lpips)
-                log.scores(step, scores, is_last)
-                is_best = progress.record(step, scores, scores["psnr"])
-            if (eval_due or picture_due) and not stop.signal:
+                    scores = evaluator.scores(model)
+                run.record(scores, scores["psnr"])
+            if run.is_due(args.eval_every) or run.is_due(args.viz_every):
                 with evaluating(model):
-                    log.sample(step, "train", partial(picture, model, args, train, read, masking=True))
-                    log.sample(step, "val", partial(picture, model, args, val, read, masking=False))
-            if (save_due or is_best) and not args.eval_only:
-                log.checkpoint(folder.save(checkpoint(), is_best, is_last))
-            if is_last:
+                    run.sample("train", partial(evaluator.picture, model, episodes.train, masking=True))
+                    run.sample("val", partial(evaluator.picture, model, episodes.val, masking=False))
+            if run.is_due(args.save_every) or run.is_best or run.is_over:
+                run.save(checkpoint())
+            if run.is_over:
                 break
 
             # Forward and backward, one micro-batch at a time
-            meter.start_step()
+            stats = run.start_step()
             guard.remember_buffers(model)
-            lr = cosine(step, args)
+            lr = cosine(run.step, args)
             optimizer.set_lr(lr)
-            stats = metrics.StepStats()
             micro_batches = next(batches)
             for micro, (batch, weights) in enumerate(zip(micro_batches, patch_weights(micro_batches, args))):
-                ranks.seed(device, args.seed, step, micro, ranks.rank())
+                ranks.seed(device, args.seed, run.step, micro, ranks.rank())
                 with ranks.sync_if(net, micro == args.grad_accum - 1):
                     with ranks.autocast(device, args.precision):
-                        terms, details = reconstruction_loss(net, model, batch, weights, perceptual, len(domains))
+                        terms, details, errors = reconstruction_loss(net, model, batch, weights, perceptual)
                     normalised = {name: term / rms[name] for name, term in terms.items()}
                     loss = torch.stack([term_weights[name] * term for name, term in normalised.items()]).sum()
                     (loss * (guard.loss_scale / args.grad_accum)).backward()
-                stats.add({"loss": loss} | terms | details)
+                stats.add({"loss": loss} | terms | details | episodes.errors_by_domain(errors, batch["domain"]))
                 stats.add({f"{name}_normalised": term for name, term in normalised.items()})
 
             # The update. Every rank sees the same numbers, so all of them take it or skip it together.
-            log_due = every(args.log_every, step + 1) or step + 1 == args.max_steps
+            is_logged = every(args.log_every, run.step + 1) or run.step + 1 == args.max_steps
             for name, part in parts.items():
                 stats.add({f"grad_norm/{name}": guard.grad_norm(part)})
-                if log_due:
+                if is_logged:
                     stats.add({f"weight_norm/{name}": weight_norm(part)})
-            row = stats.mean_over_ranks(stop.votes())  # the step's one wait for the device
-            stop.count_votes(row)
+            row = run.mean_over_ranks(stats)
             grad_norms = {name: row[f"grad_norm/{name}"] for name in parts}
             if guard.all_finite(row["loss"], *grad_norms.values()):
                 for name, part in parts.items():
@@ -1023,25 +747,18 @@ def main() -> int:
                     rms.update(name, row[name])
             else:
                 guard.undo_bad_step(model, row)
-                say(f"step {step + 1} skipped: {guard.culprits}")
             optimizer.zero_grad()
-            step += 1
 
-            meter.end_step(row["loss"], batches.waited)
-            if guard.bad_steps > args.nan_cap:
-                break
-            if log_due:
-                log.row(step, with_psnr(row, domains) | {"lr": lr} | guard.report() | meter.rates())
+            run.end_step(row["loss"], batches.waited)
+            if is_logged:
+                run.log(episodes.with_psnr(row) | {"lr": lr})
     except Exception:
         if guard.abandon_step(model):
-            folder.rescue(checkpoint())
+            run.rescue(checkpoint())
         raise
 
-    meter.close()
-    divergence = guard.divergence(args.nan_cap)
-    if args.export and not stop.signal and not divergence:
-        export(args.export, convert.to_mmbench2(model, step))
-    return summary.finish(log, step, progress, stop, divergence, facts)
+    run.export(partial(convert.to_mmbench2, model, run.step))
+    return run.finish()
 
 
 if __name__ == "__main__":

@@ -3,6 +3,8 @@
 bash run.sh docs/inverse_dynamics.py
 """
 
+from functools import partial
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -12,12 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import evaluating, mlp
 from optim import MuonAdamW, NanGuard, cosine, every
-from support import checkpoints, flags, hardware, metrics, ranks, resume, summary
-from support.checkpoints import Checkpoint, Progress
+from support import flags, metrics, ranks
 from support.errors import run_main
-from support.folder import RunFolder
-from support.logger import Logger
-from support.stop import StopRequest
+from support.run import Run
 
 KIND = "inverse_dynamics"
 NEEDS = ("video", "actions")
@@ -65,76 +64,73 @@ def evaluate(model: nn.Module, args: flags.Args, val: data.Windows, mean: Tensor
 
 def main() -> int:
     args = parse_args()
-    device = hardware.set_up(args)
+    run = Run(args, KIND)
+    device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
-    folder = RunFolder(args)
-    saved = folder.load(device)
-    if saved:
-        resume.check_flags(saved, args, KIND, NETWORK_FLAGS)
-    identity = resume.Identity(saved, args)
-    identity.record_sources(sources)
-    step = saved.step if saved else 0
-    progress = saved.progress if saved else Progress()
+    run.open(sources, NETWORK_FLAGS)
 
     caches = [data.EpisodeCache(source, args, (SIDE, SIDE)).prepare() for source in sources]
-    identity.record_caches(caches)
-    if args.cache_only:
-        ranks.disconnect()
-        return 0
+    run.caches_are_ready(caches)
     train, val = data.split(caches, span=2)
-    batches = data.Batches(lambda rng: read_window(train.draw(rng), rng), args, device, step)
+    batches = data.Batches(lambda rng: read_window(train.draw(rng), rng), args, device, run.step)
     mean_action = torch.tensor(data.action_rows(train).mean(0), device=device)
 
     ranks.seed(device, args.seed)
     model = InverseDynamics(args.d_model, len(mean_action)).to(device)
     optimizer = MuonAdamW(model, args, not_hidden=("layers.0", "layers.4"))
     guard = NanGuard(args.precision)
-    if saved:
-        checkpoints.load_weights(model, saved.model, "the checkpoint")
-        optimizer.load_state_dict(saved.optimizer)
-        guard.load_state_dict(saved.guard)
-    facts = summary.introduce(KIND, model, args, device)
-    folder.begin(step, progress.evaluated)
-    log = Logger(args, folder.path, progress.id)
-    stop = StopRequest(args.max_wall_hours)
+    run.restore(model, optimizer, guard)  # from the checkpoint, or from --init
+
+    run.begin(model)
+    if args.compile:
+        model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
+    checkpoint = partial(run.checkpoint, model, optimizer)
 
-    while guard.bad_steps <= args.nan_cap:
-        is_last = args.eval_only or step >= args.max_steps or stop.requested
-        is_best = False
-        if (is_last or every(args.eval_every, step)) and step != progress.evaluated and not stop.signal:
-            with evaluating(model):
-                scores = evaluate(model, args, val, mean_action)
-            log.scores(step, scores, is_last)
-            is_best = progress.record(step, scores, -scores["mse"])
-        if (is_last or is_best or every(args.save_every, step)) and not args.eval_only:
-            state = model.state_dict(), vars(args), optimizer.state_dict(), guard.state_dict()
-            folder.save(Checkpoint(KIND, step, *state, folder.script, identity.facts, progress), is_best, is_last)
-        if is_last:
-            break
+    try:
+        while guard.bad_steps <= args.nan_cap:
+            if run.is_due(args.eval_every) and not run.is_evaluated:
+                with evaluating(model):
+                    scores = evaluate(model, args, val, mean_action)
+                run.record(scores, -scores["mse"])
+            if run.is_due(args.save_every) or run.is_best or run.is_over:
+                run.save(checkpoint())
+            if run.is_over:
+                break
 
-        optimizer.set_lr(cosine(step, args))
-        stats = metrics.StepStats()
-        for batch in next(batches):
-            with ranks.autocast(device, args.precision):
-                loss = F.mse_loss(net(batch["frames"]), batch["action"])
-            (loss * (guard.loss_scale / args.grad_accum)).backward()
-            stats.add({"loss": loss})
-        stats.add({"grad_norm": guard.grad_norm(model)})
-        row = stats.mean_over_ranks(stop.votes())
-        stop.count_votes(row)
-        if guard.all_finite(row["loss"], row["grad_norm"]):
-            guard.unscale_and_clip(model, row["grad_norm"], args.clip)
-            optimizer.step()
-            guard.count_good_step()
-        else:
-            guard.undo_bad_step(model, row)
-        optimizer.zero_grad()
-        step += 1
-        if every(args.log_every, step):
-            log.row(step, row)
+            # Forward and backward, one micro-batch at a time
+            stats = run.start_step()
+            guard.remember_buffers(model)
+            lr = cosine(run.step, args)
+            optimizer.set_lr(lr)
+            for micro, batch in enumerate(next(batches)):
+                ranks.seed(device, args.seed, run.step, micro, ranks.rank())
+                with ranks.sync_if(net, micro == args.grad_accum - 1):
+                    with ranks.autocast(device, args.precision):
+                        loss = F.mse_loss(net(batch["frames"]), batch["action"])
+                    (loss * (guard.loss_scale / args.grad_accum)).backward()
+                stats.add({"loss": loss})
 
-    return summary.finish(log, step, progress, stop, guard.divergence(args.nan_cap), facts)
+            # The update. Every rank sees the same numbers, so all of them take it or skip it together.
+            stats.add({"grad_norm": guard.grad_norm(model)})
+            row = run.mean_over_ranks(stats)
+            if guard.all_finite(row["loss"], row["grad_norm"]):
+                guard.unscale_and_clip(model, row["grad_norm"], args.clip)
+                optimizer.step()
+                guard.count_good_step()
+            else:
+                guard.undo_bad_step(model, row)
+            optimizer.zero_grad()
+
+            run.end_step(row["loss"], batches.waited)
+            if every(args.log_every, run.step) or run.step == args.max_steps:
+                run.log(row | {"lr": lr})
+    except Exception:
+        if guard.abandon_step(model):
+            run.rescue(checkpoint())
+        raise
+
+    return run.finish()
 
 
 if __name__ == "__main__":

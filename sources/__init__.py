@@ -5,33 +5,32 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from sources import hub
-from sources.arrays import Arrays
 from sources.base import READER, Episode, Files, Source, stamp, walk
-from sources.ctrlworld import CtrlWorld
-from sources.environment import Environment
-from sources.gym import Gym, Recorder
-from sources.gym_tapes import Tapes
-from sources.lance_tables import Lance
-from sources.lerobot import LeRobot
-from sources.maze import Maze
-from sources.number_files import NUMBER_FILES
-from sources.pairing import stem_key
-from sources.physics import Physics
-from sources.push import Push, PushKeys
-from sources.recordings import ROLE_WORDS, Recordings
-from sources.rlds import Rlds
-from sources.scenes import Scenes
-from sources.shards import Shards
-from sources.tworoom import TwoRoom
-from sources.videos import Videos
-from sources.world import World
+from sources.formats import hub
+from sources.formats.arrays import Arrays
+from sources.formats.ctrlworld import CtrlWorld
+from sources.formats.lance_tables import Lance
+from sources.formats.lerobot import LeRobot
+from sources.formats.number_files import NUMBER_FILES
+from sources.formats.pairing import stem_key
+from sources.formats.recordings import ROLE_WORDS, Recordings
+from sources.formats.rlds import Rlds
+from sources.formats.scenes import Scenes
+from sources.formats.shards import Shards
+from sources.formats.videos import Videos
+from sources.worlds.environment import Environment
+from sources.worlds.gym import Gym, Recorder
+from sources.worlds.gym_tapes import Tapes
+from sources.worlds.maze import Maze
+from sources.worlds.physics import Physics
+from sources.worlds.push import Push, PushKeys
+from sources.worlds.tworoom import TwoRoom
+from sources.worlds.world import World
 from support.errors import InputError, raise_if_passing, require
 
 __all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_as_asked", "open_source"]
 
 FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
-Hdf5 = Arrays  # its name in version 0.1.0
 WORLDS: dict[str, type[Push | TwoRoom | Maze | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,

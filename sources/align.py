@@ -10,7 +10,7 @@ from sources.base import USUAL_RATE, Episode, Frame, Source
 from sources.colours import as_seen, is_blank
 from sources.views import View, views_of
 from support.errors import InputError, require
-from support.logs import say, some_of
+from support.logger import say, some_of
 
 
 @dataclass

@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from sources import roles
+from sources.formats import roles
 from support.errors import InputError, require
 from support.files import digest
 

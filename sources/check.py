@@ -11,11 +11,11 @@ import numpy as np
 from sources import agreement, splits
 from sources.align import actions_into_frames, align, blank_notes, gathered_notes, require_enough, state_notes
 from sources.base import Source
+from sources.formats.scenes import Scenes
 from sources.frames import fit, size_of
-from sources.scenes import Scenes
 from sources.views import checksums, stored_pixels
 from support.errors import InputError, require
-from support.logs import say, some_of
+from support.logger import say, some_of
 from support.store import in_threads
 
 COMPARED = 32  # episodes, whose pictures are compared with their actions

@@ -6,7 +6,7 @@ import numpy as np
 
 from sources.base import Source
 from support.errors import require
-from support.logs import say
+from support.logger import say
 
 MOST_DETECTED = 64  # distinct rows
 MOST_DECLARED = 4096

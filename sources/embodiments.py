@@ -13,7 +13,7 @@ from sources import discrete, scaling
 from sources.base import as_matrix
 from support.errors import require
 from support.files import read_json
-from support.logs import say
+from support.logger import say
 
 SCALE = ("low", "high", "usual", "angles")
 WHOLE_TURN = 0.9  # of the circle

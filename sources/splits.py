@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from sources.base import HOLD_OUT_EVERY, Source, grouped, name_checksum
-from sources.roles import flattened, words_of
+from sources.formats.roles import flattened, words_of
 from support.errors import require
 from support.files import read_json, read_text
 

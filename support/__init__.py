@@ -1,1 +1,13 @@
 """Plumbing that the trainers share and nobody copies."""
+
+import sys
+from pathlib import Path
+
+from support import errors, upgrade
+
+if sys.argv[0].endswith(".py") and Path(sys.argv[0]).is_file():
+    try:
+        upgrade.refuse_old_trainer(Path(sys.argv[0]))
+    except errors.InputError as error:
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(error.status)

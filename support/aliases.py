@@ -4,7 +4,7 @@ import os
 
 from support import flags
 from support.flags import Args, ArgumentParser
-from support.logs import say
+from support.logger import say
 
 # By kind of model: their name → ours.
 ALIASES = {
@@ -81,16 +81,15 @@ def apply_reference_flags(args: Args, kind: str) -> None:
 def use_mmbench2_folders(args: Args) -> None:
     """mmbench2 needs no --data, because it looks in these folders."""
     found = [flags.path(folder) for folder in MMBENCH2_FOLDERS if os.path.isdir(folder)]
-    if found and "data" not in args.given:
-        args.prefer(data=found)
-        if os.path.isdir(MMBENCH2_VALIDATION):
-            args.prefer(val_data_dir=[flags.path(MMBENCH2_VALIDATION)])
+    if found and args.is_default("data"):
+        args.data = found
+        if os.path.isdir(MMBENCH2_VALIDATION) and args.is_default("val_data_dir"):
+            args.val_data_dir = [flags.path(MMBENCH2_VALIDATION)]
 
 
 def translate_accelerate_flags(args: Args) -> None:
-    if "bf16" in args.given and args.bf16:
-        args.prefer(precision="bf16")
-    elif "mixed_precision" in args.given:
-        args.prefer(precision="fp32" if args.mixed_precision == "no" else args.mixed_precision)
+    precision = "bf16" if args.bf16 else args.mixed_precision
+    if args.given & {"bf16", "mixed_precision"} and precision and "precision" not in args.given:
+        args.precision = "fp32" if precision == "no" else precision
     if "report_to" in args.given:
         args.wandb_project = (args.wandb_project or "ctrlworld") if args.report_to == "wandb" else None

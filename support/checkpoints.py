@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from support import upgrade
 from support.errors import InputError, require
 from support.files import atomic, load_pt
-from support.released import formats
 
 FORMAT = 1
 
@@ -22,9 +22,8 @@ FORMAT = 1
 class Script:
     """The trainer that wrote a checkpoint. Its text is kept to compare with, and is never run."""
 
-    name: str  # the bare file name; empty in the first release's checkpoints
+    name: str  # the bare file name, if it is known
     text: str
-    class_name: str = ""  # the first release's trainers recorded their network's class
 
 
 @dataclass
@@ -84,18 +83,17 @@ class Checkpoint:
         if self.script:
             saved["script"] = self.script.text
             saved["script_name"] = self.script.name
-            saved["class_name"] = self.script.class_name
         taken = sorted(saved.keys() & self.extra.keys())
         require(not taken, f"a checkpoint already has {', '.join(taken)}: give the trainer's own entry another name")
         return saved | self.extra
 
     @classmethod
     def from_dict(cls, saved: dict[str, Any], path: Path | None = None) -> "Checkpoint":
-        rest = formats.upgrade_checkpoint(saved)
+        rest = upgrade.checkpoint(saved)
         rest.pop("format", None)
         script = None
         if "script" in rest:
-            script = Script(rest.pop("script_name"), rest.pop("script"), rest.pop("class_name"))
+            script = Script(rest.pop("script_name"), rest.pop("script"))
         run = rest.pop("run", {})
         return cls(
             kind=rest.pop("kind"),
@@ -121,8 +119,7 @@ def check(saved: Any, path: str | Path, kind: str | None = None) -> Checkpoint:
     require(ours, f"{path} is not a flatworld checkpoint")
     require(saved["format"] == FORMAT, f"{path} has format {saved['format']}: it needs a newer flatworld")
     checkpoint = Checkpoint.from_dict(saved, Path(path))
-    class_name = checkpoint.script.class_name if checkpoint.script else ""
-    fits = kind in (None, class_name) or formats.KINDS.get(kind or "", kind) == checkpoint.kind
+    fits = kind in (None, checkpoint.kind)
     require(fits, f"{path} holds a {checkpoint.kind} model, and a {kind} model is needed here")
     return checkpoint
 

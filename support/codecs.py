@@ -17,8 +17,7 @@ from support import checkpoints, convert, scripts
 from support.checkpoints import Checkpoint, Script
 from support.errors import InputError, first_line, import_extra, require
 from support.files import load_pt
-from support.flags import Args
-from support.logs import say, some_of
+from support.logger import some_of
 
 VAES = ("AutoencoderKLTemporalDecoder", "AutoencoderKL", "AutoencoderKLWan")
 LEAD_IN = 9  # latents, at most
@@ -276,20 +275,6 @@ def tokenizer_in(file: Path) -> Checkpoint | None:
 def tokenizer_flags(file: Path) -> dict[str, Any]:
     saved = tokenizer_in(file)
     return saved.args if saved else {}
-
-
-def follow_tokenizer(args: Args, file: Path) -> None:
-    """Show a codec frames as it was trained on them, and on the same data hold out what it has not seen."""
-    theirs = tokenizer_flags(file)
-    names = ["fit", "bgr", "held_out"] if theirs.get("data") == args.data else ["fit"]
-    for name in names:
-        if name in theirs and name in args.given and theirs[name] != getattr(args, name):
-            say(f"WARNING: the codec was trained with --{name} {theirs[name]}, and this run has {getattr(args, name)}")
-    args.prefer(**{name: theirs[name] for name in names if name in theirs})
-
-
-def has_points(file: Path) -> bool:
-    return tokenizer_flags(file).get("arch") == "points"
 
 
 def has_moved_on(description: dict[str, Any], name: str | None) -> bool:

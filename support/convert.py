@@ -1,12 +1,13 @@
 """Other projects' checkpoints, in and out: nicklashansen/mmbench2's tokenizer, and Ctrl-World's published model."""
 
 import re
+from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
 from torch import Tensor
 
-from support import checkpoints
+from support import checkpoints, scripts
 from support.checkpoints import Checkpoint
 from support.errors import require
 from support.files import load_pt
@@ -64,6 +65,14 @@ def tokenizer_checkpoint(saved: Any, where: str) -> Checkpoint:
     is_whole = has_parts and set(MMBENCH2_FLAGS) <= set(converted["args"])
     require(is_whole, f"{where} is not a tokenizer's checkpoint, ours or mmbench2's")
     return Checkpoint("tokenizer", 0, converted["model"], converted["args"], path=Path(where))
+
+
+def load_tokenizer(cls: type, path: str | Path, script: scripts.Choice) -> Any:
+    saved = tokenizer_checkpoint(load_pt(Path(path)), str(path))
+    with scripts.preferring(script):
+        model = scripts.class_for(cls, saved)(Namespace(**saved.args))
+    checkpoints.load_weights(model, saved.model, str(path))
+    return model.eval()
 
 
 def read_ctrlworld(path: str) -> dict[str, Tensor] | None:

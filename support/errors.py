@@ -6,6 +6,7 @@ import os
 import re
 import signal
 import sys
+import threading
 import time
 from collections.abc import Callable
 from types import ModuleType
@@ -79,6 +80,17 @@ def import_extra(name: str) -> ModuleType:
         extra = "formats" if name.startswith(("tfrecord", "google", "lance", "imagecodecs")) else "pretrained"
         install = f"{sys.executable} -m pip install {EXTRAS[extra]}"
         raise InputError(f"{error.name} is not installed. Install the `{extra}` extra: {install}") from error
+
+
+def end_with(parent: int) -> None:
+    """Exit when the parent dies. This process would otherwise outlive a SIGKILL to it."""
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def run_main(main: Callable[[], int | None]) -> NoReturn:

@@ -1,6 +1,5 @@
 """Writing files so that nothing is lost, and reading users' files so that nothing runs."""
 
-import codecs
 import csv
 import hashlib
 import io
@@ -76,15 +75,15 @@ def write_text(path: Path, text: str) -> None:
 
 
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
-    def as_text(cell: Any) -> Any:
+    def quoted(cell: Any) -> Any:
         """A spreadsheet would run a name that begins as a formula does."""
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     text = io.StringIO()
     writer = csv.writer(text)
     columns = list(dict.fromkeys(key for row in rows for key in row))
-    writer.writerow(map(as_text, columns))
-    writer.writerows([as_text(row.get(column)) for column in columns] for row in rows)
+    writer.writerow(map(quoted, columns))
+    writer.writerows([quoted(row.get(column)) for column in columns] for row in rows)
     write_text(path, text.getvalue())
 
 
@@ -112,12 +111,6 @@ def open_input(path: Path) -> IO[bytes]:
     return file
 
 
-def encoding_of(start: bytes) -> str:
-    if start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return "utf-16"
-    return "utf-16-le" if start[1:2] == b"\0" else "utf-8-sig"
-
-
 def parse_json(text: str, where: str) -> dict[str, Any]:
     require(len(text) <= MAX_TEXT, f"{where} is longer than the limit of {MAX_TEXT >> 20} MiB")
     too_deep = f"{where} is nested deeper than the limit of {MAX_NESTING}"
@@ -137,50 +130,31 @@ def parse_json(text: str, where: str) -> dict[str, Any]:
     raise InputError(too_deep)
 
 
-def decode_text(raw: bytes, encoding: str, where: str) -> str:
+def as_text(raw: bytes, where: str | Path, errors: str = "strict") -> str:
     try:
-        return raw.decode(encoding)
+        return raw.decode(json.detect_encoding(raw), errors)
     except UnicodeDecodeError as error:
         raise InputError(f"{where} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
 
 
-def read_text(path: Path) -> str:
-    """Of a file whose numbers matter more than its letters, so a letter in another encoding is only replaced."""
+def read_text(path: Path, errors: str = "replace", limit: int = 8 * MAX_TEXT) -> str:
+    """By default, of a file whose numbers matter more than its letters, so a letter in another encoding is replaced."""
     with open_input(path) as file:
-        raw = file.read(8 * MAX_TEXT + 1)
-    require(len(raw) <= 8 * MAX_TEXT, f"{path} is longer than the limit of {8 * MAX_TEXT >> 20} MiB")
-    return raw.decode(encoding_of(raw), "replace")
+        raw = file.read(limit + 1)
+    require(len(raw) <= limit, f"{path} is longer than the limit of {limit >> 20} MiB")
+    return as_text(raw, path, errors)
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with open_input(path) as file:
-        raw = file.read(MAX_TEXT + 1)
-    require(len(raw) <= MAX_TEXT, f"{path} is longer than the limit of {MAX_TEXT >> 20} MiB")
-    return parse_json(decode_text(raw, encoding_of(raw), str(path)), str(path))
+    return parse_json(read_text(path, "strict", MAX_TEXT), str(path))
 
 
 def json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]]]:
-    """(line number, object) for each line that is not blank. Never seeks, so it reads archive members too."""
-    block = file.read(1 << 16)
-    decoder = codecs.getincrementaldecoder(encoding_of(block))()
-    number = 0
-    pending = ""
-    while True:
-        try:
-            pending += decoder.decode(block, final=not block)
-        except UnicodeDecodeError as error:
-            raise InputError(f"{name} is not UTF-8 or UTF-16 text: save it as UTF-8") from error
-        # A last CR waits for the next block, which may start with its LF.
-        *lines, pending = re.split(r"\r\n|\n|\r(?!\Z)", pending if block else pending + "\n")
-        for line in lines:
-            number += 1
-            line = line.strip().lstrip("\ufeff").rstrip("\x1a")  # a byte-order mark, and DOS's end of file
-            if line:
-                yield number, parse_json(line, f"{name} line {number}")
-        require(len(pending) <= MAX_TEXT, f"{name} line {number + 1} is longer than the limit of {MAX_TEXT >> 20} MiB")
-        if not block:
-            return
-        block = file.read(max(1 << 16, len(pending) // 2))
+    """(line number, object) for each line that is not blank."""
+    for number, line in enumerate(re.split(r"\r\n|\n|\r", as_text(file.read(), name)), 1):
+        line = line.strip().lstrip("\ufeff").rstrip("\x1a")  # a byte-order mark, and DOS's end of file
+        if line:
+            yield number, parse_json(line, f"{name} line {number}")
 
 
 def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:

@@ -1,4 +1,4 @@
-"""The flags that every trainer has, and where values come from: preset < the resumed run < --config < command line."""
+"""The flags that every trainer has, and how a value is found: recipe < the resumed run < --config < command line."""
 
 import argparse
 import difflib
@@ -9,14 +9,12 @@ import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
-from support import checkpoints, ranks, released
+from support import checkpoints, ranks, upgrade
 from support.errors import InputError, require
 from support.files import digest, read_json, slug
-from support.logs import say
-
-__getattr__ = released.forward(__name__)
+from support.logger import say
 
 # These describe one command and not the run, so they are never taken from a checkpoint.
 ONE_COMMAND = {"out", "resume", "init", "config", "eval_only", "cache_only", "export", "prompt"}
@@ -104,56 +102,43 @@ class Switch(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-class Preset(NamedTuple):
-    """A default that depends on --preset."""
-
-    tiny: Any
-    small: Any
-    full: Any
-
-    def __str__(self) -> str:
-        return f"tiny {self.tiny}, small {self.small}, full {self.full}"
+PRESETS = ("tiny", "small", "full")
+NA = "n/a"  # in a table of recipes: this architecture has no use for the flag
 
 
-def describe_presets(when: str, presets: Mapping[str, Sequence[Any]]) -> str:
-    """A second table of defaults, for --help."""
-    lines = [f"  --{name:<18}  {Preset(*row)}" for name, row in presets.items()]
-    return "\n".join([f"with {when}, these defaults take the place of those above:", *lines])
+def at_preset(cell: Any, preset: str) -> Any:
+    """A cell of a table has a value for each preset, or one for all of them."""
+    return cell[PRESETS.index(preset)] if isinstance(cell, tuple) else cell
+
+
+def describe_row(recipes: Sequence[str], cells: Sequence[Any]) -> str:
+    texts = []
+    for recipe, cell in zip(recipes, cells, strict=True):
+        values = ", ".join(f"{preset} {at_preset(cell, preset)}" for preset in PRESETS)
+        if cell != NA:
+            texts.append(f"{values if isinstance(cell, tuple) else cell} with {recipe}".removesuffix(" with "))
+    return "; ".join(texts)
 
 
 class Args(argparse.Namespace):
     """Flag values. What is known about them sits in slots, so `vars(args)` holds the flags alone."""
 
-    __slots__ = ("given", "stored", "trainer", "typed")
+    __slots__ = ("given", "recipe", "stored", "trainer", "typed")
     typed: set[str]  # flags from the command line
-    given: set[str]  # flags from the command line or --config
+    given: set[str]  # and those from --config
     stored: dict[str, Any]  # flags taken from a checkpoint, each with the default that it displaced
+    recipe: str  # the chosen column in words, with the values that this run has
     trainer: Path  # the script that is running
 
-    def prefer(self, **values: Any) -> None:
-        """Change defaults: a value that the user gave, or that the checkpoint stored, stays."""
-        for name, value in values.items():
-            if name in self.stored:
-                self.stored[name] = value
-            elif name not in self.given:
-                setattr(self, name, value)
+    def is_default(self, name: str) -> bool:
+        return name not in self.given and name not in self.stored
 
-    def prefer_preset(self, presets: Mapping[str, Sequence[Any]]) -> None:
-        """Take defaults from a second table, such as one for another architecture."""
-        self.prefer(**{name: getattr(Preset(*row), self.preset) for name, row in presets.items()})
-        if self.smoke:
-            self.prefer_smoke()
 
-    def prefer_those_of_init(self, kind: str, names: Sequence[str]) -> checkpoints.Checkpoint | None:
-        """Take these defaults from --init, and return it, if it is a checkpoint of this kind."""
-        start = checkpoints.peek(Path(self.init)) if self.init else None
-        if start is None or start.kind != kind:
-            return None
-        self.prefer(**{name: start.args[name] for name in names if name in start.args})
-        return start
-
-    def prefer_smoke(self) -> None:
-        self.prefer(max_steps=2, batch_size=min(self.batch_size, 2), eval_batches=1, max_episodes=6, log_every=1)
+def of_init(args: argparse.Namespace, kind: str, names: Sequence[str]) -> dict[str, Any]:
+    """These flags of --init, if it is a checkpoint of this kind."""
+    start = checkpoints.peek(Path(args.init)) if args.init else None
+    theirs = start.args if start and start.kind == kind else {}
+    return {name: theirs[name] for name in names if name in theirs}
 
 
 # ------------------------------------------------------------------------------------------------------------ parser
@@ -169,6 +154,7 @@ class ArgumentParser(argparse.ArgumentParser):
     def __init__(self, description: str | None, prog: str | None = None) -> None:
         super().__init__(prog, description=description, allow_abbrev=False, formatter_class=HelpFormatter)
         self.aliases: dict[str, str] = {}
+        self.constants: Sequence[str] = ()  # rows of a trainer's recipes that have no flag
 
     def spellings(self) -> set[str]:
         return set(re.findall(r"--[\w-]+", self.format_usage()))
@@ -192,6 +178,9 @@ class ArgumentParser(argparse.ArgumentParser):
 
     def without_unknown(self, parsed: Any, unknown: list[str]) -> Any:
         if unknown:
+            name = unknown[0].partition("=")[0].removeprefix("--")
+            remedy = f'edit its row in RECIPES, or give it as "{name}" in a --config file'
+            require(name not in self.constants, f"--{name} is a constant of the recipe, and no flag: {remedy}")
             close = difflib.get_close_matches(unknown[0].partition("=")[0], self.spellings(), 1)
             hint = f" (did you mean {close[0]}?)" if close else ""
             self.error(f"unknown argument {unknown[0]}{hint}")
@@ -214,7 +203,7 @@ def add_run_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("run")
     group.add_argument("--data", nargs="+", type=source, default=[], help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
     group.add_argument("--out", type=path, help="the run's folder; by default out/ and the script's name")
-    group.add_argument("--preset", choices=Preset._fields, help="by default tiny on CPU and MPS, else small")
+    group.add_argument("--preset", choices=PRESETS, help="by default tiny on CPU and MPS, else small")
     group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
     group.add_argument("--resume", type=auto_or_path, default="auto", help="a checkpoint; auto continues from --out")
     group.add_argument("--accept_data_changes", action=Switch, help="resume though episodes came, went or changed")
@@ -341,11 +330,17 @@ def given_in(parser: ArgumentParser, words: Sequence[str] | None, strict: bool =
     return {name: value for name, value in vars(parsed).items() if value is not None}
 
 
+def is_whole_config(values: dict[str, Any]) -> bool:
+    """Whether a run wrote these, and not a person."""
+    return values.keys() >= {"out", "preset", "nan_cap", "wandb_entity"}
+
+
 def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[str, Any]:
     """The flags in a JSON file. They pass through the command line's checks."""
     values: dict[str, Any] = {}
     words = []
-    for key, value in read_json(Path(file)).items():
+    written = read_json(Path(file))
+    for key, value in (upgrade.flags(written) if is_whole_config(written) else written).items():
         name = key.replace("-", "_")
         name = parser.aliases.get(name, name)
         default = parser.get_default(name)
@@ -354,8 +349,11 @@ def read_config(parser: ArgumentParser, file: str, strict: bool = True) -> dict[
         if value is None or name in CODE or name in ("config", "accept_data_changes"):
             continue
         # Not every flag has words for an empty list, or for false.
-        if value == []:
-            if isinstance(default.tiny if isinstance(default, Preset) else default, list):
+        if name in parser.constants:
+            require(isinstance(value, (int, float)) and value >= 0, f"{file}: {name} must be a number of at least 0")
+            values[name] = value
+        elif value == []:
+            if isinstance(default, list):
                 values[name] = value
         elif isinstance(value, bool) and isinstance(default, bool):
             values[name] = value
@@ -424,11 +422,9 @@ def run_name(script: Path, smoke: bool) -> str:
     return f"{name}-smoke" if smoke else name
 
 
-def stored_flags(given: dict[str, Any], kind: str | None, when_resuming: bool) -> dict[str, Any]:
+def stored_flags(given: dict[str, Any], kind: str) -> dict[str, Any]:
     """The flags of the checkpoint that this command evaluates or continues."""
     evaluating = given.get("eval_only", False)
-    if not (evaluating or when_resuming):
-        return {}
     resume = given.get("resume", "auto")
     saved = checkpoints.peek(Path(given["out"] if resume == "auto" else resume))
     if saved is None:
@@ -436,7 +432,7 @@ def stored_flags(given: dict[str, Any], kind: str | None, when_resuming: bool) -
         has_weights = not evaluating or "init" in given or file.exists()
         require(has_weights, f"--eval_only needs a checkpoint, and {file} is missing: give --out or --resume")
         return {}
-    if kind not in (None, saved.kind):
+    if kind != saved.kind:
         return {}  # the run's folder refuses it, by name
     if evaluating:
         return {name: value for name, value in saved.args.items() if name not in ONE_COMMAND}
@@ -446,46 +442,77 @@ def stored_flags(given: dict[str, Any], kind: str | None, when_resuming: bool) -
     return {name: value for name, value in saved.args.items() if name not in ONE_COMMAND | ONE_PLACE}
 
 
+SMOKE = {"max_steps": 2, "batch_size": 2, "eval_batches": 1, "max_episodes": 6, "log_every": 1}
+
+
 def parse(
     parser: ArgumentParser,
     argv: Sequence[str] | None,
     script: str | Path,
-    kind: str | None,
-    presets: Mapping[str, Sequence[Any]],
-    resume_flags: bool = True,
+    kind: str,
+    table: Mapping[str, Any],
+    choose: Callable[[Args], str] = lambda args: "",
+    inherit: Callable[[Args], dict[str, Any]] = lambda args: {},
+    smoke: Mapping[str, Any] | None = None,
 ) -> Args:
-    """Read a trainer's command line. `presets` has a flag's defaults for tiny, small and full.
+    """Read a trainer's command line. Each of these outranks those before it:
 
-    A run that resumes takes its stored flags in place of the defaults, so that a changed default breaks no run.
+    1. The recipe: the column of the `table` whose name, in the row "recipe", `choose` returns. A table without that
+       row has one column. With --smoke, SMOKE and `smoke` shrink it.
+    2. What `inherit` returns: the facts about frozen models and --init that this run has to fit.
+    3. The stored flags of a run that resumes, so that a changed default breaks no run.
+    4. --config, and then the command line.
+
+    `choose` and `inherit` see the last two, and None for the rest of the table.
     """
-    undeclared = sorted(name for name in presets if f"--{name}" not in parser.spellings())
-    require(not undeclared, f"PRESETS has {', '.join(undeclared)}, but there is no such flag")
-    parser.set_defaults(**{name: Preset(*row) for name, row in presets.items()})
-    given = given_in(parser, argv)
-    typed = set(given)
-    if "config" in given:
-        given = with_config(parser, given)
+    rows = {name: row if "recipe" in table else [tuple(row)] for name, row in table.items()}
+    recipes: Any = rows.pop("recipe", [""])
+    undeclared = sorted(name for name in rows if f"--{name}" not in parser.spellings() and name not in parser.constants)
+    require(not undeclared, f"the table of defaults has {', '.join(undeclared)}, but there is no such flag")
+    for action in parser._actions:
+        if action.dest in rows:
+            action.help = f"{action.help or ''} (default: {describe_row(recipes, rows[action.dest])})"
+            action.default = argparse.SUPPRESS
+
+    typed = given_in(parser, argv)
+    given = with_config(parser, typed) if "config" in typed else typed
     trainer = Path(script).resolve()
     out = given.get("out") or path(f"out/{run_name(trainer, given.get('smoke', False))}")
-    stored = stored_flags(given | {"out": out}, kind, resume_flags)
-    laptop = ranks.is_laptop(given.get("device", "auto"))
-    preset = given.get("preset") or stored.get("preset") or ("tiny" if laptop else "small")
+    plain = vars(parser.parse_args(argv)) | dict.fromkeys(rows)
+    stored = stored_flags(given | {"out": out}, kind)
+    stored = {name: value for name, value in stored.items() if name in plain and value is not None}
+    asked = stored | given | {"out": out}
+    asked.setdefault("preset", "tiny" if ranks.is_laptop(given.get("device", "auto")) else "small")
 
-    args = Args(**vars(parser.parse_args(argv)) | {"out": out, "preset": preset})
+    args = Args(**plain | asked)
     args.trainer = trainer
-    args.typed = typed
+    args.typed = set(typed)
     args.given = set(given)
-    args.stored = {}
-    for name, default in vars(args).items():
-        if isinstance(default, Preset):
-            default = getattr(default, preset)
-        if name in stored and name not in given and stored[name] is not None:
-            args.stored[name] = default
-        setattr(args, name, stored[name] if name in args.stored else given.get(name, default))
+    args.stored = dict.fromkeys(stored.keys() - given.keys())
+    inherited = inherit(args)
+    vars(args).update(inherited | asked)
+    recipe = choose(args)
+    column = {name: at_preset(cells[recipes.index(recipe)], args.preset) for name, cells in rows.items()}
+    unused = [name for name, value in column.items() if value == NA]
+    for name in unused:
+        if name in given and given[name] != stored.get(name):
+            other = next(other for other, cell in zip(recipes, rows[name]) if cell != NA)
+            require(name not in typed, f"--{name} has no use with {recipe}: leave it out, or add {other}")
+            if not is_whole_config(read_json(Path(given["config"]))):
+                say(f"WARNING: {given['config']} has {name}, which has no use with {recipe}: add {other}")
+
+    defaults = plain | column | dict.fromkeys(unused)
     if args.smoke:
-        args.prefer_smoke()
+        defaults |= SMOKE | dict(smoke or {})
+    defaults |= inherited
+    vars(args).update(defaults | asked)
+    args.stored = {name: stored[name] if name in unused else defaults[name] for name in sorted(args.stored)}
+    values = ", ".join(f"{name} {getattr(args, name)}" for name in rows if name not in unused)
+    args.recipe = f"the recipe for {recipe} --preset {args.preset}, as this run has it: {values}".replace("  ", " ")
+
     weights = getattr(args, "data_weights", None)
     if weights and len(weights) != len(args.data):
         require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")
         args.data_weights = []  # they were for the stored datasets
+    require((args.min_lr or 0) <= args.lr, f"--min_lr {args.min_lr} is above --lr {args.lr}")
     return args

@@ -2,18 +2,19 @@
 
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import filelock
 import torch
 
-from support import checkpoints, logs, ranks
+from support import checkpoints, logger, ranks
 from support.checkpoints import Checkpoint, Progress, Script
 from support.errors import InputError, first_line, require
 from support.files import ROOT, claim, digest, make_folder, to_json, write_text
 from support.flags import Args
-from support.logs import say
+from support.logger import say
 
 STALE = 60  # seconds of work that are worth a save of their own
 
@@ -51,7 +52,7 @@ class RunFolder:
         self.file_lock = claim(self.path, "another run is using")
         for leftover in [*self.path.glob(".*.tmp"), *self.path.glob("samples/.*.tmp")]:
             leftover.unlink()
-        logs.log_file = self.path / "train.log"
+        logger.log_file = self.path / "train.log"
 
     def choose_checkpoint(self) -> Path | None:
         args = self.args
@@ -101,7 +102,7 @@ class RunFolder:
                 write_text(self.path / "code.json", to_json(code_digests(self.args.trainer), indent=2))
                 if self.path / self.script.name != self.args.trainer:
                     write_text(self.path / self.script.name, self.script.text)
-                logs.rewind_metrics(self.path / "metrics.jsonl", step, evaluated)
+                logger.rewind_metrics(self.path / "metrics.jsonl", step, evaluated)
                 (self.path / "summary.json").unlink(missing_ok=True)  # it would claim that the run is done
             except OSError as error:
                 raise InputError(f"cannot write in {self.path}: {error.strerror}. Free some space.") from error
@@ -135,9 +136,8 @@ class RunFolder:
             checkpoint.progress.best = None  # so that the next evaluation writes best.pt
         return file
 
-    def save_if_stale(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.step > self.saved_step and ranks.on_first(lambda: time.monotonic() - self.saved_at > STALE):
-            self.save(checkpoint, is_best=False, is_last=False)
+    def is_stale(self, step: int) -> bool:
+        return step > self.saved_step and ranks.on_first(lambda: time.monotonic() - self.saved_at > STALE)
 
     def rescue(self, checkpoint: Checkpoint) -> None:
         """Save on the way out of an error. It takes no collective, since the other ranks may be waiting in one."""
@@ -148,17 +148,17 @@ class RunFolder:
             with filelock.FileLock(self.path / ".rescue.lock"):  # all ranks hold the same, so the first to fail writes
                 if not (self.path / f"step_{checkpoint.step:07d}.pt").exists():
                     checkpoints.save(self.path, checkpoint, False, self.args.keep)
-                    logs.say_from_any_rank(f"saved step {checkpoint.step} on the way out: the same command continues")
+                    logger.say_from_any_rank(f"saved step {checkpoint.step} on the way out: the same command continues")
         except Exception as error:  # the first error is the one to report
-            logs.say_from_any_rank(f"WARNING: step {checkpoint.step} could not be saved: {first_line(error)}")
+            logger.say_from_any_rank(f"WARNING: step {checkpoint.step} could not be saved: {first_line(error)}")
 
 
-def export(path: str, value: Any) -> None:
+def export(path: str, make: Callable[[], Any]) -> None:
     """Write weights in another project's format."""
 
     def write() -> None:
         try:
-            checkpoints.write(Path(path), value)
+            checkpoints.write(Path(path), make())
         except OSError as error:
             raise InputError(f"cannot write --export {path}: {error.strerror}. The run itself is saved.") from error
 

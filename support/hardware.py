@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from support import cpu, gpus, logs, openmp, ranks
+from support import cpu, gpus, logger, openmp, ranks
 from support.errors import InputError, first_line
 from support.files import ROOT
 
@@ -48,7 +48,7 @@ def require_usable_gpus(device: str) -> None:
 
 def set_up(args: Namespace) -> torch.device:
     """Bind this rank's device, join the other ranks, and settle --precision if it was not given."""
-    logs.forgive_streams()
+    logger.forgive_streams()
     require_usable_gpus(args.device)
     device = ranks.pick_device(args.device)
     if device.type == "cuda":
@@ -153,5 +153,5 @@ def seconds_at_peak(forward: Callable[[], Any], args: Namespace, device: torch.d
             flops = 3 * args.grad_accum * forward_flops(forward)
             return flops / matmul_peak(device, args.precision)
     except Exception as error:  # a statistic never ends a run. If the fault is the model's, its first step shows it
-        logs.say(f"WARNING: flops_share is left out: {type(error).__name__}: {first_line(error)}")
+        logger.say(f"WARNING: flops_share is left out: {type(error).__name__}: {first_line(error)}")
         return 0.0

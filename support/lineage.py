@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
-from support.logs import some_of
+from support.logger import some_of
 
 Record = list[list[Any]]
 

@@ -24,11 +24,9 @@ Tally = dict[Hashable, list[float]]  # for each episode, the sum of its values a
 
 
 def student_95(degrees: float) -> float:
-    """The 97.5% quantile of Student's t: exact below 3 degrees, rounded down, and then Fisher's series."""
-    if degrees < 3:
-        return 12.706 if degrees < 2 else 4.303
-    terms = [1.95996, 2.37227, 2.8225, 2.55585, 1.58953]  # Abramowitz and Stegun, 26.7.5
-    return sum(term / degrees**power for power, term in enumerate(terms))
+    from scipy import stats
+
+    return float(stats.t.ppf(0.975, degrees))
 
 
 def interval(score: Tally, baseline: Tally, scale: Callable[[float], float]) -> dict[str, float]:

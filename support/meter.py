@@ -3,7 +3,7 @@
 import time
 from pathlib import Path
 
-from support import logs, ranks
+from support import logger, ranks
 from support.checkpoints import Progress
 from support.flags import Args
 
@@ -17,7 +17,7 @@ class Meter:
         self.per_step = per_window * args.batch_size * args.grad_accum * ranks.size()
         self.steps_left = args.max_steps - step
         self.seconds_at_peak = 0.0  # that a step's FLOPs would take at the device's matmul peak
-        self.bar = logs.progress(total=args.max_steps, initial=step, desc=Path(args.out).name, unit="step")
+        self.bar = logger.progress(total=args.max_steps, initial=step, desc=Path(args.out).name, unit="step")
         self.first_steps: list[float] = []
         self.began = time.perf_counter()
         self.reset()
@@ -48,7 +48,7 @@ class Meter:
             self.first_steps.append(seconds)
             if len(self.first_steps) == 20:
                 pace = sum(self.first_steps[10:]) / 10  # the first ten are slow
-                logs.say(f"about {self.steps_left * pace / 60:.1f} minutes of training to go")
+                logger.say(f"about {self.steps_left * pace / 60:.1f} minutes of training to go")
 
     def rates(self) -> dict[str, float]:
         """Since the last call."""

@@ -12,11 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support import margins, ranks, released
+from support import margins, ranks
 from support.errors import first_line, require
 from support.files import load_pt
-
-__getattr__ = released.forward(__name__)
 
 BACKBONES = {  # torchvision's ImageNet weights
     "alex": "alexnet-owt-7be5be79.pth",
@@ -116,9 +114,10 @@ def psnr(mse: float) -> float:
 
 def wilson(share: float, trials: int) -> tuple[float, float]:
     """The 95% interval of a success rate."""
-    k = 1.96**2 / trials
-    half = math.sqrt(k * share * (1 - share) + k**2 / 4)
-    return (share + k / 2 - half) / (1 + k), (share + k / 2 + half) / (1 + k)
+    from scipy import stats
+
+    low, high = stats.binomtest(round(share * trials), trials).proportion_ci(method="wilson")
+    return float(low), float(high)
 
 
 def squared_error(a: Tensor, b: Tensor) -> Tensor:

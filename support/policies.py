@@ -13,8 +13,6 @@ import os
 import runpy
 import subprocess
 import sys
-import threading
-import time
 import weakref
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -23,7 +21,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from support.arrays import as_array
-from support.errors import InputError, require
+from support.errors import InputError, end_with, require
 
 
 class Question(NamedTuple):
@@ -275,16 +273,9 @@ class Elsewhere(Policy):
         return self.ask("act", *questions)
 
 
-def end_with(parent: int) -> None:
-    """A policy that hangs would never see that its input has ended."""
-    while os.getppid() == parent:
-        time.sleep(0.5)
-    os._exit(1)
-
-
 def serve() -> None:
     """The other side of `Elsewhere`."""
-    threading.Thread(target=end_with, args=[os.getppid()], daemon=True).start()
+    end_with(os.getppid())  # a policy that hangs would never see that its input has ended
     answers = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # what the policy prints is not an answer
     sys.path.pop(0)  # our folder, whose data.py and model.py would hide the user's

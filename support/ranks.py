@@ -5,8 +5,6 @@ import gc
 import importlib
 import inspect
 import os
-import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from datetime import timedelta
@@ -18,7 +16,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from support import cluster
-from support.errors import InputError, require
+from support.errors import InputError, end_with, require
 
 T = TypeVar("T")
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -94,16 +92,8 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def follow_launcher() -> None:
-    """Exit when the launcher dies: ranks would otherwise outlive a SIGKILL to it."""
-    launcher = int(os.environ.get("FLATWORLD_LAUNCHER", os.getppid()))
-
-    def watch() -> None:
-        while os.getppid() == launcher:
-            time.sleep(0.2)
-        os._exit(1)
-
     if "LOCAL_RANK" in os.environ:
-        threading.Thread(target=watch, daemon=True).start()
+        end_with(int(os.environ.get("FLATWORLD_LAUNCHER", os.getppid())))
 
 
 def connect(device: torch.device) -> None:
@@ -174,6 +164,8 @@ def mean(tensor: Tensor) -> Tensor:
 
 
 class _Sum(torch.autograd.Function):
+    """torch's public differentiable collectives are deprecated, in favour of private ones."""
+
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
         tensor = tensor.clone(memory_format=torch.contiguous_format)

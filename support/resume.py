@@ -5,13 +5,13 @@ import shlex
 from collections.abc import Collection, Sequence
 from typing import Any, NoReturn
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from support import checkpoints, lineage
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.flags import INCIDENTAL, Args, as_words
-from support.logs import say
+from support.logger import say
 
 # The common flags that decide what is trained on, and how.
 FIXED_FLAGS = ["seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit", "bgr"]
@@ -56,10 +56,10 @@ def refuse_without_training(saved: Checkpoint, args: Args, changes: dict[str, st
 
 
 def check_flags(
-    saved: Checkpoint, args: Args, kind: str | None, network_flags: Collection[str], data_flags: Collection[str] = ()
+    saved: Checkpoint, args: Args, kind: str, network_flags: Collection[str], data_flags: Collection[str] = ()
 ) -> None:
     """The network's flags can never change, and the data's only for an evaluation. Other changes are printed."""
-    if kind not in (None, saved.kind):
+    if kind != saved.kind:
         script = (saved.script and saved.script.name) or f"train_{saved.kind}.py"
         refuse(args, f"it holds a {saved.kind} model, and this script trains a {kind} model", f"run {script}")
     now = vars(args)
@@ -166,7 +166,7 @@ class Identity:
         self.facts["reader"] = "4"
 
     def continue_first_release(self, caches: Sequence[Any]) -> None:
-        """Its runs know their data by a digest alone, and hold episodes out by their places."""
+        """Version 0.1.0's runs know their data by a digest alone, and hold episodes out by their places."""
         before = self.before.get("dataset's contents")
         if before and before != " ".join(cache.contents for cache in caches):
             self.data_changed("the dataset was another, in its episodes or actions, or it is now read differently")
@@ -190,23 +190,3 @@ def initial_weights(args: Args, kind: str, network_flags: Collection[str], ident
         fits = theirs == ours or name in Identity.DATA
         require(fits, f"{args.init} does not fit: the {name} is {theirs} there and {ours} here")
     return saved.model
-
-
-def initialize(
-    model: nn.Module,
-    args: Args,
-    kind: str,
-    network_flags: Collection[str],
-    identity: Identity,
-    data_shaped: tuple[str, ...] = (),
-    published: dict[str, Tensor] | None = None,
-) -> None:
-    """Start from --init, or from the `published` weights that were read from it in another project's format.
-
-    Tensors whose names start with `data_shaped` are skipped if this run's data give them another shape.
-    """
-    weights = published or initial_weights(args, kind, network_flags, identity)
-    skipped = checkpoints.load_weights(model, weights, args.init, data_shaped)
-    say(f"weights from {args.init}")
-    if skipped:
-        say(f"skipped, as the data differ: {', '.join(skipped)}")

@@ -13,11 +13,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from support import logs
+from support import logger, upgrade
 from support.checkpoints import Checkpoint, Script, is_run_folder
 from support.errors import InputError, require
 from support.files import ROOT, digest
-from support.released import formats
 
 Choice = str | Path | Sequence[str | Path] | None
 preferred: dict[str, Path] = {}  # by kind, the scripts that the user has named
@@ -29,7 +28,6 @@ class Declaration:
 
     kind: str
     needs: tuple[str, ...]
-    has_cache_step: bool = True  # whether it takes --cache_only
 
 
 def text_of(path: Path) -> str:
@@ -38,6 +36,7 @@ def text_of(path: Path) -> str:
 
 def declaration_in(path: Path) -> Declaration | None:
     """What a script declares, read without running it."""
+    upgrade.refuse_old_trainer(path)
     try:
         tree = ast.parse(path.read_bytes(), path)
     except (SyntaxError, ValueError) as error:
@@ -50,8 +49,7 @@ def declaration_in(path: Path) -> Declaration | None:
     match values.get("KIND"), values.get("NEEDS"):
         case ast.Constant(str(kind)), ast.Tuple(items) | ast.List(items):
             return Declaration(kind, tuple(str(item.value) for item in items if isinstance(item, ast.Constant)))
-    older = formats.declaration_of_trainer(tree)
-    return Declaration(*older, has_cache_step=False) if older else None
+    return None
 
 
 def is_trainer(path: Path, kind: str) -> bool:
@@ -96,29 +94,15 @@ def find_by_name(checkpoint: Checkpoint, script: Script) -> Path:
     files = [folder / script.name for folder in own_folders(checkpoint)] if is_bare else []
     trainers = [file for file in files if file.is_file() and is_trainer(file, checkpoint.kind)]
     where = checkpoint.path or "the checkpoint"
+    name = script.name or "an edited script"
     require(
         trainers,
-        f"the {checkpoint.kind} model in {where} was trained by {script.name}, and no such trainer is among "
+        f"the {checkpoint.kind} model in {where} was trained by {name}, and no such trainer is among "
         f"your files in {Path.cwd()}. Name it with --script FILE. Its run's folder keeps a copy: read that, and "
         "name it if you trust it.",
     )
     unchanged = [file for file in trainers if text_of(file) == script.text]
     return (unchanged or trainers)[0]
-
-
-def find_by_text(checkpoint: Checkpoint, script: Script) -> Path:
-    """For the first release's checkpoints, which do not name their script."""
-    if digest(script.text) in formats.STOCK_TRAINERS:
-        return stock(checkpoint.kind)
-    for folder in own_folders(checkpoint):
-        for file in sorted(folder.glob("*.py")):
-            if os.access(file, os.R_OK) and text_of(file) == script.text and is_trainer(file, checkpoint.kind):
-                return file
-    logs.note(
-        f"WARNING: {checkpoint.path} was trained by an edited script, and none of your files has its text. The stock "
-        "code is used, and may predict something else. Name the right script with --script FILE."
-    )
-    return stock(checkpoint.kind)
 
 
 def find(checkpoint: Checkpoint) -> Path:
@@ -128,13 +112,11 @@ def find(checkpoint: Checkpoint) -> Path:
         path = preferred[checkpoint.kind]
     elif script is None:
         return stock(checkpoint.kind)
-    elif script.name:
-        path = find_by_name(checkpoint, script)
     else:
-        path = find_by_text(checkpoint, script)
+        path = find_by_name(checkpoint, script)
     unchanged = script is not None and text_of(path) == script.text
     state = "is as it was in training" if unchanged else "has changed since training"
-    logs.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
+    logger.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
     return path
 
 
@@ -164,11 +146,9 @@ def find_class(checkpoint: Checkpoint, name: str) -> Any:
     module = import_script(path)
     classes = [item for item in vars(module).values() if isinstance(item, type) and hasattr(item, "load")]
     own = [item for item in classes if item.__module__ == module.__name__]
-    recorded = checkpoint.script.class_name if checkpoint.script else ""
-    for wanted in (recorded, name):
-        for item in classes:
-            if item.__name__ == wanted:
-                return item
+    for item in classes:
+        if item.__name__ == name:
+            return item
     require(len(own) == 1, f"{path} has no class {name}, which {checkpoint.path} needs")
     return own[0]
 

@@ -25,7 +25,7 @@ import numpy as np
 from support import ranks
 from support.errors import InputError, ReadFailed, first_line, raise_if_passing, require
 from support.files import atomic, digest, make_folder, slug, write_text
-from support.logs import progress, say
+from support.logger import progress, say
 
 FORMAT = 1
 OPEN_FILES = min(os.sysconf("SC_OPEN_MAX") // 2, 8192)  # half of `ulimit -n`

@@ -13,8 +13,7 @@ from support.checkpoints import Progress
 from support.errors import Diverged
 from support.files import to_json, write_text
 from support.flags import Args
-from support.logger import Logger
-from support.logs import say
+from support.logger import Logger, say
 from support.stop import StopRequest
 
 FOR_THE_REPORT = ("margin/", "horizon/", "type/")

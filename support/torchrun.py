@@ -18,7 +18,7 @@ from typing import Any
 
 from support import cluster
 from support.errors import InputError
-from support.nodelog import NodeLog
+from support.logger import NodeLog
 
 GRACE = 10  # seconds that ranks have to end, once one of them has failed
 started: list[Any] = []  # torchrun's handle on this node's ranks, once they run

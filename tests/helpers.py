@@ -46,7 +46,7 @@ SMALL = {
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
     ["torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image", "av", "pyarrow.parquet", "pytest"]
-    + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock", "gymnasium"]
+    + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock", "gymnasium", "scipy.stats"]
     + ["diffusers.models.autoencoders", "diffusers.models.unets", "transformers.models.auto.tokenization_auto"]
 )
 
@@ -122,6 +122,13 @@ def run_sh(*words, cwd, status=0, **variables):
     done = finish(start_run_sh(*words, cwd=cwd, **variables))
     assert status is None or done.statuses == [status], done.text
     return done
+
+
+def constants(**values):
+    """The flag that gives a recipe's constants these values."""
+    with tempfile.NamedTemporaryFile("w", suffix=".json", dir=".", delete=False) as file:
+        json.dump(values, file)
+    return f"--config={os.path.abspath(file.name)}"
 
 
 def edited_copy(original, target, *replacements):
@@ -325,5 +332,3 @@ def diffs_in(text):
         after = "".join(line[1:] for line in lines if line[0] != "-")
         pairs.append((before, after))
     return pairs
-
-

@@ -98,20 +98,13 @@ def test_a_checkpoint_cannot_make_other_code_run(home, monkeypatch, name):
     assert not list(home.rglob("trapped"))
 
 
-def test_a_checkpoint_that_names_no_script_is_matched_by_its_text(home, world_model, capfd):
-    def as_released(file, **changes):
-        saved = checkpoints.read(file) | {"kind": "DiT"} | changes
-        del saved["script_name"]
-        del saved["class_name"]
-        torch.save(saved, home / "out/old.pt")
-        return home / "out/old.pt"
-
-    (home / "mind.py").rename(home / "renamed.py")
-    WorldModel.load(as_released("out/mind/best.pt"))
-    assert "renamed.py, which is as it was" in capfd.readouterr().err
-    WorldModel.load(as_released(world_model / "best.pt", script=TRAP))
-    assert "WARNING" in capfd.readouterr().err
-    assert not (home / "trapped").exists()
+def test_an_edited_script_of_the_first_release_has_to_be_named(home):
+    saved = checkpoints.read("out/mind/best.pt") | {"kind": "DiT"}
+    del saved["script_name"]
+    torch.save(saved, "out/old.pt")
+    with pytest.raises(InputError, match="trained by an edited script"):
+        WorldModel.load("out/old.pt")
+    assert rollout(WorldModel.load("out/old.pt", script="mind.py")).equal(rollout(WorldModel.load("out/mind/best.pt")))
 
 
 @pytest.mark.parametrize("edit", ["the script", "a shared layer"])

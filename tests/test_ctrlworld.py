@@ -2,24 +2,25 @@ import av
 import numpy as np
 import pytest
 import torch
-from helpers import SHARED, lerobot_v2, numbers_of, real_data, run, summary, write_hdf5
+from helpers import SHARED, constants, lerobot_v2, numbers_of, real_data, run, summary, write_hdf5
 
 import data
 import train_ctrlworld
-from train_ctrlworld import Reader, WorldModel
+from parts.ctrlworld.reader import Reader
+from train_ctrlworld import WorldModel
 
 
 @pytest.mark.parametrize("stride", [1, 3])
 def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, stride):
     train = data.split([cached(lerobot_v2(tmp_path / "d", episodes=4, length=60, width=1), frame_stride=stride)], 3)[0]
-    args = train_ctrlworld.parse_args(["--max_skip=2", "--num_history=2", "--history_gap=4", "--num_frames=3"])
+    args = train_ctrlworld.parse_args([constants(max_skip=2, history_gap=4), "--num_history=2", "--num_frames=3"])
     embodiments = {"dataset 0, 1 actions": {"id": 0, "low": [-256], "high": [256]}}
     reader = Reader(args, {"views": 1, "action_count": stride, "action_dim": 1}, embodiments, len)
     rng = np.random.default_rng(0)
     skips = set()
     for _ in range(60):
         window = train.draw(rng)
-        sample = reader.training(window, rng)
+        sample = train_ctrlworld.read_window(reader, window, rng)
         shown = numbers_of(sample["latents"][0, :, 0])
         skip = sample["skip"]
         assert {number // 60 for number in shown} == {window.fact("item")}
@@ -58,38 +59,6 @@ def test_many_short_steps_give_the_frames_of_one_long_one(world_model):
     assert (whole.int() - parts.int()).abs().max() <= 1
     with pytest.raises(Exception, match=r"step takes finite actions \(2, n × 2, 2\)"):
         world.step(actions[:, :3])
-
-
-@pytest.mark.parametrize("guidance", [1.0, 2.0])
-def test_a_step_computes_only_its_new_frames_and_gives_those_of_recomputing_the_chunk(world_model, guidance):
-    rng = np.random.default_rng(0)
-    frames = rng.integers(256, size=(2, 2, 3, 32, 32), dtype=np.uint8)
-    actions = rng.uniform(-1, 1, (2, 24, 2))
-
-    def play(remembers):
-        world = WorldModel.load(world_model / "best.pt")
-        vars(world.args).update(guidance=guidance, sample_steps=3)
-        torch.manual_seed(0)
-        for parameter in world._model.parameters():  # so that every frame depends on the others
-            parameter.data += 0.1 * torch.randn_like(parameter)
-        if not remembers:
-            world._can_remember = lambda: False
-        computed = []
-        world._model.blocks[0].register_forward_hook(lambda block, inputs, output: computed.append(output.shape[1]))
-        world.reset(frames, ["left", "right"])
-        latents = []
-        for index, part in enumerate(np.split(actions, [2, 4, 6, 8, 10, 18, 20, 22], 1)):
-            if index == 7:
-                world.restart([1], frames[:1], "left")
-            world.step(part)
-            latents.append(torch.cat([world._past, world._ahead], 1))
-        return latents, computed[:: 3 * int(guidance)]
-
-    latents, computed = play(remembers=True)
-    expected, recomputed = play(remembers=False)
-    torch.testing.assert_close(latents, expected, atol=1e-4, rtol=1e-4)
-    assert computed == [2, 1, 1, 1, 2, 3, 2, 1, 2, 1]  # a chunk's first call has its past frame too
-    assert recomputed == [2, 3, 4, 5, 2, 5, 2, 3, 2, 3]
 
 
 def test_the_sampler_follows_diffusers_euler_on_karras_sigmas():

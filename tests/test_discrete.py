@@ -5,7 +5,7 @@ import pytest
 import torch
 from helpers import write_hdf5
 
-import train_jepa
+from parts.jepa import planner
 from sources import discrete
 from support.errors import InputError
 from train_ctrlworld import WorldModel
@@ -66,4 +66,4 @@ def test_the_planner_finds_a_sequence_of_real_choices(train, game, tmp_path):
     model.cost = lambda context, past, candidates, *_: {"total": (candidates != wanted).sum((2, 3)).float()}
     vars(model.args).update(horizon=5, cem_samples=100, cem_elites=10, cem_iterations=10)
     nothing = torch.zeros(1, 1)
-    assert torch.equal(train_jepa.plan(model, nothing, nothing, nothing, "none", torch.Generator())[0], wanted)
+    assert torch.equal(planner.plan(model, nothing, nothing, nothing, "none", torch.Generator())[0], wanted)

@@ -70,8 +70,6 @@ def section(title):
     return HACKING.split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-
-
 def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small, tmp_path):
     changes = diffs_in(section("Change the tokenizer, and use it as a codec"))
     run(edited_copy(ROOT / "train_tokenizer.py", tmp_path / "my_idea.py", *changes), *small("tokenizer"), cwd=tmp_path)

@@ -1,5 +1,6 @@
 """Where a flag's value comes from, with flags that a user has added in plain argparse."""
 
+import contextlib
 import json
 
 import pytest
@@ -62,7 +63,7 @@ def test_every_flag_survives_config_json(tmp_path, trainer, words):
 
 
 def test_a_preset_for_a_flag_that_does_not_exist_is_refused():
-    with pytest.raises(InputError, match="PRESETS has depht"):
+    with pytest.raises(InputError, match="has depht"):
         flags.parse(flags.ArgumentParser(None), [], "mine.py", "mine", {"depht": (1, 2, 3)})
 
 
@@ -72,3 +73,40 @@ def test_parsing_binds_no_device(monkeypatch):
     monkeypatch.delattr(torch.cuda, "is_bf16_supported")
     for trainer in (train_tokenizer, train_ctrlworld, train_jepa, train_moe):
         assert trainer.parse_args([]).preset == "small"
+
+
+TRAINERS = [train_tokenizer, train_ctrlworld, train_jepa, train_moe]
+CHOOSE_A_RECIPE = {"arch", "backbone", "encoder", "geometry", "stored_latents", "smoke"}
+FOLLOW = {"total_batch": "batch_size", "batch_size": "total_batch", "bf16": "precision"}  # two ways to say one thing
+
+
+@pytest.mark.parametrize("trainer", TRAINERS)
+def test_a_flag_changes_nothing_but_itself(trainer):
+    fixed = ["--max_steps=5"]  # the physics model would derive them from its batch
+    defaults = vars(trainer.parse_args(fixed))
+    tried = {name: 2 * value for name, value in defaults.items() if type(value) in (int, float)}
+    tried |= {name: not value for name, value in defaults.items() if type(value) is bool}
+    accepted = 0
+    for name, value in (tried | {"data": "world:push"}).items():
+        with contextlib.suppress(InputError):
+            args = vars(trainer.parse_args([*fixed, f"--{name}={value}"]))
+            changed = {key for key in args if args[key] != defaults[key]}
+            assert changed <= {name, FOLLOW.get(name)} or name in CHOOSE_A_RECIPE, name
+            accepted += 1
+    assert accepted > 25
+
+
+@pytest.mark.parametrize(
+    "trainer, words, remedy",
+    [
+        (train_tokenizer, ["--dropout=0"], "add --arch anchored"),
+        (train_ctrlworld, ["--backbone=mlp", "--n_heads=2"], "add --backbone dit"),
+        (train_ctrlworld, ["--backbone=mlp", "--num_frames=5"], "add --backbone dit"),
+        (train_ctrlworld, ["--beta2=0.9"], "edit its row in RECIPES"),
+        (train_jepa, ["--n_points=4"], "add --encoder points"),
+        (train_jepa, ["--encoder_heads=4"], "add --encoder vit"),
+    ],
+)
+def test_a_flag_of_another_architecture_is_refused_with_the_flag_to_add(trainer, words, remedy):
+    with pytest.raises(InputError, match=remedy):
+        trainer.parse_args(words)

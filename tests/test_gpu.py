@@ -101,14 +101,13 @@ def test_the_doctor_tries_each_precision_on_a_gpu_and_goes_on_after_a_failure(on
     assert jepa["largest_batch"] > 4 and len(result["failures"]) == 1
 
 
-def test_the_doctor_on_a_cpu_trains_resumes_and_estimates(tmp_path):
+def test_the_doctor_on_a_cpu_trains_and_resumes(tmp_path):
     done = run_sh("doctor", "tokenizer", "--json=d.json", cwd=tmp_path)
     report = json.loads((tmp_path / "d.json").read_text())["trainers"]["tokenizer"]
     first, second = report["trials"].values()
     assert (first["batch_size"], first["resumed"], second["resumed"]) == (8, False, True)
     assert first["hours"] == pytest.approx(4000 * first["step_seconds"] / 3600)
-    assert report["estimate"]["lasting_bytes"] > 8 * report["estimate"]["parameters"] > 0
-    assert "on a GPU in bf16" in done.text and "nothing failed" in done.text
+    assert "nothing failed" in done.text
     assert [file.name for file in (tmp_path / "out").iterdir()] == ["doctor.log"]
 
 

@@ -10,8 +10,9 @@ from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
 from helpers import ROOT, run, run_sh, summary
 
-from sources import open_source, versions
-from sources.gym_spaces import Layout
+from sources import open_source
+from sources.worlds import versions
+from sources.worlds.gym_spaces import Layout
 from support.errors import InputError
 from support.files import digest
 from tools.env import WorldEnv, WorldVectorEnv

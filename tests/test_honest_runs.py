@@ -12,7 +12,7 @@ import filelock
 import numpy as np
 import pytest
 import torch
-from helpers import ROOT, lerobot_v2, run, run_sh, summary
+from helpers import ROOT, constants, lerobot_v2, run, run_sh, summary
 from test_promises import same_state, signal_at
 
 from support import checkpoints
@@ -34,7 +34,7 @@ def test_a_run_that_is_done_takes_no_other_flags_and_one_that_goes_on_records_th
 
 
 def test_a_reachability_metric_is_used_only_if_it_was_fitted_to_these_weights(train, tmp_path):
-    words = ["--trm=hybrid", "--trm_steps=3", "--encoder=points"]
+    words = ["--trm=hybrid", constants(trm_steps=3), "--encoder=points"]
     train("jepa", tmp_path, *words, prelude=signal_at(3, "SIGTERM"), status=143)
     stopped = JEPA.load(tmp_path / "latest.pt")
     assert stopped.args.trm == "none" and not stopped.whitening.equal(torch.eye(len(stopped.whitening)))

@@ -7,16 +7,17 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from helpers import PEERS, ROOT, SHARED, peer_python, real_data, rows, run, summary
+from helpers import PEERS, ROOT, SHARED, peer_python, real_data, rows, run
 
 import data
 import train_jepa
+from parts.jepa import planner
 from sources import open_source
 from train_jepa import JEPA
 
 
 def points_model(*words):
-    return JEPA(train_jepa.parse_args(["--data=world:push", *words]), 10).eval()
+    return JEPA(train_jepa.parse_args(["--encoder=points", *words]), 10).eval()
 
 
 def test_a_point_moves_with_the_thing_that_it_has_found_and_ignores_the_background():
@@ -69,8 +70,8 @@ def test_whitening_makes_slow_and_fast_directions_change_alike(monkeypatch):
     model = points_model("--d_model=2", "--stabilize=false", "--max_tangent_norm=20")
     turn = torch.linalg.qr(torch.randn(2, 2)).Q
     episodes = list((torch.randn(50, 40, 2) * torch.tensor([0.1, 0.03])).cumsum(1) @ turn)
-    monkeypatch.setattr(train_jepa, "embed_episodes", lambda *_: episodes)
-    train_jepa.fit_whitening(model, None)
+    monkeypatch.setattr(planner, "embed_episodes", lambda *_: episodes)
+    planner.fit_whitening(model, None)
     points = torch.stack(episodes)
     slowest, fastest = torch.linalg.eigvalsh((points @ model.whitening).diff(dim=1).flatten(0, 1).T.cov())
     assert fastest / slowest == pytest.approx(1, abs=0.1)
@@ -83,24 +84,24 @@ def test_a_kept_deadline_shortens_each_plan_until_it_has_passed(monkeypatch, kee
     world = open_source("world:push:1")
     world.reached = lambda state, goal: False
     plans = []
-    plan = train_jepa.plan
-    monkeypatch.setattr(train_jepa, "plan", lambda *words: plans.append(plan(*words)) or plans[-1])
+    plan = planner.plan
+    monkeypatch.setattr(planner, "plan", lambda *words: plans.append(plan(*words)) or plans[-1])
     start = np.float64([100, 100, 300, 300, 0])
     with torch.no_grad():
-        (path,) = train_jepa.act(model, world, [(start, start)], budget=20, trm="none", seed=0)
+        (path,) = planner.act(model, world, [(start, start)], budget=20, trm="none", seed=0)
     assert [plan.shape[1] for plan in plans] == horizons and len(path) == 21
 
 
 @pytest.mark.parametrize("correlation", [0.0, 0.9, 1.0])
 def test_smooth_noise_has_the_covariance_of_an_ar1_process_in_each_coordinate(correlation):
-    noise = train_jepa.smooth(torch.randn(20_000, 2, 3 * 2), 3, correlation)
+    noise = planner.smooth(torch.randn(20_000, 2, 3 * 2), 3, correlation)
     lags = (torch.arange(6)[:, None] - torch.arange(6)).abs()
     expected = torch.kron(correlation**lags, torch.eye(2))
     torch.testing.assert_close(noise.flatten(1).T.cov(), expected, atol=0.04, rtol=0)
 
 
 def test_points_train_alike_on_one_rank_and_on_two_and_load_with_their_cost(train, tmp_path):
-    words = ["--data=world:push:6", "--max_steps=2"]
+    words = ["--data=world:push:6", "--encoder=points", "--max_steps=2"]
     train("jepa", tmp_path / "1", *words, "--batch_size=8")
     train("jepa", tmp_path / "2", *words, ranks=2)
     one, two = (rows(tmp_path / name)[1] for name in "12")
@@ -109,14 +110,6 @@ def test_points_train_alike_on_one_rank_and_on_two_and_load_with_their_cost(trai
     model = JEPA.load(tmp_path / "2/best.pt")
     assert model.args.encoder == "points" and not model.whitening.equal(torch.eye(model.args.d_model))
     assert model.plan(*np.zeros((2, 48, 48, 3), np.uint8)).shape == (25, 2)
-
-
-def test_a_run_on_world_push_keeps_the_encoder_that_it_began_with(train, tmp_path):
-    train("jepa", tmp_path / "a", "--data=world:push:6", "--encoder=cnn", "--max_steps=1")
-    train("jepa", tmp_path / "a", "--data=world:push:6", "--max_steps=2")
-    train("jepa", tmp_path / "b", "--data=world:push:6", "--max_steps=1", "--init", tmp_path / "a/best.pt")
-    assert summary(tmp_path / "a")["step"] == 2
-    assert {JEPA.load(tmp_path / name / "best.pt").args.encoder for name in "ab"} == {"cnn"}
 
 
 @real_data

@@ -4,8 +4,8 @@ import ast
 
 from helpers import ROOT
 
-LEVELS = {"support": 0, "data": 1, "model": 1, "optim": 1, "sources": 1, "tools": 3}
-LEVELS |= {f"train_{stage}": 2 for stage in ("tokenizer", "ctrlworld", "jepa", "moe")}
+LEVELS = {"support": 0, "data": 1, "model": 1, "optim": 1, "sources": 1, "parts": 2, "tools": 4}
+LEVELS |= {f"train_{stage}": 3 for stage in ("tokenizer", "ctrlworld", "jepa", "moe")}
 
 
 def imports_of(file):
@@ -22,7 +22,7 @@ def test_imports_point_down_and_no_trainer_imports_another():
         for file in (ROOT / name).rglob("*.py") if (ROOT / name).is_dir() else [ROOT / f"{name}.py"]:
             for module in imports_of(file):
                 theirs = LEVELS.get(module.partition(".")[0], -1)
-                is_wrong = theirs > level or (theirs == level == 2)
-                if is_wrong and file.parent.name != "released":
+                is_wrong = theirs > level or (theirs == level == 3)
+                if is_wrong:
                     wrong.append((file.name, module))
-    assert wrong == [("data.py", "tools.datasets")]  # only as its released command line
+    assert wrong == [("data.py", "sources.commands")]  # only as its released command line

@@ -2,8 +2,8 @@ import numpy as np
 from helpers import summary
 
 from sources import open_source
-from sources.maze import NODES, floor
-from sources.tworoom import ARENA
+from sources.worlds.maze import NODES, floor
+from sources.worlds.tworoom import ARENA
 
 MAZE = open_source("world:maze")
 

@@ -11,11 +11,13 @@ from helpers import SHARED, real_data, rows, run, summary
 import train_moe
 from model import IGNORE, fused_cross_entropy
 from optim import MuonAdamW
+from parts.moe.evaluation import baselines
+from parts.moe.sequences import NumericEncoding, TextEncoding
 from sources import open_source
-from sources.physics import KINDS, make_scene
-from sources.scenes import parse_scene
+from sources.formats.scenes import parse_scene
+from sources.worlds.physics import KINDS, make_scene
 from tools.bench.worker import peak_megabytes
-from train_moe import Experts, NumericEncoding, PhysicsLM, TextEncoding
+from train_moe import Experts, PhysicsLM
 
 ARGS = train_moe.parse_args(["--d_model=32", "--d_expert=48"])
 
@@ -159,7 +161,7 @@ def test_text_round_trips():
 
 def test_the_ballistic_baseline_is_exact_in_free_flight():
     scene = make_scene(0)
-    guess = train_moe.baselines(dataclasses.replace(scene, states=scene.states[:1]), 10)["_ballistic"]
+    guess = baselines(dataclasses.replace(scene, states=scene.states[:1]), 10)["_ballistic"]
     np.testing.assert_allclose(guess, scene.states[1:11, :, :2], atol=1e-2)
 
 

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from optim import Guard, MuonAdamW, NanGuard, cosine, gradients
+from optim import MuonAdamW, NanGuard, cosine
 from support import cpu
 
 
@@ -141,21 +141,6 @@ def test_a_bad_step_leaves_every_buffer_as_it_was():
     assert not take_step(guard, model, model(torch.full((4, 2), torch.nan)))
     torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
     assert "gradient of norm.weight" in guard.culprits
-
-
-def test_the_released_guard_clips_submodules_apart_and_restores_every_buffer():
-    model = nn.Sequential(nn.Linear(2, 2), Stateful())
-    args = flags(precision="fp16")
-    guard = Guard(model, MuonAdamW(model, args), args, {"0": 1e-6, "1": 0})
-    norms = []
-    guard.optimizer.step = lambda: norms.extend(nn.utils.get_total_norm(gradients(part)) for part in model)
-    guard.backward(model(torch.randn(8, 2)), {})
-    stats = guard.step({})
-    assert norms[0] <= 1e-6 < stats["grad_norm/0"]
-    assert norms[1] == pytest.approx(stats["grad_norm/1"], rel=1e-3)
-    guard.backward(model(torch.full((8, 2), torch.nan)), {})
-    assert guard.step({})["skipped"] == 1
-    assert model[1].calls == 1
 
 
 def assert_same_value_and_gradients(ours, theirs, inputs):

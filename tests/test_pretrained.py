@@ -11,6 +11,7 @@ from helpers import download, lerobot_v2, run, summary
 
 import train_ctrlworld
 from model import mlp
+from parts.ctrlworld.rollouts import decode_views
 from support.codecs import lead_in, load_codec
 from support.errors import InputError
 from support.text import TextEncoder
@@ -101,7 +102,7 @@ def test_wan_decodes_from_an_episodes_first_latent_on(train, tmp_path):
 
     latents = torch.randn(1, 6, 1, 4, 2, 2)
     whole = world._codec.decode(latents[:, :, 0])
-    later = train_ctrlworld.decode_views(world._codec, [latents[0, lead_in(4)]], latents[:, 4:])
+    later = decode_views(world._codec, [latents[0, lead_in(4)]], latents[:, 4:])
     torch.testing.assert_close(later[:, :, 0], whole[:, 13:])
     assert lead_in(30) == [0, *range(22, 30)]
 

@@ -217,7 +217,7 @@ def test_a_resumed_run_keeps_its_own_flags_when_a_default_changes(small, tmp_pat
     script = edited_copy(ROOT / "train_tokenizer.py", tmp_path / "mine.py")
     run(script, *small("tokenizer"), "--out=whole", cwd=tmp_path)
     run(script, *small("tokenizer"), prelude=signal_at(3, "SIGTERM"), status=143, cwd=tmp_path)
-    edited_copy(script, script, ("(4e-3,    1e-3,", "(9e-3,    1e-3,"), ("(2,       4,       12)", "(3, 4, 12)"))
+    edited_copy(script, script, ("(4e-3, 1e-3,", "(9e-3, 1e-3,"), ("(2, 4, 12)", "(3, 4, 12)"))
     assert "kept from the checkpoint" in run(script, *small("tokenizer"), cwd=tmp_path).text
     assert losses(tmp_path / "out/mine") == losses(tmp_path / "whole")
     run(script, *small("tokenizer"), "--preset=small", cwd=tmp_path, status=2).refused("--depth was 2, now 4")

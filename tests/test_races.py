@@ -9,6 +9,7 @@ import torch
 from helpers import PEERS, SHARED, peer_python, real_data, run
 
 import train_jepa
+from parts.jepa import evaluation
 from tools.bench.__main__ import describe
 from tools.bench.races import referee, tasks
 
@@ -39,7 +40,7 @@ def test_a_rollout_is_scored_against_the_frames_that_its_actions_lead_to(bench):
 def test_goals_are_the_trainers_own_and_standing_still_reaches_none(bench):
     task = tasks.Goals(bench)
     _, val = tasks.data.split([tasks.cache_of(task.args, (16, 16))], train_jepa.window_length(task.args))
-    assert np.array_equal(task.pairs, train_jepa.goal_pairs(val, task.world, task.args, hard=False))
+    assert np.array_equal(task.pairs, evaluation.goal_pairs(val, task.world, task.args, hard=False))
     assert task.score(lambda pairs, seed: [[start] for start, _ in pairs])["score"] == 0
     assert task.score(lambda pairs, seed: [list(pair) for pair in pairs])["score"] == 1
 

@@ -25,7 +25,8 @@ from test_alignment import v3
 from test_arrays import BOUNDS, COLUMNS, ENDS, EPISODES, LENGTHS, write_store
 
 import data
-from sources import open_source, roles
+from sources import open_source
+from sources.formats import roles
 from support.errors import InputError
 
 

@@ -11,9 +11,9 @@ from helpers import summary
 from test_scenes import STATES, scene_text
 
 import train_moe
-from sources.physics import KINDS, make_scene
-from sources.scenes import Scene
-from sources.shapes import Box, Shapes, passes_through, separation
+from sources.formats.scenes import Scene
+from sources.worlds.physics import KINDS, make_scene
+from sources.worlds.shapes import Box, Shapes, passes_through, separation
 from train_moe import PhysicsLM, RelativeEncoding
 
 ENCODING = RelativeEncoding()

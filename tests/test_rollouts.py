@@ -6,13 +6,14 @@ import av
 import numpy as np
 import pytest
 import torch
-from helpers import download, lerobot_v2, losses, run, summary, write_hdf5
+from helpers import constants, download, lerobot_v2, losses, run, summary, write_hdf5
 from PIL import Image, ImageFilter
 
 import data
 import train_ctrlworld
 import train_tokenizer
 from optim import update_average
+from parts.ctrlworld.rollouts import with_detail
 from sources import open_source
 from support import checkpoints
 from tools.evaluate import Dino
@@ -45,31 +46,12 @@ def test_the_background_is_the_scene_without_what_moves_through_it(tmp_path, cac
     assert background.mul(255).round().permute(1, 2, 0).tolist() == scene.tolist()
 
 
-@pytest.mark.parametrize(
-    "words, arch",
-    [
-        ("", "points"),
-        ("--preset=small", "points"),
-        ("--seq_len=1", "points"),
-        ("--preset=full", "anchored"),
-        ("--n_heads=4", "anchored"),
-        ("--mae_p_max=0.9", "anchored"),
-        ("--d_bottleneck=1", "anchored"),
-        ("--patch=64 --n_latents=1", "anchored"),
-        ("--init={tokenizer}", "anchored"),
-    ],
-)
-def test_a_command_that_was_written_for_the_transformer_gets_it(tmp_path, tokenizer, words, arch):
-    words = [word.format(tokenizer=tokenizer) for word in words.split()]
-    assert train_tokenizer.parse_args([*words, f"--out={tmp_path}"]).arch == arch
-
-
-def test_the_backbone_follows_the_codec_unless_the_command_asks_for_what_only_dit_has(tmp_path, tokenizer):
+def test_the_backbone_follows_the_codec(tmp_path, tokenizer):
     def backbone(*words):
         return train_ctrlworld.parse_args([*words, f"--out={tmp_path}/w"]).backbone
 
     assert backbone(f"--vae={DEMO}") == "mlp"
-    for word in ("--num_frames=5", "--n_heads=4", "--stored_latents", f"--vae={tokenizer}", "--vae=owner/name"):
+    for word in ("--stored_latents", f"--vae={tokenizer}", "--vae=owner/name"):
         assert backbone(f"--vae={DEMO}", word) == "dit"
     assert backbone(f"--vae={DEMO}", "--svd_model_path=owner/name") == "svd"
 
@@ -79,7 +61,7 @@ def test_detail_comes_back_exactly_where_nothing_has_changed_and_not_where_somet
     decoded = torch.full_like(start, 0.1)
     frames = decoded.clone()
     frames[..., 32:] = 0.9
-    shown = train_ctrlworld.with_detail(frames, start, decoded, 0.1)
+    shown = with_detail(frames, start, decoded, 0.1)
     torch.testing.assert_close(shown[..., :30], start[..., :30])
     torch.testing.assert_close(shown[..., 34:], frames[..., 34:], atol=1e-3, rtol=0)
 
@@ -244,8 +226,9 @@ def test_the_average_agrees_with_torchs_once_it_is_warm():
     torch.testing.assert_close(ours.weight, theirs.module.weight)
 
 
-@pytest.mark.parametrize("words", [MLP, ["--unroll=2", "--ema=0.9", "--history_gap=3"]], ids=["mlp", "dit"])
+@pytest.mark.parametrize("words", [MLP, ["--unroll=2", "--ema=0.9"]], ids=["mlp", "dit"])
 def test_unrolling_and_the_average_resume_exactly_and_agree_across_ranks(train, tmp_path, words):
+    words = [*words, constants(history_gap=1 if words is MLP else 3)]
     words = [*words, "--data", "world:push:6", lerobot_v2(tmp_path / "arm", length=12, width=3), "--save_every=3"]
     train("ctrlworld", tmp_path / "whole", *words, "--eval_batches=10")
     train("ctrlworld", tmp_path / "resumed", *words, "--resume", tmp_path / "whole/step_0000003.pt")

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from sources import open_source
-from sources.scenes import frame_lines, parse_scene
+from sources.formats.scenes import frame_lines, parse_scene
 from support.errors import InputError
 
 

@@ -9,6 +9,7 @@ from PIL import Image
 
 import data
 import train_tokenizer
+from parts.tokenizer.tasks import weigh_tasks
 from support import metrics
 from support.convert import from_mmbench2
 from train_tokenizer import Tokenizer
@@ -135,7 +136,7 @@ def test_tasks_are_drawn_in_their_shares(tmp_path, cached, words, shares):
     windows = data.Windows(caches, data.whole_episodes(caches), 2)
     rng = np.random.default_rng(0)
     if words:
-        train_tokenizer.weigh_tasks(windows, train_tokenizer.parse_args(words))
+        weigh_tasks(windows, train_tokenizer.parse_args(words))
     counts = Counter(windows.draw(rng).fact("task") for _ in range(4000))
     assert [counts[task] / 4000 for task in "abc"] == pytest.approx(shares, abs=0.03)
 
@@ -145,7 +146,8 @@ def test_the_references_command_line_reports_domains_and_unseen_tasks(tmp_path):
     make(tmp_path / "data/expert-shards")
     make(tmp_path / "data/val-shards")
     shards(tmp_path / "new", hop=9, run=9)
-    reference = """val_unseen_data_dir=new val_every=1 val_batches=4 seq_len=2 num_workers=2 shard_cache_size=4
+    reference = """arch=anchored
+        val_unseen_data_dir=new val_every=1 val_batches=4 seq_len=2 num_workers=2 shard_cache_size=4
         prefetch_factor=2 samples_per_shard=8 val_samples_per_shard=8 task_weighting=uniform targeted_alpha=0.5
         batch_size=2 C=3 patch=8 n_heads=2 depth=1 d_bottleneck=4 dropout=0.05 mlp_ratio=4 time_every=1 mae_p_min=0
         mae_p_max=0.9 lr=1e-4 weight_decay=0.01 max_steps=2 grad_accum=2 grad_clip_enc=1 grad_clip_dec=1 warmup_steps=0

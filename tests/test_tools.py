@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 import site
 import subprocess
 import sys
@@ -41,6 +40,7 @@ def test_the_wheel_has_one_top_level_name_and_its_command_works_anywhere(tmp_pat
     assert summary(tmp_path / "out/moe-smoke")["status"] == "done"
     assert (tmp_path / "out/report.html").exists()
     assert {file.name for file in tmp_path.glob("mine/*.py")} == {file.name for file in ROOT.glob("*.py")}
+    assert not (tmp_path / "mine/tools/bench").exists() and not list(tmp_path.glob("env/**/tools/bench"))
     assert (tmp_path / "mine/tools/pages/play.html").exists()
     assert (tmp_path / "mine/tools/demo.pt").read_bytes() == (ROOT / "tools/demo.pt").read_bytes()
 
@@ -61,7 +61,7 @@ json.loads = replacing
     result = json.loads((tmp_path / "r.json").read_text())["muon_step"]
     assert (result["low"], result["ratio"], result["high"]) == (1, 3, 8)
     assert (result["ours"], result["peer"]) == (6, 2)
-    assert result["matched"] and not result["ablation"]
+    assert result["matched"]
     assert len(set(result["flops"])) == len(set(result["iterates_in"])) == 1
 
 
@@ -73,21 +73,6 @@ def test_the_two_sides_of_a_step_benchmark_have_the_same_size(key, peer, tmp_pat
     result = json.loads((tmp_path / "r.json").read_text())[key]
     for ours, theirs in (result["parameters"], result["flops"]):
         assert ours > 100_000 and theirs == pytest.approx(ours, rel=0.1)
-
-
-def test_a_benchmark_against_our_own_code_is_labelled_as_an_ablation(tmp_path):
-    words = ["single_steps", "--rounds=1", "--seconds=0", "--json=r.json", "--data=world:push:6"]
-    assert "an ablation" in run("tools/bench/__main__.py", *words, cwd=tmp_path).text
-    result = json.loads((tmp_path / "r.json").read_text())["single_steps"]
-    assert result["ablation"] and result["peer_version"] == "recomputing the chunk"
-
-
-def test_the_memory_estimate_grows_with_the_batch(tmp_path):
-    words = ["moe", "--depth=2", "--d_model=64", "--d_expert=64"]
-    texts = [run("tools/bench/memory.py", *words, f"--batch_size={size}", cwd=tmp_path).text for size in (500, 1000)]
-    half, whole = (float(re.search(r"activations ([\d.]+) GB", text)[1]) for text in texts)
-    assert half > 1
-    assert whole == pytest.approx(2 * half, rel=0.05)
 
 
 def test_a_short_soak_ends_with_the_same_bits():

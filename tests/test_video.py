@@ -7,8 +7,8 @@ from helpers import SHARED, check, numbered, numbers_of, real_data, write_video
 from PIL import Image
 
 from sources.clips import Clip
+from sources.formats.sequences import sequences
 from sources.frames import fit
-from sources.sequences import sequences
 
 
 def shown(cache):

@@ -26,7 +26,7 @@ from support import checkpoints, cpu, flags, ranks, text
 from support.errors import InputError, require, run_main
 from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
-from support.logs import progress, say
+from support.logger import progress, say
 from support.policies import Policy, Question
 from tools.rollouts import Random, Recorded, Trial, film, scores_of, table
 from tools.starts import Start, add_model_flags, open_for_one_robot, results_folder, training_episodes
@@ -80,7 +80,7 @@ class AgentPolicy(Policy):
         saved = load_pt(path / "agent.pt" if path.is_dir() else path)
         require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
         require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
-        is_its_own = hasattr(model, "perceive") and saved["sees"] == view_of(model, embodiment)
+        is_its_own = saved["sees"] == view_of(model, embodiment)
         require(is_its_own, f"{path} was trained in a model with another codec, robot or statistics")
         return cls(saved, model)
 
@@ -242,7 +242,7 @@ def main() -> None:
     args = parse_args()
     checkpoint, model, held_out = open_for_one_robot(args, args.episodes)
     embodiment = held_out[0].embodiment
-    objectives = [name for name in ("reward", "success") if name in getattr(model, "predicts", ())]
+    objectives = [name for name in ("reward", "success") if name in model.predicts]
     require(objectives, f"{checkpoint} predicts no reward or success to learn from: train it on data that have one")
     args.objective = args.objective or objectives[0]
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")

@@ -32,7 +32,6 @@ class Episodes:
         require(options.keys() <= defaults.keys(), f"the options are max_frames, starts, {', '.join(defaults)}")
         args = Namespace(run=None if run is None else str(run), **defaults | options)
         _, self.model, self.starts = open_for_one_robot(args, starts)
-        require(hasattr(self.model, "restart"), "this model is from a copy of an earlier trainer, which has no restart")
         self.count = count
         self.max_frames = max_frames
         cache = self.starts[0].window.cache

@@ -17,7 +17,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from sources import World
-from support import checkpoints, flags, logs, metrics, video
+from support import checkpoints, flags, logger, metrics, video
 from support.codecs import whole_model
 from support.errors import InputError, import_extra, run_main
 from support.files import make_folder, slug, write_csv
@@ -150,11 +150,11 @@ def main() -> None:
         try:
             dino = Dino(args.dino, model.device)
         except InputError as error:
-            logs.say(f"the DINOv2 score is skipped: {error}")
+            logger.say(f"the DINOv2 score is skipped: {error}")
 
     by_dataset: dict[int, list[Replay]] = defaultdict(list)
     episode_rows = []
-    for start in logs.progress(starts, desc="episodes"):
+    for start in logger.progress(starts, desc="episodes"):
         window = start.window
         video_file = folder / f"{window.dataset}-{slug(window.cache.source.name)}-{window.fact('item'):06d}.mp4"
         result = replay(model, start, dino, video_file if args.videos else None)

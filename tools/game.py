@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from sources import Environment, World, discrete, push
+from sources import Environment, World, discrete
+from sources.worlds import push
 from support import video
 from support.errors import require
 from tools.starts import Start
@@ -86,9 +87,9 @@ class Game:
             "low": ranges["low"],
             "high": ranges["high"],
             "ranges_are_whole": "usual" in ranges,  # or else, as for svd, the 1st to the 99th percentile
-            "choices": getattr(model, "action_choices", None),
+            "choices": model.action_choices,
             "action_names": named(self.source.names_of(self.source.action_keys), model.action_dim, "action"),
-            "state_names": named(self.source.names_of(self.source.state_keys), getattr(model, "state_dim", 0), "state"),
+            "state_names": named(self.source.names_of(self.source.state_keys), model.state_dim, "state"),
         }
 
     def goal(self) -> dict[str, float] | None:
@@ -126,7 +127,7 @@ class Game:
         numbers = isinstance(action, list) and all(type(x) in (int, float) and abs(x) < 1e30 for x in action)
         require(numbers and len(action) == width, f"action must be {width} finite numbers, or null")
         rows = np.array([action], np.float32)
-        if choices := getattr(self.model, "action_choices", None):
+        if choices := self.model.action_choices:
             rows = np.array(choices, np.float32)[discrete.nearest(rows, np.array(choices))]
         return rows
 
@@ -137,7 +138,7 @@ class Game:
         return answer | {"handles": self.handles(answer["outcomes"])}
 
     def predicted_outcomes(self) -> dict[str, list[float | None]]:
-        values = {name: getattr(self.model, name) for name in getattr(self.model, "predicts", [])}
+        values = {name: getattr(self.model, name) for name in self.model.predicts}
         return {name: [] if value is None else finite(value.flatten().tolist()) for name, value in values.items()}
 
     def true_outcomes(self, reward: float) -> dict[str, list[float | None]]:

@@ -12,7 +12,7 @@ from support.files import ROOT, make_folder
 
 FILES = ["run.sh", "pyproject.toml", "LICENSE", "data.py", "model.py", "optim.py"]
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
-FOLDERS = ["sources", "support", "tools"]
+FOLDERS = ["parts", "sources", "support", "tools"]
 
 
 def main() -> None:
@@ -25,7 +25,7 @@ def main() -> None:
     for name in FILES + TRAINERS:
         shutil.copy(ROOT / name, target)
     for name in FOLDERS:
-        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__"))
+        shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__", "bench"))
     print(f"The scripts are in {target}. Edit them there, and run `bash run.sh`.")
 
 

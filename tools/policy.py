@@ -23,7 +23,7 @@ from sources.embodiments import Embodiment
 from support import flags, policies
 from support.errors import InputError, first_line, require, run_main
 from support.files import make_folder, slug, to_json, write_text
-from support.logs import say
+from support.logger import say
 from support.store import read_note
 from tools import lerobot_export
 from tools.agent import AgentPolicy
@@ -145,7 +145,7 @@ def score_all(args: Namespace) -> dict[str, Any]:
     checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
     trial = Trial(model, starts, args.frames, args.batch_size, args.seed, args.instruction, judge)
     opened = [open_policy(spec, trial, args) for spec in args.policies]
-    has_success = judge or "success" in getattr(model, "predicts", ())
+    has_success = judge or "success" in model.predicts
     require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
     folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")

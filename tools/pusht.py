@@ -18,14 +18,14 @@ from PIL import Image
 
 import data
 import train_jepa
+from parts.jepa import evaluation, planner
 from sources import Environment
-from sources.environment import Simulator
 from sources.frames import fit
+from sources.worlds.environment import Simulator
 from support import flags, metrics, video
 from support.errors import require, run_main
 from support.files import make_folder, to_json, write_text
-from tools.bench import environment
-from tools.bench.install import peer_python
+from tools.peers import environment, peer_python
 from train_jepa import JEPA
 
 ARENA = 512  # px
@@ -101,7 +101,7 @@ def recorded_success(val: data.Windows, world: PushT, args: Any) -> float:
         if world.is_task(start, goal):
             path = [start]
             actions = np.concatenate(cache.actions(window.episode)[window.start + 1 : window.start + gap + 1])
-            train_jepa.walk(world, world.simulator(start), path, actions, goal)
+            planner.walk(world, world.simulator(start), path, actions, goal)
             results.append(world.reached(path[-1], goal))
     return float(np.mean(results))
 
@@ -130,15 +130,15 @@ def main() -> None:
     make_folder(out, "the run's folder")
     results = {}
     for rule, world in {"block": PushT(with_pusher=False), "block and pusher": PushT(with_pusher=True)}.items():
-        require(train_jepa.goal_pairs(val, world, args, hard=False), "no held-out episode has a goal to plan for")
-        scores = train_jepa.planning_scores(model, val, world, args)
+        require(evaluation.goal_pairs(val, world, args, hard=False), "no held-out episode has a goal to plan for")
+        scores = evaluation.planning_scores(model, val, world, args)
         scores["success_recorded"] = recorded_success(val, world, args)
         results[rule] = metrics.headlines_first(scores)
         interval = f"{scores['interval/success_low']:.0%} to {scores['interval/success_high']:.0%}"
         baselines = f"random actions {scores['success_random']:.0%}, the recorded ones {scores['success_recorded']:.0%}"
         print(f"{rule}: plans reach {scores['success']:.0%} ({interval}) of {scores['episodes']} goals; {baselines}")
     write_text(out / "scores.json", to_json(results, indent=2))
-    video.write_mp4(out / "plan.mp4", train_jepa.plan_video(model, val, PushT(with_pusher=False), args), 10)
+    video.write_mp4(out / "plan.mp4", evaluation.plan_video(model, val, PushT(with_pusher=False), args), 10)
     print(f"wrote {out / 'scores.json'} and {out / 'plan.mp4'}")
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 from support import flags
 from support.errors import InputError, require, run_main
 from support.files import digest, make_folder, slug, write_csv, write_text
-from support.logs import say
+from support.logger import say
 from tools.reporting.comparison import Comparison, by_kind, csv_rows
 from tools.reporting.page import page
 from tools.reporting.runs import Run, find_runs

@@ -8,11 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from scipy import stats
 
 from sources import Environment, discrete
 from support import metrics, policies, video
 from support.errors import printable, require
-from support.logs import say
+from support.logger import say
+from support.margins import student_95
 from support.policies import Policy, Question
 from tools.starts import Start, reset_to
 from train_ctrlworld import WorldModel
@@ -47,12 +49,12 @@ class Rollout:
 
 
 class Imagined:
-    """A batch of episodes in the model. A copy of an earlier trainer predicts frames alone."""
+    """A batch of episodes in the model."""
 
     def __init__(self, model: WorldModel, starts: list[Start], instructions: list[str], seed: int) -> None:
         self.model = model
         reset_to(model, starts, instructions, seed)
-        states = getattr(model, "state", None)
+        states = model.state
         rows = [None] * len(starts) if states is None else states.cpu().numpy()
         self.first = [Outcome(start.frames(0), state) for start, state in zip(starts, rows)]
 
@@ -60,9 +62,7 @@ class Imagined:
         frames = self.model.step(torch.from_numpy(actions)).cpu().numpy()
         count, length = frames.shape[:2]
         factor = length * self.model.actions_per_latent // actions.shape[1]  # frames in a latent
-        known = {
-            name: value.cpu().numpy().repeat(factor, 1) for name, value in getattr(self.model, "outcomes", {}).items()
-        }
+        known = {name: value.cpu().numpy().repeat(factor, 1) for name, value in self.model.outcomes.items()}
         unknown = np.full((count, length), math.nan)
         states = known.get("state", np.full((count, length), None))
         columns = frames, states, known.get("reward", unknown) / factor, known.get("success", unknown)
@@ -128,7 +128,7 @@ class Random(Policy):
 def whole_frames(answer: Any, model: WorldModel) -> list[np.ndarray]:
     """A policy's actions, with the last one held until a frame is complete."""
     actions = policies.checked(answer, model.action_dim)
-    choices = getattr(model, "action_choices", None)
+    choices = model.action_choices
     is_known = not choices or discrete.are_among([actions], np.array(choices, np.float32))
     require(is_known, f"this model's actions are discrete, so the policy must choose from {choices}")
     missing = -len(actions) % model.actions_per_latent
@@ -219,7 +219,7 @@ def scores_of(rollouts: list[Rollout], prefix: str = "") -> dict[str, Any]:
         values = np.array(column)[np.isfinite(column)]
         if len(values):
             mean = float(values.mean())
-            half = 1.96 * float(values.std(ddof=1)) / math.sqrt(len(values)) if len(values) > 1 else math.nan
+            half = student_95(len(values) - 1) * float(stats.sem(values)) if len(values) > 1 else math.nan
             interval = metrics.wilson(mean, len(values)) if name == "success" else (mean - half, mean + half)
             scores[prefix + name] = mean
             scores[f"{prefix}{name}_interval"] = list(interval)
@@ -229,9 +229,7 @@ def scores_of(rollouts: list[Rollout], prefix: str = "") -> dict[str, Any]:
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     """Spearman's, with ties sharing their mean rank. NaN if either side is all one value."""
-    ranks = [np.sign(values[:, None] - values).sum(1) for values in (first, second)]
-    norm = np.linalg.norm(ranks[0]) * np.linalg.norm(ranks[1])
-    return float(ranks[0] @ ranks[1] / norm) if norm else math.nan
+    return float(stats.spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else math.nan
 
 
 def agreement(rows: list[dict[str, Any]]) -> dict[str, Any]:

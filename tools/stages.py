@@ -23,9 +23,8 @@ from support import aliases, checkpoints, cluster, flags, hardware, scripts
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import make_folder, read_json
-from support.flags import Preset, as_words
-from support.logs import say
-from support.nodelog import NodeLog
+from support.flags import PRESETS, as_words
+from support.logger import NodeLog, say
 from support.scripts import Declaration
 
 STAGES = ("tokenizer", "ctrlworld", "jepa", "moe")
@@ -116,9 +115,9 @@ def lacks_codec(stage: Stage) -> bool:
 
 
 def holds_codec(stage: Stage) -> bool:
-    """Whether a stage resumes with the codec in its checkpoint, which the first release's trainers cannot do."""
+    """Whether a stage resumes with the codec in its checkpoint."""
     saved = checkpoints.peek(stage.folder)
-    return bool(saved and "codec" in saved.extra and stage.declaration.has_cache_step)
+    return bool(saved and "codec" in saved.extra)
 
 
 def tokenizer_stage(given: dict[str, Any], parent: Path) -> Stage:
@@ -126,7 +125,7 @@ def tokenizer_stage(given: dict[str, Any], parent: Path) -> Stage:
     stage = stock_stage("tokenizer", given, parent)
     saved = checkpoints.peek(stage.folder)
     wanted = given.get("preset")
-    if saved and wanted and Preset._fields.index(saved.args["preset"]) < Preset._fields.index(wanted):
+    if saved and wanted and PRESETS.index(saved.args["preset"]) < PRESETS.index(wanted):
         folder = stage.folder.with_name(f"{stage.folder.name}-{wanted}")
         say(f"{stage.folder} is {saved.args['preset']}, so the codec will be {folder}; --vae chooses another")
         return Stage(stage.script, stage.declaration, [*stage.words, f"--out={folder}"], folder)
@@ -135,7 +134,7 @@ def tokenizer_stage(given: dict[str, Any], parent: Path) -> Stage:
 
 def choose_stages(target: str, script: Path, words: list[str]) -> tuple[list[Stage], Stage, dict[str, Any]]:
     """The stages in order, the named one among them, and the common flags that were given."""
-    declaration = scripts.declaration_in(script) or Declaration("", (), has_cache_step=False)
+    declaration = scripts.declaration_in(script) or Declaration("", ())
     words = words_from_variables(declaration.kind, True) + words
     given = common_flags_in(words)
     parent = flags.output_dir(given.get("data", []))
@@ -237,7 +236,7 @@ def main() -> None:
                 continue
             # A smoke run's caches take less time to build on the way than another launch takes to start.
             is_brief = given.get("smoke") or (stage is named and given.get("eval_only"))
-            has_cache_step = stage.declaration.has_cache_step and not is_brief
+            has_cache_step = stage.declaration.kind and not is_brief  # only a trainer has --cache_only
             values = {
                 "name": stage.folder.name,
                 "script": stage.script,

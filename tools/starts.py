@@ -9,13 +9,14 @@ import numpy as np
 
 import data
 from sources import Source, open_as_asked
+from sources.embodiments import embodiment_of
 from support import checkpoints, flags, openmp
 from support.checkpoints import Checkpoint
 from support.cluster import variable
 from support.errors import require
-from support.logs import say
+from support.logger import say
 from support.resume import is_read_anew
-from train_ctrlworld import WorldModel, embodiment_of
+from train_ctrlworld import WorldModel
 
 DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
 
@@ -63,7 +64,7 @@ def reset_to(
     frames = np.stack([start.frames(0) for start in starts])
     arguments = frames, instructions, starts[0].embodiment, np.stack([start.pose for start in starts]), seed
     options: dict[str, Any] = {}
-    if width := getattr(model, "state_dim", 0):  # a copy of an earlier trainer takes none
+    if width := model.state_dim:
         states = np.array([start.state if len(start.state) == width else [np.nan] * width for start in starts])
         options["state"] = np.where(np.isfinite(states), states, np.nan)
     if rows is None:

@@ -30,7 +30,7 @@ from support import ranks
 from support.codecs import Codec
 from support.errors import InputError, require
 from support.files import digest
-from support.logs import say, some_of
+from support.logger import say, some_of
 from support.store import RowWriter, Store, mapped, read_trailer, write_trailer
 
 CHECKED = "checked"  # the subfolder for what is known about the first release's caches, which may hold a misreading

@@ -14,7 +14,7 @@ import numpy as np
 from sources import splits
 from sources.align import report_skipped
 from sources.base import HOLD_OUT_EVERY, Source, numbers_in
-from sources.scenes import Scene, Scenes
+from sources.formats.scenes import Scene, Scenes
 from support import ranks
 from support.errors import names_passing_fault
 from support.files import digest, open_input

@@ -1,7 +1,7 @@
 """Makes the archives beside it, with the releases' own code: python tests/released/make.py COMMIT
 
-An archive holds a user's folder: two small datasets with their caches, and runs that were stopped at step 3 of 6. Beside
-each run is what that release made of the whole of it, and what it predicted from the stopped weights.
+An archive holds a user's folder: two small datasets with their caches, and runs that were stopped at step 3 of 6.
+Beside each run is what that release made of the whole of it, and what it predicted from the stopped weights.
 """
 
 import json
@@ -122,7 +122,9 @@ def make(commit, home, code):
         if name.startswith("trm."):
             tensor.zero_()  # these runs never use it, and zeros take no room
     torch.save(saved, home / "jepa/latest.pt")
-    (code / "predict.py").write_text(PREDICT.replace("from train_tokenizer", "from model") if commit == "dcacb22" else PREDICT)
+    (code / "predict.py").write_text(
+        PREDICT.replace("from train_tokenizer", "from model") if commit == "dcacb22" else PREDICT
+    )
     theirs("predict.py", "predictions.pt")
     theirs("train_moe.py", *PROMPT.split())
     shutil.copy(home / "prompt/eval/samples/3.jsonl", home / "continued.jsonl")

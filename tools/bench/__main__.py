@@ -18,15 +18,13 @@ from typing import Any
 from support import cpu, flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
-from support.files import make_folder, read_json, to_json, write_text
-from support.logs import read_metrics
-from tools.bench import environment
-from tools.bench.install import peer_python
+from support.files import make_folder, to_json, write_text
 from tools.bench.races import referee
-from tools.bench.runs import run_trainer, train, trained
+from tools.bench.runs import trained
+from tools.peers import environment, peer_python
 
-KEYS = ["tokenizer_step", "tokenizer_quality", "moe_step", "muon_step", "fused_ce_memory"]
-KEYS += ["windows", "streamed_windows", "plan", "rollout", "single_steps", "time_to_rollout", "time_to_plan"]
+KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
+KEYS += ["windows", "streamed_windows", "plan", "time_to_rollout", "time_to_plan"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -34,7 +32,6 @@ PEERS = {
     "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
-ABLATIONS = ["tokenizer_quality", "rollout", "single_steps"]  # their other side is our own code, at slower settings
 WITH_AMD_ROUTE = ["tokenizer_step", "moe_step"]
 
 
@@ -105,69 +102,9 @@ def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     return result
 
 
-def seconds_to_reach(psnr: float, seed: int, root: Path, args: Namespace) -> float:
-    """Of our shortest whole run that gets there. Each length has a schedule of its own."""
-    for steps in (25, 50, 100, 200, 400, 800, 1600, 3200, 6400):
-        words = ["--arch", "anchored", "--seed", seed, "--max_steps", steps, "--lpips_weight", 0]
-        summary = train("tokenizer", root / f"ours-{seed}-{steps}", args, *words)
-        if summary["eval"]["psnr"] >= psnr:
-            return max(summary["train_seconds"], 0.1)
-    raise InputError(f"our tokenizer did not reach the peer's {psnr:.1f} dB")
-
-
-def tokenizer_quality(args: Namespace) -> dict[str, Any]:
-    """The published recipe gets the best of four rates, by a short trial, and then --peer_minutes of training."""
-    recipe = "--arch mmbench2 --optimizer adamw --min_lr_ratio 1 --warmup_steps 0 --mae_p_max 0.9 --unmasked_weight 0"
-    recipe += " --latent_noise 0 --dropout 0.05 --lpips_weight 0 --save_every 0"
-    root = Path(args.out, "tokenizer_quality")
-
-    def train_peer(rate: float, *words: Any) -> dict[str, Any]:
-        return train("tokenizer", root / f"peer-{rate}", args, *recipe.split(), "--lr", rate, *words)
-
-    trials = {rate: train_peer(rate, "--max_steps", args.trial_steps) for rate in (1e-4, 3e-4, 1e-3, 3e-3)}
-    rate = max(trials, key=lambda rate: trials[rate]["eval"]["psnr"])
-    steps = round(60 * (args.peer_minutes or 10) * trials[rate]["step"] / trials[rate]["train_seconds"])
-    # Its rate is constant, so the trial is the start of the long run.
-    peer_seconds = train_peer(rate, "--max_steps", steps, "--eval_every", steps // 5 + 1)["train_seconds"]
-    target = max(row.get("eval/psnr", 0) for row in read_metrics(root / f"peer-{rate}/metrics.jsonl"))
-    seconds = [seconds_to_reach(target, seed, root, args) for seed in range(3)]
-    result = spread([peer_seconds / own for own in seconds])
-    return result | {"ours": statistics.median(seconds), "peer": peer_seconds, "psnr": target, "peer_lr": rate}
-
-
-def rollout(args: Namespace) -> dict[str, Any]:
-    checkpoint = trained("ctrlworld", args)
-    slow = {"sample_steps": 50, "sigma_max": 700.0, "sigma_min": 0.002}
-    result = alternate("rollout", args, checkpoint=checkpoint, slow=slow)
-    for side, sampler in (("ours", {}), ("peer", slow)):
-        words = ["--eval_only", "--resume", checkpoint, "--no_sample_video", "--eval_batches=4"]
-        words += [f"--{name}={value}" for name, value in sampler.items()]
-        if args.lpips_weights:
-            words.append(f"--lpips_weights={args.lpips_weights}")
-        out = Path(args.out, f"rollout-{side}")
-        run_trainer("ctrlworld", out, args, *words)
-        scores = read_json(out / "eval/summary.json")["eval"]
-        result[f"{side}_quality"] = {name: scores.get(name) for name in ("psnr", "lpips")}
-    return result
-
-
-def single_steps(args: Namespace) -> dict[str, Any]:
-    """Its speed does not depend on the weights, so the preset's dit and its codec are hardly trained."""
-    root = Path(args.out, "single_steps")
-    train("tokenizer", root / "tokenizer", args, "--smoke", "--arch=anchored")
-    train("ctrlworld", root / "ctrlworld", args, "--smoke", "--sample_steps=4", "--vae", root / "tokenizer/best.pt")
-    return alternate("single_steps", args, checkpoint=str(root / "ctrlworld/best.pt"))
-
-
 def measure(key: str, args: Namespace) -> dict[str, Any]:
-    if key == "tokenizer_quality":
-        return tokenizer_quality(args)
     if key in referee.PEERS:
         return referee.race(key, args)
-    if key == "rollout":
-        return rollout(args)
-    if key == "single_steps":
-        return single_steps(args)
     if key == "plan":
         return alternate(key, args, checkpoint=trained("jepa", args))
     return alternate(key, args)
@@ -186,8 +123,6 @@ def rounded(value: Any) -> Any:
 def describe(key: str, result: dict[str, Any]) -> str:
     """The ratio, and under it the rest. Of a pair, the first is ours."""
     lines = [f"{key}: no ratio, since {result['no_ratio']}" if "no_ratio" in result else f"{key}: {ratio_text(result)}"]
-    if result["ablation"]:
-        lines[0] += ", an ablation: against our own slower settings"
     if not result.get("matched", True):
         lines[0] += ", NOT like for like: the sides' sizes differ by over 10%"
     for name, value in result.items():
@@ -195,7 +130,7 @@ def describe(key: str, result: dict[str, Any]) -> str:
             lines.append(f"  without the AMD route: {ratio_text(value)}")
         elif name in ("parameters", "flops"):
             lines.append(f"  {name}: ours {value[0]:,}, the peer's {value[1]:,}")
-        elif name not in ("ratio", "low", "high", "no_ratio", "ablation", "matched"):
+        elif name not in ("ratio", "low", "high", "no_ratio", "matched"):
             lines.append(f"  {name}: {rounded(value)}")
     return "\n".join(lines)
 
@@ -206,21 +141,19 @@ def parse_args() -> Namespace:
     parser.add_argument("--json", type=flags.path, help="save the results here")
     parser.add_argument("--data", type=flags.source, default=variable("DATA_ROOT") or "world:push", help="the dataset")
     parser.add_argument("--device", default="auto", help="for both sides")
-    parser.add_argument("--preset", choices=flags.Preset._fields, help="by default tiny on CPU and MPS, else small")
+    parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20, and 10 for tokenizer_quality")
+    parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20")
     parser.add_argument("--seeds", type=flags.integer(1), default=3, help="of our side in the time_to_ keys")
     parser.add_argument("--test_cases", type=flags.integer(1), default=100, help="rollouts or goals that they score")
-    parser.add_argument("--trial_steps", type=flags.integer(1), default=300, help="at each rate, for tokenizer_quality")
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
-    parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's weights, for rollout")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
     parser.add_argument("--peers", type=flags.path, help="the peers' environments")
     parser.add_argument("--out", type=flags.path, default=str(flags.output_dir() / "bench"), help="runs that it trains")
     cache = variable("CACHE_DIR") or "cache"
     parser.set_defaults(cache=cache, peers=f"{cache}/peers")
-    parser.set_defaults(preset=variable("PRESET") or None, lpips_weights=variable("LPIPS_WEIGHTS") or None)
+    parser.set_defaults(preset=variable("PRESET") or None)
     args = parser.parse_args()
     for key in args.keys:
         require(key in KEYS, f"{key} is not a benchmark: they are {' '.join(KEYS)}")
@@ -239,7 +172,7 @@ def main() -> None:
     print(f"{args.preset}, {args.precision}, {machine['hardware']}, {machine['versions']}", flush=True)
     results = {}
     for key in args.keys or KEYS:
-        results[key] = measure(key, args) | {"ablation": key in ABLATIONS}
+        results[key] = measure(key, args)
         print(describe(key, results[key]), flush=True)
         if args.json:
             write_text(Path(args.json), to_json(results, indent=2))

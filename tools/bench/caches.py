@@ -20,7 +20,7 @@ from sources import open_source
 from support import flags, ranks, video
 from support.errors import run_main
 from support.files import ROOT
-from tools.bench import environment
+from tools.peers import environment
 
 
 def lerobot_folder(root: Path, episodes: int, frames: int) -> Path:

@@ -4,22 +4,20 @@ import os
 from argparse import Namespace
 from functools import partial
 from typing import Any
-from unittest import mock
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
 import data
-import train_ctrlworld
 import train_jepa
 import train_moe
 import train_tokenizer
 from model import fused_cross_entropy
 from optim import MuonAdamW, NanGuard, as_matrices
+from parts.jepa import planner
 from sources import open_source
 from sources.caches.episodes import stride_of
-from sources.lerobot import LeRobot
+from sources.formats.lerobot import LeRobot
 from support.errors import require
 from support.metrics import StepStats
 from tools.bench import worker
@@ -35,7 +33,7 @@ def clips(bench: Namespace, *words: str) -> tuple[Any, data.Batches]:
     args = flags_of(train_tokenizer, bench, "--data", bench.data, "--arch=anchored", *words)  # a transformer, as theirs
     cache = data.EpisodeCache(data.open_sources(args, args.data)[0], args, (args.height, args.width)).prepare()
     train = data.split([cache], args.seq_len)[0]
-    read = partial(train_tokenizer.read_clip, args, sorted(set(map(train_tokenizer.domain_of, train.episodes()))))
+    read = partial(train_tokenizer.read_clip, args)
     return args, data.Batches(lambda rng: read(train.draw(rng), rng), args, torch.device(bench.device), 0)
 
 
@@ -61,11 +59,11 @@ def tokenizer_step(bench: Namespace) -> Case:
     def forward() -> Any:
         weights = train_tokenizer.patch_weights([batch], args)[0]
         with worker.autocast(bench):
-            return train_tokenizer.reconstruction_loss(model, model, batch, weights, None, 1)
+            return train_tokenizer.reconstruction_loss(model, model, batch, weights, None)
 
     def work() -> int:
         guard.remember_buffers(model)
-        terms, stats = forward()
+        terms, stats, _ = forward()
         update(model, optimizer, guard, {"loss": terms["mse"]} | stats, args.clip)
         return args.batch_size * args.seq_len
 
@@ -145,28 +143,9 @@ def plan(bench: Namespace) -> Case:
     @torch.inference_mode()
     def work() -> int:
         embeddings = model.encode(pixels)
-        return len(train_jepa.plan(model, embeddings[:, :1], past, embeddings[:, 1], model.args.trm, generator).cpu())
+        return len(planner.plan(model, embeddings[:, :1], past, embeddings[:, 1], model.args.trm, generator).cpu())
 
     return work, {}
-
-
-def rollout(bench: Namespace, **sampler: Any) -> Case:
-    """Sixteen frames for one start, decoding included."""
-    model = train_ctrlworld.WorldModel.load(bench.checkpoint, bench.device)
-    vars(model.args).update(sampler)
-    model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
-    actions = np.zeros((1, 16 * model.actions_per_latent, model.action_dim))
-    return lambda: model.step(actions).cpu().shape[1], {"version": "our sampler at 50 steps"}
-
-
-def single_steps(bench: Namespace, remembers: bool = True) -> Case:
-    """Sixteen frames of a dit for one start, each in a call of its own, decoding included."""
-    model = train_ctrlworld.WorldModel.load(bench.checkpoint, bench.device)
-    if not remembers:
-        mock.patch.object(model, "_can_remember", return_value=False).start()
-    model.reset(np.zeros((1, len(model.cameras), 3, 64, 64), np.uint8))
-    actions = np.zeros((1, model.actions_per_latent, model.action_dim))
-    return lambda: sum(model.step(actions).cpu().shape[1] for _ in range(16)), {"version": "recomputing the chunk"}
 
 
 if __name__ == "__main__":

@@ -217,17 +217,5 @@ def plan(bench: Namespace) -> Case:
     return lambda: len(solver.solve({"pixels": pixels[0], "goal": pixels[1]})["actions"]), named("stable-worldmodel")
 
 
-def rollout(bench: Namespace) -> Case:
-    from tools.bench import ours
-
-    return ours.rollout(bench, **bench.slow)
-
-
-def single_steps(bench: Namespace) -> Case:
-    from tools.bench import ours
-
-    return ours.single_steps(bench, remembers=False)
-
-
 if __name__ == "__main__":
     worker.serve(globals())

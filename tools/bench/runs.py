@@ -7,7 +7,7 @@ from typing import Any
 
 from support import flags
 from support.files import ROOT, read_json
-from tools.bench.install import call
+from tools.peers import call
 
 
 def run_trainer(stage: str, out: Path, args: Namespace, *words: Any) -> None:
@@ -27,9 +27,6 @@ def trained(stage: str, args: Namespace) -> str:
     for folder in (flags.output_dir() / stage, own_folder):
         if (folder / "summary.json").exists():
             return str(folder / "best.pt")
-    words = ["--arch", "anchored"] if stage == "tokenizer" else []  # and so dit
-    if stage == "ctrlworld":
-        words = ["--vae", trained("tokenizer", args)]
     print(f"training {stage} in {own_folder}", flush=True)
-    train(stage, own_folder, args, *words)
+    train(stage, own_folder, args)
     return str(own_folder / "best.pt")

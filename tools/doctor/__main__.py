@@ -3,7 +3,7 @@
 bash run.sh doctor [STAGE ...] [--preset P] [--json FILE]
 
 Each trainer takes real steps at its real batch, evaluates, saves and resumes. On a GPU it does so in each precision and
-compiled, and its loss is compared with the CPU's. Without one, a GPU's memory is estimated.
+compiled, and its loss is compared with the CPU's.
 """
 
 import shutil
@@ -19,7 +19,7 @@ from support import flags, scripts
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import make_folder, to_json, write_text
-from support.logs import say
+from support.logger import say
 from tools.doctor.checks import Examination, Result, went_well
 from tools.doctor.plans import plan_for
 from tools.doctor.trials import attempt, describe_device
@@ -29,7 +29,7 @@ from tools.stages import STAGES
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh doctor")
     parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
-    parser.add_argument("--preset", choices=flags.Preset._fields, help="by default tiny on CPU and MPS, else small")
+    parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps or another accelerator")
     parser.add_argument("--data", type=flags.source, help="for the trainers that it can feed; by default DATA_ROOT")
     parser.add_argument("--json", type=flags.path, help="write every figure here")
@@ -55,9 +55,6 @@ def words_for(stage: str, args: Namespace) -> list[str]:
 def examine(examinations: list[Examination], machine: Result) -> None:
     """What matters most comes first, for every trainer, in case the time runs out."""
     default, *others = machine["precisions"]
-    if not machine["is_gpu"]:
-        for examination in examinations:
-            examination.estimate_memory()
     for examination in examinations:
         examination.take_steps(default, default)
     if not machine["is_gpu"]:
@@ -92,12 +89,9 @@ def lines_of(stage: str, report: Result) -> list[str]:
         lines.append(row_of(name, [*cells, "" if gap is None else f"{gap:.2%}"]))
     if "largest_batch" in report:
         lines.append(f"  the largest batch that was seen to fit: {report['largest_batch']}")
-    for name, check in (report.get("against_cpu", {}) | {"the estimate": report.get("estimate", {})}).items():
+    for name, check in report.get("against_cpu", {}).items():
         if "not_run" in check:
-            lines.append(f"  {name if name == 'the estimate' else name + ' against the CPU'}: {check['not_run']}")
-    if "gpu_memory_gb" in (facts := report.get("estimate", {})):
-        batches = " and ".join(f"{size:,} on {memory}" for memory, size in facts["largest_batch"].items())
-        lines.append(f"  on a GPU in bf16, about {facts['gpu_memory_gb']:.2f} GB; a batch of about {batches}")
+            lines.append(f"  {name} against the CPU: {check['not_run']}")
     return lines + [f"  {text}" for text in report["notes"]]
 
 

@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from support import checkpoints
-from support.logs import note
-from tools.doctor.estimate import estimate
+from support.logger import note
 from tools.doctor.plans import Plan
 from tools.doctor.trials import attempt, train
 
@@ -33,6 +32,8 @@ class Examination:
         self.deadline = deadline
         self.log = log
         self.batch_size = plan.args.batch_size  # that the trials take: the real one, if it can be done
+        if not machine["is_gpu"] and plan.args.preset != "tiny":
+            self.batch_size = 2
         self.saved_step = 0
         self.trials: dict[str, Result] = {}
         self.report: Result = {"batch_size": self.batch_size, "max_steps": plan.args.max_steps, "notes": plan.notes}
@@ -44,25 +45,7 @@ class Examination:
         seconds = (self.deadline - time.monotonic()) / 2
         return attempt(work, self.plan.stage, *inputs, seconds=seconds, log=self.log)
 
-    def estimate_memory(self) -> None:
-        facts = self.attempt("a GPU's memory", estimate, self.plan.words("estimate"))
-        self.report["estimate"] = facts
-        if not went_well(facts):
-            return
-        facts["gpu_memory_gb"] = (facts["lasting_bytes"] + facts["step_bytes"]) / 1e9
-        a_window = facts["step_bytes"] / self.batch_size
-        room = {size: USABLE * size * 1e9 - facts["lasting_bytes"] for size in (24, 80)}
-        facts["largest_batch"] = {f"{size} GB": max(0, int(free / a_window)) for size, free in room.items()}
-
-        # Steps here take about four times their FLOPs at the peak, and twice a GPU's memory. One may take 2 s.
-        seconds = 4 * facts["flops"] / self.machine["matmul_peak"]
-        share = min(2 / seconds, self.machine["memory_gb"] / (4 * facts["gpu_memory_gb"]), 1)
-        self.batch_size = int(self.batch_size * share)
-
     def take_steps(self, name: str, precision: str, compiled: bool = False) -> None:
-        if self.batch_size < 2:  # which the JEPA's BatchNorm needs
-            self.trials[name] = {"not_run": "even a batch of two is too much for this machine"}
-            return
         last = self.saved_step + STEPS
         words = [f"--precision={precision}", f"--compile={compiled}", f"--batch_size={self.batch_size}"]
         result = self.attempt(name, train, self.plan.words("run", *words, f"--max_steps={last}", "--keep=1"))
@@ -99,7 +82,10 @@ class Examination:
     def compare_with_cpu(self) -> None:
         """The same weights and the same two windows. Dropout is off, since each device draws its own."""
         words = [f"--init={self.plan.folder / 'run/latest.pt'}"] if self.saved_step else []
-        words += ["--batch_size=2", *(f"--{name}=0" for name in ("dropout", "outcome_steps") if name in self.plan.args)]
+        words += [
+            "--batch_size=2",
+            *(f"--{name}=0" for name in ("dropout", "outcome_steps") if getattr(self.plan.args, name, 0)),
+        ]
         words += ["--seq_len=2"] if self.plan.stage == "tokenizer" else []
 
         def first_step(name: str, *more: str) -> Result:
@@ -138,6 +124,6 @@ class Examination:
         self.report["largest_batch"] = largest
 
     def failures(self) -> list[str]:
-        parts = {"the estimate": self.report.get("estimate", {}), **self.trials}
+        parts = dict(self.trials)
         parts |= {f"{name} against the CPU": result for name, result in self.report.get("against_cpu", {}).items()}
         return [f"{self.plan.stage}, {name}: {result['error']}" for name, result in parts.items() if "error" in result]

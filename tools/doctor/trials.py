@@ -40,7 +40,6 @@ def describe_device(name: str) -> dict[str, Any]:
         "is_gpu": not ranks.is_laptop(device),
         "memory_gb": memory / 1e9,
         "precisions": precisions,  # the default comes first
-        "matmul_peak": hardware.matmul_peak(device, precisions[0]),
     }
 
 

@@ -6,6 +6,8 @@ from collections import defaultdict
 from dataclasses import dataclass
 from typing import Any
 
+from scipy import stats
+
 from support.files import to_json
 from support.margins import student_95
 from tools.reporting.glossary import MODELS, Score, score_of
@@ -65,9 +67,10 @@ class Recipe:
 
 
 def welch_half_interval(first: Recipe, second: Recipe) -> float:
-    variance = first.variance + second.variance
-    spread = sum(recipe.variance**2 / (len(recipe.values) - 1) for recipe in (first, second))
-    return student_95(variance**2 / spread) * math.sqrt(variance) if spread else 0.0
+    if not first.variance + second.variance:
+        return 0.0
+    low, high = stats.ttest_ind(first.values, second.values, equal_var=False).confidence_interval()
+    return float(high - low) / 2
 
 
 class Comparison:

@@ -13,8 +13,8 @@ from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.files import digest, read_json
 from support.flags import INCIDENTAL
-from support.logs import read_metrics
-from support.released.formats import KINDS
+from support.logger import read_metrics
+from support.upgrade import KINDS
 from tools.reporting.glossary import Model, model_of
 
 

@@ -23,8 +23,8 @@ from torch import Tensor, nn
 from transformers import ViTConfig, ViTModel
 
 import data
-import train_jepa
-from sources.environment import State
+from parts.jepa import planner
+from sources.worlds.environment import State
 from tools.bench import worker
 from tools.bench.races.tasks import Clips, Goals, Stopwatch, cache_of, serve, trial_seconds
 from tools.pusht import ARENA
@@ -170,7 +170,7 @@ class Side:
                 for action in actions[: budget + 1 - len(path)]:
                     if self.has_offsets:
                         action = (path[-1][:2] + action).clip(0, ARENA)
-                    train_jepa.walk(world, step, path, action[None], goal)
+                    planner.walk(world, step, path, action[None], goal)
             paths.append(path)
         return paths
 

@@ -10,6 +10,7 @@ from torch import Tensor
 import train_ctrlworld
 import train_jepa
 import train_tokenizer
+from parts.jepa import planner
 from support import codecs
 from tools.bench.ours import flags_of
 from tools.bench.races.tasks import Goals, Rollouts, Stopwatch, serve
@@ -63,7 +64,7 @@ def time_to_plan(bench: Namespace) -> dict[str, Any]:
         words.append("--cem_correlation=0.98")  # its actions are places
     checkpoint, seconds = train_for_share(train_jepa, bench, *words)
     model = train_jepa.JEPA.load(checkpoint, bench.device)
-    result = task.score(lambda pairs, seed: train_jepa.act(model, task.world, pairs, task.args.budget, "none", seed))
+    result = task.score(lambda pairs, seed: planner.act(model, task.world, pairs, task.args.budget, "none", seed))
     return result | {"seconds": seconds}
 
 

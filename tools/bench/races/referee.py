@@ -14,7 +14,7 @@ import torch
 from sources import World, open_source
 from support import hardware
 from support.files import digest, make_folder, read_json
-from tools.bench.install import call, peer_python
+from tools.peers import call, peer_python
 
 PEERS = {"time_to_rollout": "dreamer", "time_to_plan": "lewm"}  # the module of each race's other side
 LEWM = ["stable-worldmodel", "transformers", "imageio"]

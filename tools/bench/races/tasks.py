@@ -15,8 +15,9 @@ from torch import Tensor
 import data
 import train_ctrlworld
 import train_jepa
+from parts.jepa import evaluation
 from sources import Environment
-from sources.environment import State
+from sources.worlds.environment import State
 from support import hardware, metrics, video
 from support.errors import require, run_main
 from support.files import to_json, write_text
@@ -30,7 +31,7 @@ Control = Callable[[Sequence[tuple[State, State]], int], list[list[State]]]  # s
 
 def cache_of(args: Any, size: tuple[int, int]) -> data.EpisodeCache:
     """The dataset's first camera."""
-    (source,) = data.open_sources(args, args.data, actions=True)
+    (source,) = data.open_sources(args, args.data, needs=("video", "actions"))
     source.cameras = source.cameras[:1]
     return data.EpisodeCache(source, args, size).prepare()
 
@@ -101,7 +102,7 @@ class Goals:
         self.is_pusht = not isinstance(cache.source, Environment)
         self.world = cache.source if isinstance(cache.source, Environment) else PushT(with_pusher=False)
         _, val = data.split([cache], 2)
-        self.pairs = train_jepa.goal_pairs(val, self.world, self.args, hard=False)
+        self.pairs = evaluation.goal_pairs(val, self.world, self.args, hard=False)
         require(self.pairs, f"no held-out episode of {bench.data} has a goal to plan for")
 
     def score(self, control: Control) -> dict[str, float]:
@@ -115,7 +116,7 @@ class Goals:
         by_chance = []
         for index, (path, (start, goal)) in enumerate(zip(paths, self.pairs)):
             reached.append(self.world.reached(path[-1], goal))
-            by_chance.append(train_jepa.reaches_by_chance(self.world, start, goal, budget, index))
+            by_chance.append(evaluation.reaches_by_chance(self.world, start, goal, budget, index))
         return {
             "score": float(np.mean(reached)),
             "trivial": float(np.mean(by_chance)),

@@ -1,0 +1,1 @@
+"""What stands around each model. A part takes the model's functions as arguments, and never imports a trainer."""

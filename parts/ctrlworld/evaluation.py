@@ -1,0 +1,301 @@
+"""The world model's held-out scores and its video."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+from parts.ctrlworld.conditioning import scale_actions
+from parts.ctrlworld.inputs import Inputs
+from parts.ctrlworld.outcomes import Outcomes
+from parts.ctrlworld.rollouts import Sampler, decode_views, imagine, with_detail
+from sources import World
+from sources.embodiments import embodiment_of
+from support import metrics, ranks, video
+from support.errors import require
+from support.flags import Args
+from support.logger import say
+
+
+class Evaluator:
+    """Held-out scores, each beside its baselines, against the true pixels; with no decoder, against the latents."""
+
+    def __init__(
+        self,
+        args: Args,
+        inputs: Inputs,
+        sample_chunk: Sampler,
+        read: Callable[..., data.Sample],
+        loss: Callable[..., Tensor],
+    ) -> None:
+        """The last three are the trainer's: its sampler, and what reads a training window and gives its loss."""
+        val = inputs.val
+        codec = inputs.codec
+        device = inputs.run.device
+        self.args = args
+        self.reader = inputs.reader
+        self.codec = codec
+        self.device = device
+        self.imagine = partial(imagine, sample_chunk)
+        self.read = read
+        self.loss = loss
+        self.now = args.num_history * args.history_gap  # the current frame's place in a sample
+
+        self.held_out = val
+        # Up to 64 episodes of each dataset are scored, and only those need their pixels.
+        scored = []
+        self.pixels: dict[int, data.EpisodeCache] = {}
+        for dataset, cache in enumerate(val.caches):
+            stretches = data.thinned(val.of_dataset(dataset), 64)
+            scored.append(stretches)
+            if codec.decodes and len(stretches):
+                items = [cache.index["item"][episode] for episode in stretches[:, 1]]
+                self.pixels[dataset] = data.EpisodeCache(cache.source, args, codec.size, only=items).prepare()
+                is_whole = self.pixels[dataset].index["item"] == items
+                require(is_whole, f"held-out episodes of {cache.source.name} lack video")
+        self.episodes = data.Windows(val.caches, np.concatenate(scored), args.num_frames)
+        longest = int(self.episodes.counts.max()) + args.num_frames - 2  # future frames in one episode
+        chunk = min(args.eval_frames or args.num_frames - 1, longest)
+        self.val = data.Windows(val.caches, self.episodes.stretches, chunk + 1)
+
+        chunks = min(args.video_num_chunks, math.ceil(self.val.counts.max() / chunk))
+        if chunks < args.video_num_chunks:
+            say(f"rollouts have {chunks} chunks: no held-out episode is long enough for {args.video_num_chunks}")
+        self.rollouts = data.Windows(val.caches, self.val.stretches, 1 + chunks * chunk)
+        count = len(self.rollouts.stretches)
+        if count < len(val.stretches):
+            say(
+                f"rollouts are scored on {count} of {len(val.stretches)} held-out episodes; `run.sh evaluate` takes all"
+            )
+        require(args.video_episode < count, f"--video_episode {args.video_episode}: there are {count}, from 0")
+        filmed = self.rollouts.window(args.video_episode).cache
+        self.fps = filmed.source.fps / filmed.stride
+        lpips = metrics.find_lpips("alex", args.lpips_weights, min(codec.size), download=False)
+        self.lpips = None if isinstance(lpips, str) else lpips.to(device)
+
+    def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> data.Sample:
+        """A rollout's inputs, with another window's actions as "shuffled", and the true "pixels"."""
+        future = windows.span - 1
+        sample = self.reader.rollout(future, window, rng)
+        other = window
+        for _ in range(100):
+            drawn = windows.draw(rng)
+            if embodiment_of(drawn) == embodiment_of(window) and drawn != window:
+                other = drawn
+                break
+        other_actions = self.reader.rollout(future, other, rng)["actions"]
+        sample |= self.reader.labels(window, window.start + np.arange(future + 1))
+        sample["shuffled"] = np.concatenate([sample["actions"][: self.now + 1], other_actions[self.now + 1 :]])
+        if self.codec.decodes:
+            cache = self.pixels[window.dataset]
+            frames = cache.frames(cache.index["item"].index(window.fact("item")))
+            factor = self.codec.time_factor
+            pixels = frames[window.start * factor : (window.start + future) * factor + 1]
+            sample["pixels"] = data.pad_to(pixels, len(sample["views"]), *pixels.shape[2:])
+        return sample
+
+    def show(self, batch: data.Batch, future: Tensor) -> Tensor:
+        """Latents as what is scored: pixels, if there is a decoder."""
+        if not self.codec.decodes:
+            return future.float()
+        frames = decode_views(self.codec, self.current(batch), future)
+        if self.args.keep_detail:
+            frames = with_detail(frames, batch["pixels"][:, :1] / 255, self.decoded_start(batch), self.args.keep_detail)
+        return frames
+
+    def current(self, batch: data.Batch) -> Tensor | list[Tensor]:
+        if "lead_in" in batch:
+            return [latents[:length] for latents, length in zip(batch["lead_in"], batch["lead_in_length"].tolist())]
+        return batch["latents"][:, self.now : self.now + 1]
+
+    def decoded_start(self, batch: data.Batch) -> Tensor:
+        return decode_views(self.codec, self.current(batch))
+
+    def imagined(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
+        past = batch["latents"][:, : self.now + 1]
+        with ranks.autocast(self.device, self.args.precision):
+            return self.imagine(model, past, batch | {"actions": actions}, self.args)
+
+    def predict(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
+        return self.show(batch, self.imagined(model, batch, actions))
+
+    def truth(self, batch: data.Batch) -> Tensor:
+        """The current frame and those after it."""
+        return batch["pixels"] / 255 if self.codec.decodes else batch["latents"][:, self.now :].float()
+
+    def add_errors(
+        self, scores: metrics.Averages, errors: Tensor, prefix: str = "", suffix: str = "", episode: Any = None
+    ) -> None:
+        if self.codec.decodes:
+            scores.add_psnr(f"{prefix}psnr{suffix}", errors, episode)
+        else:
+            scores.add(f"{prefix}latent_mse{suffix}", errors, episode)
+
+    def score_chunk(self, scores: metrics.Averages, model: Any, windows: list[data.Window], batch: data.Batch) -> None:
+        truth = self.truth(batch)
+        future = truth[:, 1:]
+        real = batch["views"][:, None].expand(future.shape[:3])  # (B, T, V)
+        predicted = self.predict(model, batch, batch["actions"])
+        guesses = {
+            "": predicted,
+            "_copy": truth[:, :1],
+            "_shuffled_actions": self.predict(model, batch, batch["shuffled"]),
+        }
+        if self.codec.decodes:
+            decoded = self.decoded_start(batch)
+            if self.args.keep_detail:  # what is added to a prediction is added to its baselines too
+                decoded = with_detail(decoded, truth[:, :1], decoded, self.args.keep_detail)
+            guesses["_copy_codec"] = decoded
+            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
+        for suffix, guess in guesses.items():
+            for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
+                self.add_errors(scores, errors[is_real], "", suffix, window.key)
+                if len(self.val.caches) > 1:
+                    self.add_errors(scores, errors[is_real], f"dataset/{window.cache.source.name}/", suffix, window.key)
+        if self.codec.decodes:
+            scores.add("ssim", metrics.ssim(predicted[real], future[real]))
+            if self.lpips is not None:
+                scores.add("lpips", self.lpips(predicted[real], future[real]))
+        for window, errors in zip(windows, metrics.squared_error(predicted, future)):
+            for view, camera in enumerate(window.cache.source.cameras):
+                self.add_errors(scores, errors[:, view], prefix=f"view/{camera}/")
+
+    def score_rollout(
+        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, imagined: Tensor
+    ) -> None:
+        truth = self.truth(batch)
+        future = truth[:, 1:]
+        real = batch["views"][:, None].expand(future.shape[:3])
+        guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]}
+        for suffix, guess in guesses.items():
+            errors = metrics.squared_error(guess, future)
+            for window, own, is_real in zip(windows, errors, real):
+                self.add_errors(scores, own[is_real], "rollout/", suffix, window.key)
+            for ahead in range(future.shape[1]):
+                self.add_errors(scores, errors[:, ahead][batch["views"]], f"horizon/{ahead + 1}/", suffix)
+
+    def score_outcomes(
+        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
+    ) -> None:
+        """Squared errors, in standardised units, beside those of the first state and of the training split's means."""
+        rates = [self.reader.embodiments[embodiment_of(window)].get("success", 0.0) for window in windows]
+        guesses = {
+            "state_mse": predicted["state"],
+            "state_mse_copy": batch["state"][:, :1].nan_to_num(),
+            "reward_mse": predicted["reward"],
+            "reward_mse_mean": torch.zeros_like(predicted["reward"]),
+            "success_brier": predicted["success"].sigmoid(),
+            "success_brier_mean": torch.tensor(rates, device=self.device)[:, None],
+        }
+        for name, guess in guesses.items():
+            truth = batch[name.partition("_")[0]][:, 1:]
+            for window, errors, is_known in zip(windows, (guess - truth).square(), truth.isfinite()):
+                scores.add(name, errors[is_known], window.key)
+
+    def score_in_world(self, scores: metrics.Averages, model: Any, windows: list[data.Window]) -> None:
+        """A built-in world's own measures, from each episode's first frame alone.
+
+        They are taken after the recorded actions ("replay"), and after 20 s under the arrow keys ("keys").
+        """
+        cache = windows[0].cache
+        world = cache.source
+        seconds = 2 if self.args.smoke else 20
+        steps = math.ceil(seconds * world.fps / cache.action_count) * cache.action_count
+        trials: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {"replay": [], "keys": []}  # actions, last state
+        for window in windows:
+            states = cache.state(window.episode)[window.first : window.end]
+            trials["replay"].append((cache.actions(window.episode)[window.first + 1 : window.end], states[-1]))
+            keys, steered = world.steer(np.array(states[0]), steps, np.random.default_rng(window.fact("item")))
+            trials["keys"].append((keys.reshape(-1, cache.action_count, world.action_dim), steered[-1]))
+
+        embodiment = self.reader.embodiments[embodiment_of(windows[0])]
+        samples = []
+        for window in windows:
+            sample = self.reader.rollout(0, window, np.random.default_rng(window.fact("item")))
+            start = world.render(cache.state(window.episode)[window.first], *self.codec.size, self.args.fit)
+            samples.append(sample | {"pixels": data.pad_to(start[None], len(sample["views"]), *start.shape[1:])})
+        batch = data.to_device(data.collate(samples), self.device)
+        for name, trial in trials.items():
+            raw = np.stack([actions for actions, _ in trial])
+            scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))
+            actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
+            with ranks.autocast(self.device, self.args.precision):
+                future = self.imagine(model, batch["latents"], batch | {"actions": actions}, self.args)
+            needed = future if self.codec.time_factor > 1 else future[:, -2:]  # a video decoder needs those before
+            pictures = self.show(batch, needed)[:, -1]
+            for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
+                for measure, value in world.measure(views, state).items():
+                    if measure in world.medians:
+                        scores.add_to_median(f"{name}/{measure}", value)
+                    else:
+                        scores.add(f"{name}/{measure}", torch.tensor(value))
+
+    @torch.no_grad()
+    def check_ceiling(self) -> None:
+        """Say if even a perfect world model would lose to copying the last frame, because the codec loses so much."""
+        count = min(32, self.args.eval_batches * self.args.batch_size)
+        for dataset, cache in enumerate(self.val.caches):
+            own = data.Windows(self.val.caches, self.val.of_dataset(dataset), self.val.span)
+            sample = partial(self.sample, own)
+            averages = metrics.Averages()
+            for _, batch in data.eval_batches(own.spread(count), sample, self.args.batch_size, self.device):
+                truth = self.truth(batch)[:, :, : len(cache.source.cameras)]
+                perfect = decode_views(self.codec, self.current(batch), batch["latents"][:, self.now + 1 :])
+                perfect = perfect[:, :, : truth.shape[2]]
+                averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
+                averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
+            psnr = averages.result()
+            if psnr and psnr["codec"] < psnr["copy"]:
+                say(
+                    f"WARNING: on {cache.source.name}, a perfect world model would score {psnr['codec']:.1f} dB "
+                    f"through this codec, and copying the last frame scores {psnr['copy']:.1f}. Train the tokenizer "
+                    "for longer or on more episodes, or see the flags for real video in docs/rollouts.md."
+                )
+
+    @torch.no_grad()
+    def scores(self, model: Any, outcomes: Outcomes | None = None) -> dict[str, float]:
+        args = self.args
+        scores = metrics.Averages()
+        count = args.eval_batches * args.batch_size
+        batches = partial(data.eval_batches, size=args.batch_size, device=self.device)
+        for windows, batch in batches(self.val.spread(count), partial(self.sample, self.val)):
+            self.score_chunk(scores, model, windows, batch)
+        for windows, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
+            imagined = self.imagined(model, batch, batch["actions"])
+            self.score_rollout(scores, windows, batch, imagined)
+            if outcomes:  # they are read off imagined frames, from the true first state on
+                latents = torch.cat([batch["latents"][:, self.now : self.now + 1], imagined], 1)
+                latents = model.standardise(latents, batch["views"])
+                state = outcomes.begin(latents[:, :1], batch["state"][:, 0], batch)
+                predicted = outcomes(latents, batch["actions"][:, self.now + 1 :], state, batch)
+                self.score_outcomes(scores, windows, batch, predicted)
+        for _, batch in batches(self.episodes.spread(count), self.read):
+            with ranks.autocast(self.device, args.precision):
+                scores.add("loss", self.loss(model, model, batch, args))
+        for cache in self.val.caches:
+            if self.codec.decodes and isinstance(cache.source, World) and cache.source.has_measures:
+                episodes = [window for window in self.held_out.episodes() if window.cache is cache]
+                for first in ranks.share(range(0, len(episodes), args.batch_size)):
+                    self.score_in_world(scores, model, episodes[first : first + args.batch_size])
+        return metrics.headlines_first(scores.result())
+
+    @torch.no_grad()
+    def video(self, model: Any) -> np.ndarray:
+        """Truth above prediction, over the stretch of the episode in which most changes."""
+        episode = self.rollouts.window(self.args.video_episode)
+        ahead = self.rollouts.span - 1
+        latents = episode.cache.frames(episode.episode)[episode.first : episode.end].astype(np.float32)
+        change = np.square(latents[ahead:] - latents[:-ahead]).mean((1, 2, 3, 4))
+        window = self.rollouts.window(self.args.video_episode, int(change.argmax()))
+        sample = self.sample(self.rollouts, window, np.random.default_rng(0))
+        batch = data.to_device(data.collate([sample]), self.device)
+        truth = self.truth(batch)[0]
+        predicted = torch.cat([truth[:1], self.predict(model, batch, batch["actions"])[0]])
+        real = batch["views"][0]
+        rows = [video.side_by_side(video.to_uint8(frames[:, real])) for frames in (truth, predicted)]
+        return video.labelled(np.concatenate(rows, 1), [["truth"], ["prediction"]])

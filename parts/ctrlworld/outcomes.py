@@ -1,0 +1,237 @@
+"""State, reward and success: a small network that reads them off the latents, and its fitting."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+import data
+from model import Linear, SwiGLU, zeroed
+from optim import MuonAdamW, cosine
+from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
+from parts.ctrlworld.inputs import Inputs
+from parts.ctrlworld.reader import Reader
+from sources.embodiments import has_outcomes
+from support import checkpoints, metrics, ranks
+from support.logger import say
+from support.run import Run
+from support.stop import StopRequest
+
+OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
+
+
+def count_facts(args: Namespace, shape: Shape) -> int:
+    """A frame's state, its change, and the actions that led to it."""
+    return 2 * max(1, shape["state_dim"]) + math.prod(action_shape(args, shape))
+
+
+class Outcomes(Conditioned):
+    """State, reward and success, read off the latents. States and rewards are standardised, and NaN where unknown.
+
+    As in a Kalman filter, each number of the state is a blend of what the frame shows and of the last state moved on
+    by the actions. So it can follow what no camera sees. Reward and success follow from that state, and from the
+    frames too only if the state does not tell enough: with few successes to learn from, frames are learned by heart.
+    """
+
+    reads_frames: Tensor  # for each embodiment, 1 if they do
+
+    def __init__(self, args: Namespace, shape: Shape) -> None:
+        width = args.outcome_width
+        super().__init__(args, shape, width)
+        self.state_dim = max(1, shape["state_dim"])
+        numbers = shape["views"] * math.prod(shape["latent"])
+        self.action_shape = action_shape(args, shape)
+        self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
+        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.state_embed = Linear(2 * self.state_dim, width)
+        self.state_block = SwiGLU(width, width, bias=True)
+        self.state_head = zeroed(Linear(width, 3 * self.state_dim))
+        self.register_buffer("reads_frames", torch.ones(self.embodiment_embed.num_embeddings))
+        self.log_noise = nn.Parameter(torch.full((count_facts(args, shape),), -0.2))  # a tenth of ln σ
+        self.task_embed = Linear(count_facts(args, shape), width)
+        self.task_blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.task_head = zeroed(Linear(width, 2))
+
+    @property
+    def sigmas(self) -> Tensor:
+        """Of the noise on each fact that reward and success follow from. Less noise costs `information`.
+
+        So what they do not depend on is drowned, and cannot be learned by heart (Alemi et al., arXiv 1612.00410).
+        """
+        return (10 * self.log_noise).exp()
+
+    def information(self) -> Tensor:
+        return F.softplus(-20 * self.log_noise).sum() / 2
+
+    def forward(self, latents: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> dict[str, Tensor]:
+        """From the current frame and n more, the n rows of actions that lead to those, and the current state (B, S).
+
+        Returns the "state" (B, n, S), the "reward" (B, n) and the logit of "success" (B, n).
+        """
+        frames = latents.flatten(2)
+        context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
+        x = self.latent_embed(torch.cat([frames[:, 1:], frames.diff(dim=1), actions.flatten(2)], -1)) + context
+        for block in self.blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+
+        states = [state.nan_to_num()]
+        for features in x.unbind(1):
+            y = features + self.state_embed(with_presence(state))
+            y = y + self.state_block(F.layer_norm(y, y.shape[-1:]))
+            seen, change, trust = self.state_head(y).chunk(3, -1)
+            state = torch.lerp(seen, states[-1] + change, trust.sigmoid() * state.isfinite())
+            states.append(state)
+        path = torch.stack(states, 1)
+
+        reads_frames = batch["reads_frames"] if "reads_frames" in batch else self.reads_frames[batch["embodiment"]]
+        facts = torch.cat([path[:, 1:], path.diff(dim=1), actions.flatten(2)], -1)
+        if "jitter" in batch:  # in training
+            facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
+        x = self.task_embed(facts * (1 + self.sigmas**2).rsqrt()) + context + x * reads_frames[:, None, None]
+        for block in self.task_blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        reward, success = self.task_head(x).unbind(-1)
+        return {"state": path[:, 1:], "reward": reward, "success": success}
+
+    def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
+        """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""
+        no_actions = frame.new_zeros(len(frame), 1, *self.action_shape)
+        seen = self(torch.cat([frame, frame], 1), no_actions, torch.full_like(given, math.nan), batch)["state"][:, 0]
+        return torch.where(given.isfinite(), given, seen)
+
+
+def read_outcomes(reader: Reader, window: data.Window, rng: np.random.Generator) -> data.Sample:
+    """Frames with some noise, as imagined ones have. Half of the windows are given their first state."""
+    frames = window.start + np.arange(OUTCOME_FRAMES)
+    sample = reader.rows(window, np.minimum(frames, window.end - 1)) | reader.labels(window, frames)
+    return sample | {
+        "noise": rng.uniform(0, 0.1) * rng.standard_normal(sample["latents"].shape, np.float32),
+        "given": sample["state"][0] * (1 if rng.random() < 0.5 else math.nan),
+        "reads_frames": np.float32(rng.random() < 0.5 or np.isnan(sample["state"]).all()),
+        "jitter": rng.standard_normal((OUTCOME_FRAMES - 1, count_facts(reader.args, reader.shape)), np.float32),
+        "weight": np.float32(1),
+    }
+
+
+def outcome_losses(outcomes: Outcomes, model: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
+    """For each window, that of the state, and that of reward and success."""
+    latents = model.standardise(batch["latents"], batch["views"]) + batch["noise"] * per_view(batch["views"])
+    first = outcomes.begin(latents[:, :1], batch["given"], batch)
+    predicted = outcomes(latents, batch["actions"][:, 1:], first, batch)
+    states = torch.cat([first[:, None], predicted["state"]], 1)
+
+    def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
+        return (error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()).flatten(1).mean(1)
+
+    state = where_known(partial(F.smooth_l1_loss, beta=0.02), states, batch["state"])
+    reward = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
+    success = where_known(F.binary_cross_entropy_with_logits, predicted["success"], batch["success"][:, 1:])
+    return state, (reward + success) * batch["weight"]
+
+
+def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.Generator], data.Sample]:
+    """Successes are rare, so half of the windows are drawn from those that have one, and weigh that much less."""
+    with_success = []
+    for stretch, window in enumerate(train.episodes()):
+        is_success = window.cache.success(window.episode)[window.first + 1 : window.end] > 0
+        ahead = np.convolve(is_success, np.ones(OUTCOME_FRAMES - 1))[OUTCOME_FRAMES - 2 :]
+        with_success += [(stretch, offset) for offset in np.flatnonzero(ahead[: train.counts[stretch]]).tolist()]
+    share = len(with_success) / len(train)
+
+    def sample(rng: np.random.Generator) -> data.Sample:
+        if not share:
+            return read_outcomes(reader, train.draw(rng), rng)
+        window = train.window(*with_success[rng.integers(len(with_success))]) if rng.random() < 0.5 else train.draw(rng)
+        drawn = read_outcomes(reader, window, rng)
+        return drawn | {"weight": np.float32(2 / (1 + (drawn["success"][1:] > 0).any() / share))}
+
+    return sample
+
+
+def fit_outcomes(
+    outcomes: Outcomes, model: Any, batches: data.Batches, steps: int, stop: StopRequest, begun: dict[str, Any]
+) -> dict[str, Any]:
+    """It learns from true latents alone, so this comes before the denoiser's training, and leaves that as it is.
+
+    If it is stopped, it returns where it was, to be given back as `begun`.
+    """
+    say(f"fitting state, reward and success, as far as the data have them, in {steps} steps")
+    lr = min(4e-3, 0.5 / outcomes.latent_embed.out_features)
+    recipe = Namespace(optimizer="muon", lr=lr, min_lr=0.0, warmup_steps=50, max_steps=steps, weight_decay=0.01)
+    optimizer = MuonAdamW(outcomes, recipe, ("embed", "head"))
+    if begun:
+        optimizer.load_state_dict(begun["optimizer"])
+    for step in range(begun.get("step", 0), steps):
+        if stop.signal:
+            return {"step": step, "optimizer": optimizer.state_dict()}
+        optimizer.set_lr(cosine(step, recipe))
+        micro_batches = next(batches)
+        for batch in micro_batches:
+            state_loss, task_loss = outcome_losses(outcomes, model, batch)
+            loss = (state_loss + task_loss).mean() + 5e-4 * outcomes.information()
+            (loss / len(micro_batches)).backward()
+        for parameter in outcomes.parameters():
+            if parameter.grad is not None:
+                parameter.grad = ranks.mean(parameter.grad).nan_to_num_(0, 0, 0)
+        nn.utils.clip_grad_norm_(outcomes.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        stats = metrics.StepStats()
+        stats.add({"loss": loss})
+        stop.count_votes(stats.mean_over_ranks(stop.votes()))
+    return {}
+
+
+@torch.no_grad()
+def choose_what_outcomes_read(outcomes: Outcomes, model: Any, val: data.Windows, reader: Reader) -> None:
+    """For each embodiment, whether the frames add to the state, by the loss on held-out windows."""
+    device = outcomes.reads_frames.device
+    gain = torch.zeros_like(outcomes.reads_frames)
+    for _, batch in data.eval_batches(val.spread(2000), partial(read_outcomes, reader), reader.args.batch_size, device):
+        ones = torch.ones_like(batch["reads_frames"])
+        _, without = outcome_losses(outcomes, model, batch | {"reads_frames": 0 * ones})
+        _, with_frames = outcome_losses(outcomes, model, batch | {"reads_frames": ones})
+        has_no_state = batch["state"].isnan().flatten(1).all(1)
+        gain.index_add_(0, batch["embodiment"], torch.where(has_no_state, 1, without - with_frames))
+    gain = ranks.mean(gain)
+    outcomes.reads_frames.copy_(torch.where(gain == 0, outcomes.reads_frames, gain > 0))
+
+
+def open_outcomes(inputs: Inputs, model: Any, run: Run) -> Outcomes | None:
+    """The network, fitted as far as --outcome_steps asks. Its entries join `inputs.extra`."""
+    args = run.args
+    before = inputs.outcomes
+    is_wanted = (
+        has_outcomes(inputs.reader.embodiments) and args.outcome_steps and not (args.eval_only and inputs.resumes)
+    )
+    if not (is_wanted or (inputs.resumes and before)):
+        return None
+    ranks.seed(run.device, args.seed)
+    outcomes = Outcomes(args, inputs.shape).to(run.device)
+    if before:
+        skipped = checkpoints.load_weights(
+            outcomes, before["outcomes"], "the checkpoint", () if inputs.resumes else ("",)
+        )
+        if skipped:
+            say(f"of the outcomes' network, these start anew: {', '.join(skipped)}")
+    done = before.get("outcome_steps", 0) if inputs.resumes else 0
+    begun = before.get("outcomes_begun", {}) if inputs.resumes else {}
+    steps = min(args.outcome_steps, args.max_steps) - done
+    if steps > 0 and not args.eval_only:
+        batches = data.Batches(
+            outcome_sampler(inputs.train, inputs.reader), args, run.device, done + begun.get("step", 0)
+        )
+        begun = fit_outcomes(outcomes, model, batches, steps, run.stop, begun)
+        batches.close()
+        run.folder.on_disk = None  # the step is the same, and the outcomes are not
+        if not begun:
+            choose_what_outcomes_read(outcomes, model, inputs.val, inputs.reader)
+            done += steps
+    inputs.extra |= {"outcomes": outcomes.state_dict(), "outcome_steps": done, "outcomes_begun": begun}
+    return outcomes.eval()

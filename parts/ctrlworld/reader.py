@@ -1,0 +1,61 @@
+"""From a window of a cache to the arrays that the networks take."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+import data
+from parts.ctrlworld.conditioning import Shape, scale_actions, scale_state
+from sources.embodiments import Embodiment, embodiment_of, standardised
+from support import codecs
+from support.flags import Args
+
+
+class Reader:
+    def __init__(
+        self, args: Args, shape: Shape, embodiments: dict[str, Embodiment], embed_text: Callable[[str], np.ndarray]
+    ) -> None:
+        self.args = args
+        self.shape = shape
+        self.embodiments = embodiments
+        self.embed_text = embed_text
+
+    def rows(self, window: data.Window, frames: np.ndarray, skip: int = 1) -> data.Sample:
+        """These frames, each with all the actions of the `skip` rows up to it. Before the start, the first repeats."""
+        embodiment = self.embodiments[embodiment_of(window)]
+        frames = np.maximum(frames, window.first)
+        latents = window.cache.frames(window.episode)[frames]
+        action_rows = np.maximum(frames[:, None] + np.arange(1 - skip, 1), window.first)
+        actions = window.cache.actions(window.episode)[action_rows]
+        actions = actions.reshape(len(frames), -1, window.fact("action_dim"))
+        return {
+            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),  # (T, V, C, h, w)
+            "views": np.arange(self.shape["views"]) < latents.shape[1],  # (V,): which are real, and not padding
+            "actions": scale_actions(actions, embodiment, self.args, self.shape),  # (T, actions a frame, A)
+            "skip": skip,
+            "text": self.embed_text(window.fact("instruction")),
+            "embodiment": embodiment["id"],
+        }
+
+    def labels(self, window: data.Window, frames: np.ndarray) -> data.Sample:
+        """The outcomes in these frames, with NaN for what is unknown, and after the episode's end."""
+        embodiment = self.embodiments[embodiment_of(window)]
+        rows = frames.clip(window.first, window.end - 1)
+        inside = np.where(frames < window.end, np.float32(1), np.float32(np.nan))
+        mean, deviation = embodiment.get("reward", [math.nan, 1])
+        return {
+            "state": scale_state(window.cache.state(window.episode)[rows], embodiment, self.shape) * inside[:, None],
+            "reward": standardised(window.cache.reward(window.episode)[rows], mean, deviation) * inside,
+            "success": window.cache.success(window.episode)[rows] * inside,
+        }
+
+    def rollout(self, frames: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
+        """All the past that a chunk can look at, the current frame, and `frames` more."""
+        past = self.args.num_history * self.args.history_gap
+        sample = self.rows(window, window.start + np.arange(-past, frames + 1))
+        if window.cache.time_factor > 1:
+            latents = window.cache.frames(window.episode)[codecs.lead_in(window.start + 1)]
+            sample["lead_in"] = data.pad_to(latents, codecs.LEAD_IN, *sample["latents"].shape[1:])
+            sample["lead_in_length"] = len(latents)
+        return sample | {"seed": rng.integers(2**31)}

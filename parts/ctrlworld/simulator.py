@@ -1,0 +1,283 @@
+"""The body of `WorldModel`: a trained model as a batch of simulators, in pixels and raw action units."""
+
+import copy
+import math
+from argparse import Namespace
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange, repeat
+from torch import Tensor
+
+import data
+from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
+from parts.ctrlworld.outcomes import Outcomes
+from parts.ctrlworld.rollouts import decode_views, imagine, with_detail
+from sources import discrete
+from sources.embodiments import Embodiment, state_width, turning
+from sources.frames import fit_all
+from support import checkpoints, codecs, ranks, scripts, text
+from support.checkpoints import Checkpoint
+from support.errors import require
+from support.files import digest
+
+
+class Simulator:
+    """A subclass gives it a trainer's network and sampler."""
+
+    kind: str
+    make_denoiser: Callable[..., Any]
+    sample_chunk: Callable[..., Tensor]
+
+    def __init__(self, saved: Checkpoint, device: torch.device, vae: str | None, text_encoder: str | None) -> None:
+        self.args = Namespace(**saved.args)
+        self.device = device
+        self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
+        self._shape: Shape = saved.extra["shape"]
+        self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
+        require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
+        self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
+        checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
+        self.latent_identity = digest([self._codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
+        self._outcomes = None
+        if "outcomes" in saved.extra:
+            self._outcomes = Outcomes(self.args, self._shape).to(device).eval().requires_grad_(False)
+            checkpoints.load_weights(self._outcomes, saved.extra["outcomes"], "the checkpoint")
+        self._text = None
+        if self._shape["text_width"]:
+            self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
+            before = saved.identity["text encoder"]
+            require(before == self._text.identity, f"the text encoder was {before}, now {self._text.identity}")
+        self._choose(None)
+        self._batch: data.Batch = {}
+
+    @classmethod
+    def load(
+        cls,
+        path: str | Path,
+        device: str | torch.device = "cpu",
+        vae: str | None = None,
+        text_encoder: str | None = None,
+        script: scripts.Choice = None,
+    ) -> Self:
+        """A copy's checkpoint gets the copy's code. The last three say where things are, if they have moved."""
+        saved = checkpoints.load(path, cls.kind)
+        with scripts.preferring(script):
+            return scripts.class_for(cls, saved)(saved, ranks.pick_device(str(device)), vae, text_encoder)
+
+    def _choose(self, name: str | None) -> None:
+        name = name or next(iter(self.embodiments))
+        require(name in self.embodiments, f"{name} is not one of this model's embodiments: {list(self.embodiments)}")
+        self._embodiment = self.embodiments[name]
+        self.cameras = self._embodiment["cameras"]
+        self.action_dim = len(self._embodiment["low"])
+        self.action_choices = self._embodiment.get("choices")  # None, unless the actions are discrete
+        self.actions_per_latent = self._embodiment["action_count"]
+        self.size = self._codec.size
+        self.state_dim = state_width(self._embodiment) if self._outcomes else 0
+        self.predicts = [name for name in ("state", "reward", "success") if self._outcomes and name in self._embodiment]
+        self.outcomes: dict[str, Tensor] = {}  # those that it predicts, for each latent of the last step: (B, n, ...)
+        self.state: Tensor | None = None
+        self.reward: Tensor | None = None  # of the last step: its rewards' sum, or with none in the data its success
+        self.success: Tensor | None = None  # the highest probability, among the last step's frames, of a done task
+
+    def _scaled(self, actions: np.ndarray) -> Tensor:
+        return torch.from_numpy(scale_actions(actions, self._embodiment, self.args, self._shape)).to(self.device)
+
+    def _fit(self, frames: Any) -> Tensor:
+        views = len(self.cameras)
+        require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
+        return fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
+
+    def _encode(self, pixels: Tensor) -> Tensor:
+        """(B, V, 3, H, W) → (B, 1, V, C, h, w), with the views that pad them."""
+        latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
+        latents = rearrange(latents, "(b v) 1 c h w -> b 1 v c h w", b=len(pixels))
+        return F.pad(latents, (0, 0, 0, 0, 0, 0, 0, self._shape["views"] - len(self.cameras)))
+
+    def conditions(self, instructions: list[str], embodiment: str | None = None) -> data.Batch:
+        """What the networks take beside frames and actions. Naming an embodiment makes it the current one."""
+        if embodiment:
+            self._choose(embodiment)
+        vectors = self._text(instructions) if self._text else [text.hashed_words(words) for words in instructions]
+        views = np.arange(self._shape["views"]) < len(self.cameras)
+        samples = [{"views": views, "skip": 1, "embodiment": self._embodiment["id"], "text": row} for row in vectors]
+        return data.to_device(data.collate(samples), self.device)
+
+    def reset(
+        self,
+        frames: Any,
+        instruction: str | list[str] = "",
+        embodiment: str | None = None,
+        pose: Any = None,
+        seed: int = 0,
+        state: Any = None,
+    ) -> None:
+        """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too.
+
+        `state` is (B, S), in raw units. Without it, or where it is NaN, the model reads it off the frames.
+        """
+        self._choose(embodiment)
+        self._batch = {}
+        pixels = self._fit(frames)
+        count = len(pixels)
+        texts = [instruction] * count if isinstance(instruction, str) else instruction
+        require(len(texts) == count, f"there are {len(texts)} instructions for {count} starts")
+
+        latents = self._encode(pixels)
+        real = latents[:, :, : len(self.cameras)]
+        self._lead_ins = list(real)  # for Wan's decoder
+        if self.args.keep_detail:
+            self._start = pixels[:, None] / 255
+            self._decoded_start = decode_views(self._codec, real)
+        length = self.args.num_history * self.args.history_gap + 1
+        self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
+        self._ahead = self._past[:, :0]  # an unfinished chunk
+        self._actions: Tensor | None = None  # those that led to all of these
+        if pose is not None:
+            require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
+            self._actions = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, length, 1, 1)))
+
+        seeds = np.random.default_rng(seed).integers(2**31, size=count)
+        batch = self.conditions(texts) | {"seed": torch.from_numpy(seeds).to(self.device)}
+        batch["start_state"] = self._given(state, count)
+        if self._outcomes:
+            frame = self._model.standardise(latents, batch["views"])
+            self._state = self._outcomes.begin(frame, batch["start_state"], batch)
+            self.state = self._raw_state(self._state) if self.state_dim else None
+        self._batch = batch
+
+    def restart(self, rows: list[int], *starts: Any, **options: Any) -> None:
+        """Reset only these episodes of the batch. The other arguments are `reset`'s, for as many starts as rows."""
+        require(self._batch, "call reset before restart")
+        fresh = copy.copy(self)
+        fresh.reset(*starts, **options)
+        require(len(fresh._past) == len(rows), f"there are {len(fresh._past)} starts for {len(rows)} rows")
+        require(fresh._embodiment is self._embodiment, "the episodes of a batch share one embodiment")
+
+        def merged(ours: Tensor, theirs: Tensor) -> Tensor:
+            return ours.index_copy(0, torch.tensor(rows, device=self.device), theirs.to(ours.dtype))
+
+        if self._actions is not None:
+            self._settle(self._ahead.shape[1])
+            self._actions = merged(self._actions, self._actions[rows] if fresh._actions is None else fresh._actions)
+        self._batch.setdefault("start_state", self._given(None, len(self._past)))
+        self._batch = {name: merged(value, fresh._batch[name]) for name, value in self._batch.items()}
+        for row, lead_in in zip(rows, fresh._lead_ins):
+            self._lead_ins[row] = lead_in
+        for name in ("_past", "_start", "_decoded_start", "_state", "state"):
+            if getattr(self, name, None) is not None:
+                setattr(self, name, merged(getattr(self, name), getattr(fresh, name)))
+
+    def _given(self, state: Any, count: int) -> Tensor:
+        raw = np.full((count, self.state_dim), np.nan)
+        if state is not None:
+            require(self.state_dim, "this model takes no state: it was trained without one")
+            raw = torch.as_tensor(state).detach().double().cpu().numpy()
+            wanted = (count, self.state_dim)
+            require(raw.shape == wanted and not np.isinf(raw).any(), f"state must be finite {wanted}, not {raw.shape}")
+        return torch.from_numpy(scale_state(raw, self._embodiment, self._shape)).to(self.device)
+
+    def _raw_state(self, state: Tensor) -> Tensor:
+        mean, deviation = state.new_tensor(self._embodiment["state"])
+        return state[..., : self.state_dim] * deviation + mean
+
+    def _read_outcomes(self, outcomes: Outcomes, latents: Tensor, actions: Tensor) -> None:
+        predicted = outcomes(self._model.standardise(latents, self._batch["views"]), actions, self._state, self._batch)
+        self._state = predicted["state"][:, -1]
+        self.outcomes = {}
+        if "state" in self.predicts:
+            self.outcomes["state"] = self._raw_state(predicted["state"])
+            self.state = self.outcomes["state"][:, -1]
+        if "success" in self.predicts:
+            self.outcomes["success"] = predicted["success"].sigmoid()
+            self.success = self.outcomes["success"].amax(1)
+            self.reward = self.success
+        if "reward" in self.predicts:
+            mean, deviation = self._embodiment["reward"]
+            self.outcomes["reward"] = predicted["reward"] * deviation + mean
+            self.reward = self.outcomes["reward"].sum(1)
+
+    def step(self, actions: Any) -> Tensor:
+        """The frames that these actions lead to: one for each `actions_per_latent` of them (Wan's VAE gives four)."""
+        require(self._batch, "call reset before step")
+        count, length = self._past.shape[:2]
+        per_latent = self.actions_per_latent
+        raw = torch.as_tensor(actions).detach().float().cpu().numpy()
+        fits = raw.ndim == 3 and len(raw) == count and raw.shape[2] == self.action_dim
+        fits = fits and raw.shape[1] > 0 and raw.shape[1] % per_latent == 0
+        wanted = f"({count}, n × {per_latent}, {self.action_dim})"
+        require(fits and np.isfinite(raw).all(), f"step takes finite actions {wanted}, not {raw.shape}")
+        if self.action_choices:
+            are_known = discrete.are_among([raw], np.array(self.action_choices, np.float32))
+            require(are_known, f"this model's actions are discrete, and each must be one of {self.action_choices}")
+
+        new_actions = self._scaled(raw.reshape(count, -1, per_latent, self.action_dim))
+        if self._actions is None:
+            self._actions = new_actions[:, :1].expand(-1, length, -1, -1)
+        all_actions = torch.cat([self._actions, new_actions], 1)
+        precision = "fp32" if ranks.is_laptop(self.device) else self.args.precision
+        with ranks.autocast(self.device, precision):
+            future = imagine(
+                self.sample_chunk, self._model, self._past, self._batch | {"actions": all_actions}, self.args
+            )
+        timeline = torch.cat([self._past, future], 1)
+        if self._outcomes:
+            self._read_outcomes(self._outcomes, timeline[:, -1 - new_actions.shape[1] :], new_actions)
+        shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
+        if self._codec.time_factor > 1:
+            frames = decode_views(self._codec, self._lead_ins, shown[:, 1:])
+            seen = [torch.cat(parts) for parts in zip(self._lead_ins, shown[:, 1:])]
+            self._lead_ins = [latents[codecs.lead_in(len(latents))] for latents in seen]
+        else:
+            frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
+        if self.args.keep_detail:
+            frames = with_detail(frames, self._start, self._decoded_start, self.args.keep_detail)
+
+        # dit goes on with an unfinished chunk next time, so that many short steps give the frames of one long one.
+        unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
+        self._ahead = future
+        self._actions = all_actions
+        self._settle(future.shape[1] - unfinished)
+        return frames.mul(255).round().byte()
+
+    def _settle(self, count: int) -> None:
+        """So many of the latents ahead become the past."""
+        assert self._actions is not None
+        self._past = torch.cat([self._past, self._ahead[:, :count]], 1)[:, count:]
+        self._ahead = self._ahead[:, count:]
+        self._actions = self._actions[:, count:]
+        self._batch["seed"] += count
+        if count:
+            self._batch.pop("start_state", None)
+
+    # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.
+
+    def perceive(self, frames: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
+        """Frames (B, V, 3, H, W) under these `conditions` → the past (B, T, ...) and the state of a start there."""
+        require(self._outcomes, "this model predicts no reward or success")
+        assert self._outcomes
+        frame = self._model.standardise(self._encode(self._fit(frames)), batch["views"])
+        past = repeat(frame, "b 1 ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
+        return past, self._outcomes.begin(frame, self._given(None, len(frame)), batch)
+
+    def dream(self, past: Tensor, state: Tensor, actions: Tensor, batch: data.Batch) -> tuple[Tensor, data.Batch]:
+        """One frame on, by scaled actions (B, actions_per_latent, A). Returns the new past and the outcomes."""
+        require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
+        assert self._outcomes
+        self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
+        if columns := turning(self._embodiment):  # as `scaled_actions` has them
+            phases = math.pi * actions[..., columns]
+            actions = actions.index_copy(2, torch.tensor(columns, device=self.device), phases.sin())
+            actions = torch.cat([actions, phases.cos()], 2)
+        rows, width = action_shape(self.args, self._shape)
+        actions = F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
+        context = past[:, :: self.args.history_gap]
+        inputs = batch | {"actions": actions.expand(-1, context.shape[1] + 1, -1, -1)}
+        frame = self.sample_chunk(self._model, context, torch.randn_like(past[:, -1:]), inputs, self.args)
+        predicted = self._outcomes(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
+        return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}

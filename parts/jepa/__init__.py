@@ -1,0 +1,1 @@
+"""Around train_jepa.py: its actions, planner and scores."""

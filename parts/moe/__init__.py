@@ -1,0 +1,1 @@
+"""Around train_moe.py: the encodings of scenes, and its scores."""

@@ -1,0 +1,1 @@
+"""Around train_tokenizer.py: its tasks and its scores."""

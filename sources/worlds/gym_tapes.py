@@ -1,0 +1,88 @@
+"""An environment that does not repeat an episode exactly. Each is recorded once, frames and all, into the cache."""
+
+import io
+import json
+import statistics
+import tempfile
+import uuid
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import filelock
+import numpy as np
+from PIL import Image
+
+from sources.base import Episode
+from sources.formats.pictures import Pictures, Reading
+from sources.worlds.environment import Generated
+from sources.worlds.gym import TRIALS, Gym, rows_of, usual_count
+from support.files import atomic, make_folder, read_json, write_text
+
+LONGEST_SIDE = 320  # px, of a stored frame
+
+
+class Tapes(Generated):
+    """No state of it can be restored, so it is no Environment: nothing is planned or replayed in it."""
+
+    format = "Gymnasium"
+    is_threadsafe = False
+
+    def __init__(self, gym: Gym, cache: str | None) -> None:
+        super().__init__(gym.path, {}, gym.cameras, gym.action_keys, gym.fps, gym.columns)
+        self.gym = gym
+        self.state_keys = gym.state_keys
+        self.column_names = gym.column_names
+        self.discrete_actions = gym.discrete_actions
+        self.notes.append("it does not repeat an episode exactly, so its frames are stored, and nothing is tried in it")
+        self.scratch = None if cache else tempfile.TemporaryDirectory(prefix="flatworld-")
+        self.folder = Path(self.scratch.name if self.scratch else str(cache), f"{self.name}-episodes-{gym.code}")
+        make_folder(self.folder, "--cache")
+        self.lock = filelock.FileLock(self.folder / "lock")
+        settings = self.folder / "settings.json"  # its trials differ from run to run, so the first ones count
+        if not settings.exists():
+            with self.lock:
+                if not settings.exists():
+                    write_text(settings, json.dumps({"stride": gym.stride, "id": uuid.uuid4().hex}))
+        gym.stride = read_json(settings)["stride"]
+        self.code = read_json(settings)["id"]  # so that no cache outlives these episodes
+        self.count = gym.count
+        if not self.count:
+            self.count = usual_count(statistics.mean(len(self.tape(i)["state"]) for i in range(TRIALS)), gym.stride)
+
+    @property
+    def usual_stride(self) -> int:
+        return self.gym.stride
+
+    @cached_property
+    def names(self) -> list[str]:
+        return [f"episode_{index:06d}" for index in range(self.count)]
+
+    def record(self, index: int) -> dict[str, Any]:
+        gym = self.gym
+        moments = []
+        pngs = []
+        actions = gym.chosen_actions() if gym.recorder else gym.usual_random_actions(index)
+        for moment in gym.passing(gym.begin(index), actions):
+            image = Image.fromarray(gym.picture(moment))
+            image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
+            image.save(png := io.BytesIO(), "png", compress_level=3)
+            moments.append(moment)
+            pngs.append(png.getvalue())
+        return rows_of(moments) | {"pixels": np.array(pngs)}
+
+    def tape(self, index: int) -> dict[str, np.ndarray]:
+        file = self.folder / f"{index:06d}.npz"
+        if not file.exists():
+            with self.lock:
+                if not file.exists():
+                    columns = self.record(index)
+                    with atomic(file) as temporary, open(temporary, "wb") as opened:
+                        np.savez(opened, **columns)
+        with np.load(file) as columns:
+            return dict(columns)
+
+    def episode(self, index: int) -> Episode:
+        tape = self.tape(index)
+        frames = Pictures(self.folder, "pixels", tape["pixels"], range(len(tape["state"])), Reading(), None)
+        return self.gym.as_episode(frames, tape)

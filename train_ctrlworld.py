@@ -26,19 +26,23 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
-from parts.ctrlworld import svd
-from parts.ctrlworld.conditioning import Conditioned, Shape, per_view, per_window, with_presence
-from parts.ctrlworld.evaluation import Evaluator
-from parts.ctrlworld.frozen import choose_codec, inherited
-from parts.ctrlworld.inputs import Inputs, example_pairs
-from parts.ctrlworld.outcomes import open_outcomes
-from parts.ctrlworld.reader import Reader
-from parts.ctrlworld.simulator import Simulator
-from support import (
-    aliases,
-    flags,
-    ranks,
+from parts.ctrlworld import (
+    Conditioned,
+    Evaluator,
+    Inputs,
+    Reader,
+    Shape,
+    Simulator,
+    choose_codec,
+    example_pairs,
+    inherited,
+    open_outcomes,
+    per_view,
+    per_window,
+    svd,
+    with_presence,
 )
+from support import aliases, flags, ranks
 from support.errors import require, run_main
 from support.flags import NA, Args, Switch, integer, real
 from support.run import Run
@@ -210,7 +214,7 @@ def check_args(args: Args) -> None:
 
 
 class Denoiser(Conditioned):
-    """EDM's preconditioning (Karras et al., arXiv 2206.00364) around a backbone. No subclass has a `forward` of its own."""
+    """EDM's preconditioning (Karras et al., arXiv 2206.00364) around every backbone."""
 
     redraws_current = False  # whether the current frame is among the denoised ones
     mean: Tensor

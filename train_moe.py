@@ -36,10 +36,25 @@ from model import (
     zeroed,
 )
 from optim import MuonAdamW, NanGuard, cosine, every
-from parts.moe.evaluation import Evaluator, variation
-from parts.moe.inputs import Encoding, choose_windows, open_encoding
-from parts.moe.relative import BINS, SENTENCE, RelativeEncoding, gather_frame, joined, median_bin
-from parts.moe.sequences import VALUES, NumericEncoding, SceneEncoding, TextEncoding, Writer, send
+from parts.moe import (
+    BINS,
+    SENTENCE,
+    VALUES,
+    Encoding,
+    Evaluator,
+    NumericEncoding,
+    RelativeEncoding,
+    SceneEncoding,
+    TextEncoding,
+    Writer,
+    choose_windows,
+    gather_frame,
+    joined,
+    median_bin,
+    open_encoding,
+    send,
+    variation,
+)
 from sources.formats.scenes import Scene
 from sources.worlds.shapes import Shapes
 from support import aliases, cpu, flags, ranks

@@ -26,8 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 import data
 from model import Linear, RMSNorm, SwiGLU, evaluating, learned, merge_heads, rope, rope_angles, run_layer, split_heads
 from optim import MuonAdamW, NanGuard, cosine, every, weight_norm
-from parts.tokenizer.evaluation import Evaluator, open_lpips
-from parts.tokenizer.tasks import Episodes
+from parts.tokenizer import Episodes, Evaluator, open_lpips
 from support import aliases, convert, flags, ranks, video
 from support.errors import require, run_main
 from support.flags import NA, Args, integer, real
@@ -614,7 +613,7 @@ def motion_weights(target: Tensor, extra: float) -> Tensor:
 def reconstruction_loss(
     net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
-    """The raw loss terms, statistics for the log, and each clip's error. `net` is `model`, wrapped for several ranks."""
+    """The raw loss terms, statistics, and each clip's error. `net` is `model`, wrapped for several ranks."""
     target = model.patchify(batch["clip"])
     predicted, latents = net(target, batch["masked"], batch["noise"])
     predicted = predicted.float()

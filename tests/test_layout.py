@@ -25,4 +25,12 @@ def test_imports_point_down_and_no_trainer_imports_another():
                 is_wrong = theirs > level or (theirs == level == 3)
                 if is_wrong:
                     wrong.append((file.name, module))
-    assert wrong == [("data.py", "sources.commands")]  # only as its released command line
+    assert not wrong
+
+
+def test_the_manual_lists_every_name_of_ours_that_a_trainer_imports():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for file in ROOT.glob("train_*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.ImportFrom) and node.module.partition(".")[0] in LEVELS:
+                assert not [name.name for name in node.names if f"`{name.name}`" not in page], file.name

@@ -91,6 +91,7 @@ def test_the_changelogs_step_upgrades_both_copies_of_the_old_manual(commit, home
             step.replace("my_world", copy).replace("out/ctrlworld", stock).replace("train_ctrlworld", f"train_{stock}")
         )
         subprocess.run(["bash", "-c", commands], check=True)
+        (home / f"train_{stock}.py").unlink()
     assert_same_predictions(home)
     resume(commit, "my_world", home)
     resume(commit, "my_idea", home)

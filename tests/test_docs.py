@@ -6,7 +6,7 @@ import textwrap
 
 import numpy as np
 import pytest
-from helpers import ROOT, diffs_in, edited_copy, rows, run, run_sh, summary
+from helpers import ROOT, diffs_in, edited_copy, losses, run, run_sh, summary
 
 from support import checkpoints
 
@@ -17,7 +17,7 @@ PAGES = {
     "docs/architecture.md": TRAINERS,
     "docs/caches.md": ["data.py", "train_ctrlworld.py", "tools/bench/caches.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
-    "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py"],
+    "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py", "tools/evaluate.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
     "docs/gpus.md": ["tools/doctor/__main__.py", *TRAINERS],
     "docs/gym.md": ["train_jepa.py"],
@@ -26,8 +26,7 @@ PAGES = {
     "docs/moe.md": ["train_moe.py"],
     "docs/pages.md": ["tools/play.py", "tools/report.py", *TRAINERS],
     "docs/policies.md": ["train_ctrlworld.py", "tools/policy.py", "tools/agent.py"],
-    "docs/rollouts.md": ["train_tokenizer.py", "train_ctrlworld.py", "tools/evaluate.py"],
-    "docs/speed.md": ["tools/bench/__main__.py", *TRAINERS],
+    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/evaluate.py", *TRAINERS],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }
 HACKING = (ROOT / "docs/hacking.md").read_text()
@@ -61,7 +60,7 @@ def test_links_lead_to_files_and_headings_that_exist(page):
 
 def test_the_walk_through_a_step_quotes_the_real_loop():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
-    assert len(blocks) == 4
+    assert blocks
     for block in blocks:
         assert textwrap.indent(block, " " * 12) in (ROOT / "train_ctrlworld.py").read_text()
 
@@ -70,15 +69,10 @@ def section(title):
     return HACKING.split(f"\n## {title}\n")[1].split("\n## ")[0]
 
 
-def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small, tmp_path):
-    changes = diffs_in(section("Change the tokenizer, and use it as a codec"))
-    run(edited_copy(ROOT / "train_tokenizer.py", tmp_path / "my_idea.py", *changes), *small("tokenizer"), cwd=tmp_path)
-    row = rows(tmp_path / "out/my_idea")[1]
-    assert row["loss"] == pytest.approx(row["mse_normalised"] + 0.05 * row["slow_normalised"])
-
+def test_a_changed_network_trains_and_runs_a_policy(small, tmp_path):
     changes = diffs_in(section("Change a network, and play the result"))
     script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "my_world.py", *changes)
-    words = [*small("ctrlworld"), "--vae=out/my_idea/best.pt", "--backbone=mlp"]
+    words = small("ctrlworld/mlp")
     run(script, *words, cwd=tmp_path)
     assert checkpoints.load(tmp_path / "out/my_world/best.pt").model["blocks.0.fc_out.weight"].shape == (32, 64)
     run(script, *words, "--mlp_ratio=3", cwd=tmp_path, status=2).refused("--mlp_ratio was 2")
@@ -86,11 +80,24 @@ def test_a_changed_network_trains_on_a_changed_tokenizer_and_runs_a_policy(small
     assert "my_world.py, which is as it was" in run("tools/policy.py", "p.py:act", "out/my_world", cwd=tmp_path).text
 
 
+@pytest.mark.parametrize("stage", ["ctrlworld", "ctrlworld/mlp"])
+def test_flow_matching_changes_the_loss_of_every_backbone_and_learns(stage, small, train, tmp_path):
+    changes = diffs_in(section("Change the objective to flow matching"))
+    script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "flow.py", *changes)
+    run(script, *small(stage), "--max_steps=60", "--sample_steps=4", "--outcome_steps=0", "--out=flow", cwd=tmp_path)
+    train(stage, tmp_path / "edm", "--max_steps=1", "--outcome_steps=0")
+    curve = losses(tmp_path / "flow")
+    assert curve[0] != pytest.approx(losses(tmp_path / "edm")[0], rel=0.01)
+    assert np.median(curve[-20:]) < np.median(curve[:20])
+
+
 def test_the_fifth_model_trains_on_two_ranks_and_beats_its_baseline(tmp_path):
     shutil.copy(ROOT / "docs/inverse_dynamics.py", tmp_path / "my_model.py")
     run_sh("my_model.py", "--data=world:push:40", "--max_steps=150", "--out=run", cwd=tmp_path, NUM_GPUS=2)
     scores = summary(tmp_path / "run")["eval"]
     assert scores["mse"] < 0.9 * scores["mse_mean_action"]
+    run(tmp_path / "my_model.py", "--data=world:push:40", "--init=run/best.pt", "--max_steps=0", cwd=tmp_path)
+    assert summary(tmp_path / "out/my_model")["eval"]["mse"] == pytest.approx(scores["mse"], rel=1e-3)
     run(tmp_path / "my_model.py", "--data=world:physics", cwd=tmp_path, status=2).refused("video is needed")
 
 

@@ -254,7 +254,7 @@ class Evaluator:
                 say(
                     f"WARNING: on {cache.source.name}, a perfect world model would score {psnr['codec']:.1f} dB "
                     f"through this codec, and copying the last frame scores {psnr['copy']:.1f}. Train the tokenizer "
-                    "for longer or on more episodes, or see the flags for real video in docs/rollouts.md."
+                    "for longer or on more episodes."
                 )
 
     @torch.no_grad()

@@ -2,7 +2,7 @@
 
 bash run.sh bench [KEY ...] [--json PATH]
 
-It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. docs/speed.md describes each key.
+It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. docs/results.md describes each key.
 """
 
 import json

@@ -12,6 +12,8 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
+from multiprocessing import RawValue
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any
@@ -289,9 +291,10 @@ def to_device(batch: Batch, device: torch.device) -> Batch:
     return {name: tensor.to(device, non_blocking=device.type != "mps") for name, tensor in batch.items()}
 
 
-def start_worker(index: int) -> None:
-    for number in stop_signals():  # Slurm and a terminal signal every process, and the run needs us until it has saved
-        signal.signal(number, signal.SIG_IGN)
+def start_worker(is_exiting: Any, index: int) -> None:
+    """Slurm and a terminal signal every process, and the run needs its workers until it has saved."""
+    for number in stop_signals():
+        signal.signal(number, lambda number, frame: is_exiting.value and os._exit(0))
     end_with(os.getppid())
 
 
@@ -312,7 +315,6 @@ class Batches(Dataset):
         wanted = getattr(args, "worker_processes", False)
         self.forks = bool(args.num_workers) and (not ranks.is_laptop(device) if wanted is None else wanted)
         self.ahead = (self.from_processes if self.forks else self.from_threads)(itertools.count(start))
-        Finalize(self, self.ahead.close, exitpriority=1)  # or Python's exit would wait for workers that ignore SIGTERM
 
     def make(self, step: int, micro: int = 0) -> Batch:
         first = (micro * ranks.size() + ranks.rank()) * self.args.batch_size
@@ -329,13 +331,17 @@ class Batches(Dataset):
         return micro_batches, 0.0 if self.forks else time.thread_time() - began
 
     def from_processes(self, steps: Iterator[int]) -> Generator[Any, None, None]:
+        is_exiting = RawValue(
+            "b"
+        )  # set just before Python ends its child processes, with a SIGTERM that they must obey
+        Finalize(None, setattr, (is_exiting, "value", True), exitpriority=0)
         yield from DataLoader(
             self,
             batch_size=None,
             sampler=steps,
             num_workers=self.args.num_workers,
             pin_memory=not ranks.is_laptop(self.device),
-            worker_init_fn=start_worker,
+            worker_init_fn=partial(start_worker, is_exiting),
             multiprocessing_context="fork",
             generator=torch.Generator(),
         )

@@ -77,6 +77,8 @@ def write_text(path: Path, text: str) -> None:
 def write_csv(path: Path, rows: list[dict[str, Any]]) -> None:
     def quoted(cell: Any) -> Any:
         """A spreadsheet would run a name that begins as a formula does."""
+        if isinstance(cell, float):
+            return f"{cell:.10g}"
         return f"'{cell}" if isinstance(cell, str) and cell.startswith(tuple("=+-@\t\r")) else cell
 
     text = io.StringIO()

@@ -53,7 +53,7 @@ def test_a_steps_draws_depend_on_the_total_batch_alone(seed, step, ranks, accumu
                 patch.setenv("WORLD_SIZE", str(ranks))
                 batches = data.Batches(lambda rng: {"x": rng.random()}, args, torch.device("cpu"), start)
                 by_rank.append([next(batches) for _ in range(step + 2 - start)][-1])
-                batches.pool.shutdown()
+                batches.close()
         return [x for micro in zip(*by_rank) for batch in micro for x in batch["x"].tolist()]
 
     assert draws(ranks, accumulation, step) == draws(1, 1, step + 1)

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from helpers import lerobot_v2, lerobot_v3, losses, numbered, run, v2_files, write_hdf5, write_parquet, write_video
+from released.make import write_scenes
 
 import data
 from sources import clips
@@ -93,8 +94,6 @@ def test_a_changed_episode_is_named_and_alone_decoded_again(tmp_path, cached, wr
 
 
 def test_a_changed_scene_is_named(tmp_path):
-    from test_release import write_scenes
-
     def cache():
         args = Namespace(cache=tmp_path / "cache", max_episodes=0, min_usable=0)
         return data.SceneCache(data.open_source(str(tmp_path / "s")), args).prepare()
@@ -111,8 +110,6 @@ def test_a_changed_scene_is_named(tmp_path):
 
 
 def test_deleting_a_scene_moves_no_other_into_the_held_out_set(tmp_path):
-    from test_release import write_scenes
-
     write_scenes(tmp_path / "s")
     scene = (tmp_path / "s/0.jsonl").read_text()
     (tmp_path / "d").mkdir()

@@ -84,11 +84,21 @@ def test_a_changed_network_trains_and_runs_a_policy(small, tmp_path):
 def test_flow_matching_changes_the_loss_of_every_backbone_and_learns(stage, small, train, tmp_path):
     changes = diffs_in(section("Change the objective to flow matching"))
     script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "flow.py", *changes)
-    run(script, *small(stage), "--max_steps=60", "--sample_steps=4", "--outcome_steps=0", "--out=flow", cwd=tmp_path)
-    train(stage, tmp_path / "edm", "--max_steps=1", "--outcome_steps=0")
+    run(
+        script,
+        *small(stage),
+        "--max_steps=150",
+        "--batch_size=8",
+        "--unroll=1",
+        "--sample_steps=4",
+        "--outcome_steps=0",
+        "--out=flow",
+        cwd=tmp_path,
+    )
+    train(stage, tmp_path / "edm", "--max_steps=1", "--batch_size=8", "--unroll=1", "--outcome_steps=0")
     curve = losses(tmp_path / "flow")
     assert curve[0] != pytest.approx(losses(tmp_path / "edm")[0], rel=0.01)
-    assert np.median(curve[-20:]) < np.median(curve[:20])
+    assert np.median(curve[-40:]) < np.median(curve[:40])
 
 
 def test_the_fifth_model_trains_on_two_ranks_and_beats_its_baseline(tmp_path):

@@ -11,11 +11,12 @@ from helpers import download, lerobot_v2, run, summary
 
 import train_ctrlworld
 from model import mlp
+from parts.ctrlworld import svd
 from parts.ctrlworld.rollouts import decode_views
 from support.codecs import lead_in, load_codec
 from support.errors import InputError
 from support.text import TextEncoder
-from train_ctrlworld import SVD, WorldModel
+from train_ctrlworld import WorldModel
 
 SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
 
@@ -166,7 +167,7 @@ def test_published_checkpoints_go_in_and_out(tmp_path):
     import transformers
     from diffusers import UNetSpatioTemporalConditionModel as UNet
 
-    unet = UNet(**SVD.layout(Namespace(depth=2, d_model=32, n_heads=1), 4), cross_attention_dim=16, layers_per_block=1)
+    unet = UNet(**svd.layout(Namespace(depth=2, d_model=32, n_heads=1), 4), cross_attention_dim=16, layers_per_block=1)
     unet.save_pretrained(tmp_path / "svd/unet")
     vae = save_vae("svd", tmp_path / "svd")
     save_text_encoder("clip", tmp_path / "clip")

@@ -148,7 +148,7 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
     rows = list(csv.DictReader(table.read_text().splitlines()))
     assert [(row["run"], row["flag/lr"], row["psnr"]) for row in rows[2:4]] == [
         ("b2", "0.2", "25.4"),
-        ("'=a0", "0.1", "20.0"),
+        ("'=a0", "0.1", "20"),
     ]
     assert float(rows[0]["recipe_half_interval"]) == pytest.approx(scipy.stats.t.ppf(0.975, 2) * 0.2 / 3**0.5, rel=1e-3)
 

@@ -43,6 +43,7 @@ from parts.ctrlworld import (
     with_presence,
 )
 from support import aliases, flags, ranks
+from support.dino import DINO
 from support.errors import require, run_main
 from support.flags import NA, Args, Switch, integer, real
 from support.run import Run
@@ -58,6 +59,7 @@ RECIPES: dict[str, Any] = {
     "recipe":          ("--backbone mlp",          "--backbone dit",          "--svd_model_path"),
     "backbone":        ("mlp",                     "dit",                     "svd"),
     "max_steps":       ((3000, 60_000, 100_000),   (3000, 30_000, 100_000),   500_000),
+    "max_epochs":      (300,                       0,                         0),
     "batch_size":      ((32, 128, 128),            (12, 32, 8),               4),
     "optimizer":       ("muon",                    "muon",                    "adamw"),
     "lr":              ((8e-3, 1.3e-3, 3e-4),      (6e-3, 1e-3, 3e-4),        1e-5),
@@ -87,7 +89,6 @@ RECIPES: dict[str, Any] = {
     "sigma_min":       (0.05,                      (2.0, 0.3, 0.1),           0.002),
     "guidance":        (1.0,                       1.0,                       2.0),
     "state_cond":      (True,                      False,                     False),
-    "keep_detail":     (0.1,                       0.0,                       0.0),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
     "eval_batches":    ((6, 8, 16),                (16, 8, 16),               (16, 8, 16)),
@@ -101,6 +102,7 @@ RECIPES: dict[str, Any] = {
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
+    "keep_detail":     (0.0,                       0.0,                       0.0),  # how older models were drawn
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -117,7 +119,15 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flags.add_video_flags(parser)
     flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:push_keys"])
-    parser.constants = ("history_gap", "max_skip", "history_repeat", "beta2", "outcome_width", "eval_frames")
+    parser.constants = (
+        "history_gap",
+        "max_skip",
+        "history_repeat",
+        "beta2",
+        "outcome_width",
+        "eval_frames",
+        "keep_detail",
+    )
 
     group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
     group.add_argument("--vae", type=flags.folder_or_name, help="the codec; by default tokenizer/best.pt beside --out")
@@ -154,6 +164,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--guidance", type=real(), help="classifier-free; it rises to this over a chunk")
 
     group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
+    group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
     group.add_argument("--train_chunks", type=integer(1), help="chunks in a window, one after another")
     group.add_argument("--unroll", type=integer(1), help="so many in a row follow the model's own frames")
     group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of the steps before that begins")
@@ -167,10 +178,13 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     group = parser.add_argument_group("outputs")
     group.add_argument(
-        "--keep_detail",
-        type=real(),
-        help="where the picture has changed by less than about this, show what the codec lost of the start; 0 is off",
+        "--redraw", action=Switch, default=True, help="from real frames, if the codec can; else it paints"
     )
+    group.add_argument("--kept_frames", type=integer(), default=1000, help="of the training frames, to draw from")
+    group.add_argument(
+        "--size", type=integer(), default=0, help="height of what is drawn; 0 is up to twice the codec's"
+    )
+    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
     group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
     group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
     group.add_argument("--video_num_chunks", type=integer(1), default=4, help="a rollout is this many times as long")
@@ -715,6 +729,7 @@ def main() -> int:
             run.rescue(checkpoint())
         raise
 
+    evaluator.say_what_it_lacks(run.progress.eval)
     run.export(partial(svd.published_form, averaged, inputs.reader.embodiments, codec, args))
     return run.finish()
 

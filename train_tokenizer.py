@@ -1,4 +1,5 @@
-"""A video tokenizer. By default its latents are points in the picture, which a small U-Net finds and another draws.
+"""A video tokenizer. By default its latents are points in the picture, which a small U-Net finds and another paints.
+For sharp pictures, `draw` then moves the pixels of real frames to where that painting has them.
 
 `--arch anchored` and `--preset full` are Dreamer 4's (arXiv 2509.24527): a causal transformer, trained by masked
 autoencoding. `--arch mmbench2` is that repository's version of it, exactly.
@@ -28,6 +29,7 @@ from model import Linear, RMSNorm, SwiGLU, evaluating, learned, merge_heads, rop
 from optim import MuonAdamW, NanGuard, cosine, every, weight_norm
 from parts.tokenizer import Episodes, Evaluator, open_lpips
 from support import aliases, convert, flags, ranks, video
+from support.dino import DINO
 from support.errors import require, run_main
 from support.flags import NA, Args, integer, real
 from support.run import Run
@@ -58,8 +60,8 @@ RECIPES: dict[str, Any] = {
     "d_model":         ((32, 96, 256),            (96, 256, 512)),
     "n_heads":         (NA,                       (2, 4, 8)),
     "depth":           ((2, 4, 8),                (2, 4, 12)),
-    "n_latents":       ((8, 32, 64),              (16, 64, 64)),
-    "d_bottleneck":    ((3, 4, 8),                (16, 16, 64)),
+    "n_latents":       ((16, 32, 64),             (16, 64, 64)),
+    "d_bottleneck":    ((4, 4, 8),                (16, 16, 64)),
     "mlp_ratio":       (NA,                       (3.0, 3.0, 4.0)),
     "time_every":      (NA,                       (2, 2, 1)),
     "dropout":         (NA,                       (0.0, 0.0, 0.05)),
@@ -139,6 +141,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--viz_every", type=integer(), help="steps between pictures; each evaluation writes them too")
     group.add_argument("--viz_max_items", type=integer(1), default=4, help="clips in a picture")
     group.add_argument("--viz_max_T", type=integer(1), help="frames of each")
+    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
     group.add_argument("--export", type=flags.path, help="write the final weights here, as a checkpoint of mmbench2")
 
     aliases.add_reference_flags(parser, KIND)
@@ -496,11 +499,85 @@ class Decoder(Transformer):
         return self.patch_head(patches).sigmoid()
 
 
+# ------------------------------------------------------------------------------------------------------------- drawing
+# A painting from a few latents says where things are, and is blurred. Real frames are sharp, and have things elsewhere.
+# So each real frame is painted too, and the flow between the two paintings moves its pixels into place. The idea is the
+# first-order motion model's (Siarohin et al., arXiv 2003.00196). Paintings are alike enough to need no learned flow.
+
+
+def resized(pictures: Tensor, size: int | tuple[int, ...]) -> Tensor:
+    return F.interpolate(pictures, size, mode="bilinear")
+
+
+def local_mean(x: Tensor, radius: int) -> Tensor:
+    """Over a square around each pixel, as two small matrix products, which are far quicker than pooling."""
+    places = torch.arange(x.shape[-1], device=x.device)
+    band = ((places[:, None] - places).abs() <= radius).float()
+    band = band / band.sum(1, keepdim=True)
+    return band @ x @ band.T
+
+
+def warp(pictures: Tensor, flow: Tensor) -> Tensor:
+    """Each pixel comes from where the flow points. It may be coarser than the pictures, which span ±1."""
+    height, width = pictures.shape[2:]
+    ys, xs = ((2 * torch.arange(side, device=flow.device) + 1) / side - 1 for side in (height, width))
+    grid = resized(flow, (height, width)) + torch.stack(torch.meshgrid(xs, ys, indexing="xy"))
+    return F.grid_sample(pictures, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
+
+
+def flow_between(target: Tensor, source: Tensor) -> Tensor:
+    """The flow that warps `source` to `target`, from coarse to fine, by Lucas and Kanade's least squares."""
+    flow = target.new_zeros(len(target), 2, 1, 1)
+    for side in (16, 16, 32, 32):
+        wanted = F.adaptive_avg_pool2d(target, side)
+        moved = warp(F.adaptive_avg_pool2d(source, side), flow)
+        dy, dx = torch.gradient((wanted + moved) / 2, dim=(2, 3))
+        gap = wanted - moved
+        products = torch.stack([dx * dx, dx * dy, dy * dy, dx * gap, dy * gap], 1).sum(2)
+        xx, xy, yy, x_gap, y_gap = local_mean(local_mean(products, 2), 1).unbind(1)
+        xx = xx + 0.02  # so that what has no edges stays still
+        yy = yy + 0.02
+        pixels = torch.stack([yy * x_gap - xy * y_gap, xx * y_gap - xy * x_gap], 1) / (xx * yy - xy**2)[:, None]
+        flow = resized(flow, side) + pixels * 2 / side
+    return flow
+
+
+def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
+    """A painting (B, 3, h, w), redrawn from real frames (B, K, 3, H, W) at their size. The first is the start frame.
+
+    Each place takes the frames whose moved paintings match there, and is left painted where none does.
+    """
+    count = frames.shape[1]
+    size = frames.shape[3:]
+    wanted = resized(painting, 64).repeat_interleave(count, 0)
+    painted = resized(their_paintings.flatten(0, 1), 64)
+    flow = flow_between(wanted, painted)
+    moved = warp(frames.flatten(0, 1), flow)
+    painted = warp(painted, flow)
+
+    def difference(a: Tensor, b: Tensor, radius: int) -> Tensor:
+        return local_mean((a - b).abs().amax(1), radius).unflatten(0, (-1, count))  # (B, K, 64, 64)
+
+    mismatch = difference(wanted, painted, 2)
+    lost = difference(F.interpolate(moved, 64, mode="bilinear", antialias=True), painted, 4)  # by painting
+    # The start frame is of this very scene, so it comes first. If it is painted far worse than the other frames are,
+    # they are of other scenes.
+    overall = lost.mean((2, 3), keepdim=True)
+    handicap = 0.01 + 4 * F.relu(overall[:, :1] - 2 * overall[:, 1:])
+    painted_error = 0.02 + 1.5 * torch.maximum(lost[:, :1], lost.mean(1, keepdim=True))
+    errors = torch.cat([mismatch[:, :1], mismatch[:, 1:] + handicap, painted_error], 1)
+    weights = resized(F.normalize((errors + 0.002) ** -3, p=1), size)
+    choices = torch.cat([moved.unflatten(0, (-1, count)), resized(painting, size)[:, None]], 1)
+    return (weights[:, :, None] * choices).sum(1)
+
+
 # ------------------------------------------------------------------------------------------------------- the tokenizer
 
 
 class Tokenizer(nn.Module):
     """Clips (B, T, 3, H, W) ↔ latents (B, T, N, C) in ±1. As a codec it needs `encode`, `decode` and `latent_shape`."""
+
+    draw = staticmethod(draw)  # without it, a world model shows what `decode` paints
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()

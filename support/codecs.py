@@ -77,6 +77,8 @@ class Codec:
     stored = True  # whether to train on the latents that come with the dataset
     decodes = False
     editable = False  # whether its code is a user's, and so can change while its weights stay
+    had_lpips = False  # in its loss
+    draw: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # if it can redraw a picture from real frames
     device = torch.device("cpu")
     lock = threading.Lock()
 
@@ -152,6 +154,8 @@ class TokenizerCodec(Codec):
         self.identity = f"tokenizer {weights_digest(tokenizer, settings)}"
         self.size = (config.height, config.width)
         self.latent_shape = tokenizer.latent_shape
+        self.had_lpips = bool(getattr(config, "lpips_weight", 0))
+        self.draw = getattr(tokenizer, "draw", None)
 
     @classmethod
     def from_checkpoint(cls, saved: Checkpoint, device: torch.device) -> "TokenizerCodec":

@@ -23,12 +23,12 @@ ONE_COMMAND |= {"device", "precision", "compile", "wandb_project", "accept_data_
 CODE = {"script", "gym_policy", "policy_python", "goal_rule"}
 ONE_COMMAND |= CODE
 # These describe where training takes place. An evaluation takes them from the checkpoint, and a resumed run does not.
-ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours", "stream_frames"}
+ONE_PLACE = {"cache", "vae", "num_workers", "max_wall_hours", "stream_frames", "dino"}
 # These say where a run was and what it wrote down, and not what it learned.
 INCIDENTAL = {"out", "cache", "config", "resume", "vae", "script", "export", "cache_only", "accept_data_changes"}
 INCIDENTAL |= {"num_workers", "worker_processes", "log_every", "save_every", "keep", "viz_every", "video_every"}
 INCIDENTAL |= {"wandb_project", "wandb_run_name", "wandb_entity", "wandb_artifacts", "max_wall_hours"}
-INCIDENTAL |= {"eval_every", "video_save_local", "stream_frames", "policy_python"}
+INCIDENTAL |= {"eval_every", "video_save_local", "stream_frames", "policy_python", "dino"}
 
 
 # ------------------------------------------------------------------------------------------------------------ values

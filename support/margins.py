@@ -12,6 +12,7 @@ BASELINES = (
     "downsampled",
     "copy",
     "copy_codec",
+    "nearest",
     "shuffled_actions",
     "linear",
     "ballistic",

@@ -93,7 +93,7 @@ optim.MuonAdamW.set_lr = signalling
 def test_imagined_episodes_begin_with_no_held_out_frame(train, cached, tmp_path):
     train("ctrlworld", tmp_path / "w", "--data", lerobot_v2(tmp_path / "data", episodes=8), "--frame_stride=1")
     run("tools/policy.py", "random", tmp_path / "w", "--frames=2", "--save_dataset", tmp_path / "imagined")
-    held_out = [start.frames(0).astype(int) for start in held_out_starts(tmp_path / "w/best.pt")]
+    held_out = [start.frames(0).astype(int) for start in held_out_starts(tmp_path / "w/best.pt", (32, 32))]
     imagined = cached(tmp_path / "imagined")
     assert len(imagined.lengths) == 8 - len(held_out)
     assert all(np.abs(imagined.frames(e)[0] - frame).mean() > 5 for e in range(7) for frame in held_out)

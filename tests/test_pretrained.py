@@ -16,7 +16,7 @@ from parts.ctrlworld.rollouts import decode_views
 from support.codecs import lead_in, load_codec
 from support.errors import InputError
 from support.text import TextEncoder
-from train_ctrlworld import WorldModel
+from train_ctrlworld import SVD, WorldModel
 
 SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
 

@@ -13,10 +13,10 @@ import data
 import train_ctrlworld
 import train_tokenizer
 from optim import update_average
-from parts.ctrlworld.rollouts import with_detail
+from parts.ctrlworld.drawing import with_detail
 from sources import open_source
 from support import checkpoints
-from tools.evaluate import Dino
+from support.dino import Dino
 from tools.starts import DEMO, open_run
 from train_ctrlworld import WorldModel
 from train_tokenizer import PointEncoder, Tokenizer, motion_weights
@@ -305,6 +305,6 @@ def test_dinov2_prefers_a_whole_misplaced_picture_that_psnr_does_not():
     misplaced = torch.tensor(world.render(STATE + [20, 20, 25, 25, 0], 64, 64))
     blurred = torch.nn.functional.avg_pool2d(truth.float(), 9, 1, 4, count_include_pad=False).byte()
     errors = [(picture.float() - truth).square().mean() for picture in (misplaced, blurred)]
-    distances = [dino.distance(dino.features(picture), dino.features(truth)) for picture in (misplaced, blurred)]
+    distances = [dino.distances(truth / 255, {"": picture / 255})[""].mean() for picture in (misplaced, blurred)]
     assert errors[0] > errors[1]
     assert distances[0] < distances[1]

@@ -27,8 +27,8 @@ class Episodes:
     def __init__(
         self, run: str | Path | None, count: int, max_frames: int = 100, starts: int = 64, **options: Any
     ) -> None:
-        """The `options` are `device`, `embodiment`, `data`, `cache` and `script`, as `run.sh policy` has them."""
-        defaults = {"device": "auto", "embodiment": None, "data": None, "cache": None, "script": None}
+        """The `options` are those of `run.sh policy`."""
+        defaults = {"device": "auto", "embodiment": None, "data": None, "cache": None, "script": None, "size": 0}
         require(options.keys() <= defaults.keys(), f"the options are max_frames, starts, {', '.join(defaults)}")
         args = Namespace(run=None if run is None else str(run), **defaults | options)
         _, self.model, self.starts = open_for_one_robot(args, starts)

@@ -13,46 +13,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from sources import World
 from support import checkpoints, flags, logger, metrics, video
-from support.codecs import whole_model
-from support.errors import InputError, import_extra, run_main
+from support.dino import DINO, Dino, find_dino
+from support.errors import run_main
 from support.files import make_folder, slug, write_csv
 from tools.starts import Start, add_model_flags, open_run, results_folder
 from train_ctrlworld import WorldModel
 
-IMAGENET_MEAN = (0.485, 0.456, 0.406)
-IMAGENET_STD = (0.229, 0.224, 0.225)
 LATENTS_AT_ONCE = 16  # which bounds the memory of a long episode
 Scores = dict[str, float]
-
-
-class Dino:
-    """A perceptual distance: one minus the cosine between two pictures' DINOv2 features, as a mean over patches."""
-
-    def __init__(self, name: str, device: torch.device) -> None:
-        transformers = import_extra("transformers")
-        transformers.logging.disable_progress_bar()
-        model = whole_model(transformers.Dinov2Model, name, "", "--dino")
-        self.model = model.to(device).eval()
-        self.device = device
-
-    @torch.no_grad()
-    def features(self, views: Tensor) -> Tensor:
-        """(V, 3, H, W) uint8 → (V, patches, D), of unit length. Small frames are enlarged to 8 patches a side."""
-        patch = self.model.config.patch_size
-        size = [max(8, round(side / patch)) * patch for side in views.shape[2:]]
-        pixels = F.interpolate(views.to(self.device) / 255, size, mode="bicubic")
-        mean = pixels.new_tensor(IMAGENET_MEAN)[:, None, None]
-        std = pixels.new_tensor(IMAGENET_STD)[:, None, None]
-        return F.normalize(self.model((pixels - mean) / std).last_hidden_state[:, 1:], dim=-1)
-
-    @staticmethod
-    def distance(a: Tensor, b: Tensor) -> float:
-        return 1 - (a * b).sum(-1).mean().item()
 
 
 @dataclass
@@ -61,38 +33,56 @@ class Replay:
     by_horizon: list[Scores]  # from one frame ahead to the episode's end
 
 
-def predicted_frames(model: WorldModel, start: Start) -> Iterator[Tensor]:
-    """(V, 3, H, W) uint8 for each frame after the first, under the recorded actions."""
+def guessed_frames(model: WorldModel, start: Start) -> Iterator[dict[str, Tensor]]:
+    """By their scores' suffixes, the guesses (V, 3, H, W) in [0, 1] at each frame after the first."""
     start.reset(model, start.instruction)
     actions = start.actions()
     actions = actions[: len(actions) - len(actions) % model.actions_per_latent]
     at_once = LATENTS_AT_ONCE * model.actions_per_latent
-    for first in range(0, len(actions), at_once):
-        yield from model.step(actions[None, first : first + at_once])[0].cpu()
+    first = torch.tensor(start.frames(0)) / 255
+    for begin in range(0, len(actions), at_once):
+        some = actions[None, begin : begin + at_once]
+        nearest = model.nearest_frames(some)
+        for index, predicted in enumerate(model.step(some)[0].cpu()):
+            baseline = {} if nearest is None else {"_nearest": nearest[0, index].cpu()}
+            yield {"": predicted / 255, "_copy": first} | baseline
 
 
-def replay(model: WorldModel, start: Start, dino: Dino | None, video_file: Path | None) -> Replay:
+@torch.no_grad()
+def looks(truth: Tensor, guesses: dict[str, Tensor], dino: Dino | None, lpips: metrics.LPIPS | None) -> Scores:
+    scores: Scores = {}
+    if dino:
+        moving = dino.moving(truth, guesses["_copy"])
+        distances = dino.distances(truth, guesses)
+        scores |= {f"dino{suffix}": own.mean().item() for suffix, own in distances.items()}
+        scores |= {
+            f"dino_moving{suffix}": own[moving].mean().item() for suffix, own in distances.items() if moving.any()
+        }
+    if lpips:
+        scores |= {f"lpips{suffix}": lpips(guess, truth).mean().item() for suffix, guess in guesses.items()}
+    return scores
+
+
+def replay(
+    model: WorldModel, start: Start, dino: Dino | None, lpips: metrics.LPIPS | None, video_file: Path | None
+) -> Replay:
     window = start.window
     source = window.cache.source
-    first = torch.tensor(start.frames(0))
-    first_features = dino.features(first) if dino else None
     by_horizon = []
-    pictures = [torch.stack([first, first])]
-    for horizon, predicted in enumerate(predicted_frames(model, start), 1):
-        truth = torch.tensor(start.frames(horizon))
+    pictures = [torch.tensor(start.frames(0)).expand(2, -1, -1, -1, -1) / 255]
+    for horizon, guesses in enumerate(guessed_frames(model, start), 1):
+        truth = torch.tensor(start.frames(horizon)) / 255
         scores = {
-            "mse": metrics.squared_error(predicted / 255, truth / 255).mean().item(),
-            "mse_copy": metrics.squared_error(first / 255, truth / 255).mean().item(),
+            f"mse{suffix}": metrics.squared_error(guess, truth).mean().item() for suffix, guess in guesses.items()
         }
-        if dino and first_features is not None and horizon.bit_count() == 1:  # at 1, 2, 4 and so on: it is slow
-            true_features = dino.features(truth)
-            scores["dino"] = dino.distance(dino.features(predicted), true_features)
-            scores["dino_copy"] = dino.distance(first_features, true_features)
+        if horizon % 4 == 0:  # these are slow
+            scores |= looks(truth, guesses, dino, lpips)
         if isinstance(source, World) and source.has_measures:
-            scores |= source.measure(predicted.numpy(), window.cache.state(window.episode)[window.start + horizon])
+            views = guesses[""].mul(255).round().byte().numpy()
+            scores |= source.measure(views, window.cache.state(window.episode)[window.start + horizon])
         by_horizon.append(scores)
         if video_file:
-            pictures.append(torch.stack([truth, predicted]))
+            pictures.append(torch.stack([truth, guesses[""]]))
     if video_file:
         frames = video.labelled(video.grid(video.to_uint8(torch.stack(pictures))), [["truth"], ["prediction"]])
         video.write_mp4(video_file, frames, source.fps / window.cache.stride)
@@ -104,7 +94,7 @@ def summed_up(scores: list[Scores], source: Any) -> Scores:
     result = {}
     for name in dict.fromkeys(name for item in scores for name in item):
         values = [item[name] for item in scores if name in item]
-        if name in ("mse", "mse_copy"):
+        if name.startswith("mse"):
             result[name.replace("mse", "psnr")] = metrics.psnr(statistics.fmean(values))
         elif name in getattr(source, "medians", ()):
             result[name] = statistics.median(values)
@@ -125,14 +115,15 @@ def horizon_rows(name: str, replays: list[Replay]) -> list[dict[str, Any]]:
     return rows
 
 
-def print_horizons(rows: list[dict[str, Any]]) -> None:
-    """The powers of two, and the last."""
-    keys = [key for key in rows[0] if key != "dataset"]
-    print(f"\n{rows[0]['dataset']}\n" + "  ".join(f"{key:>9}" for key in keys))
-    for row in rows:
-        if row["frames"].bit_count() == 1 or row is rows[-1]:
-            cells = [f"{row[key]:.4g}" if key in row else "" for key in keys]
-            print("  ".join(cell.rjust(max(9, len(key))) for cell, key in zip(cells, keys)))
+def print_horizons(rows: list[dict[str, Any]], whole: Scores) -> None:
+    """A line for each score: at the powers of four, at the last horizon, and over whole episodes."""
+    shown = [row for row in rows if row["frames"] in (1, 4, 16, 64, 256) or row is rows[-1]]
+    print(f"\n{rows[0]['dataset']}")
+    for key in ["frames", "seconds", "episodes", *whole]:
+        cells = [f"{row[key]:.4g}" if key in row else "" for row in [*shown, whole]]
+        print(
+            f"{key:<20}" + "".join(cell.rjust(9) for cell in cells).rstrip() + ("      all" if key == "frames" else "")
+        )
 
 
 def main() -> None:
@@ -140,24 +131,24 @@ def main() -> None:
     add_model_flags(parser)
     parser.add_argument("--out", type=flags.path, help="folder for the results; by default replay/ in the run")
     parser.add_argument("--videos", action=flags.Switch, help="write a video of each episode")
-    parser.add_argument("--dino", type=flags.folder_or_name, default="facebook/dinov2-small", help="or none")
+    parser.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="or none")
+    parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
     args = parser.parse_args()
-    checkpoint, model, starts = open_run(args.run, args.device, args.script, 0, args.data, args.cache)
+    checkpoint, model, starts = open_run(args.run, args.device, args.script, 0, args.data, args.cache, args.size)
     folder = Path(args.out or results_folder(checkpoint, "replay"))
     make_folder(folder, "--out")
-    dino = None
-    if args.dino != "none":
-        try:
-            dino = Dino(args.dino, model.device)
-        except InputError as error:
-            logger.say(f"the DINOv2 score is skipped: {error}")
+    dino = find_dino(args.dino, model.device)
+    found = metrics.find_lpips("alex", args.lpips_weights, min(model.size), download=False)
+    lpips = None if isinstance(found, str) else found
+    if lpips and model.had_lpips:
+        logger.say("LPIPS was in the tokenizer's loss, so it is no fair judge")
 
     by_dataset: dict[int, list[Replay]] = defaultdict(list)
     episode_rows = []
     for start in logger.progress(starts, desc="episodes"):
         window = start.window
         video_file = folder / f"{window.dataset}-{slug(window.cache.source.name)}-{window.fact('item'):06d}.mp4"
-        result = replay(model, start, dino, video_file if args.videos else None)
+        result = replay(model, start, dino, lpips, video_file if args.videos else None)
         by_dataset[window.dataset].append(result)
         row = {"dataset": model.args.data[window.dataset], "episode": window.cache.label(window.fact("item"))}
         episode_rows.append(
@@ -166,7 +157,8 @@ def main() -> None:
     all_rows = []
     for dataset, replays in by_dataset.items():
         rows = horizon_rows(model.args.data[dataset], replays)
-        print_horizons(rows)
+        every_frame = [scores for item in replays for scores in item.by_horizon]
+        print_horizons(rows, summed_up(every_frame, replays[0].start.window.cache.source))
         all_rows += rows
     weights = {"step": checkpoints.load(checkpoint, mmap=True).step}
     write_csv(folder / "horizons.csv", [row | weights for row in all_rows])

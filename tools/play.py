@@ -156,7 +156,9 @@ def main() -> None:
     if not (args.run or variable("DATA_ROOT") or checkpoints_in(flags.output_dir())):
         print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
         args.run = "demo"
-    file, model, starts = open_run(args.run, args.device, args.script, paths=args.data, cache=args.cache)
+    file, model, starts = open_run(
+        args.run, args.device, args.script, paths=args.data, cache=args.cache, size=args.size
+    )
     Handler.games = Games(model, starts, name_of(file))
     try:
         server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)

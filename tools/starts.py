@@ -75,6 +75,9 @@ def reset_to(
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", help="a run's folder, a checkpoint or demo; by default $OUTPUT_DIR/ctrlworld")
+    parser.add_argument(
+        "--size", type=flags.integer(), default=0, help="height at which it draws, up to the camera's own"
+    )
     parser.add_argument("--device", default="auto", help="where the model runs")
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
     parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default the run's own")
@@ -109,7 +112,12 @@ def spread(items: list[Any], count: int) -> list[Any]:
 
 
 def held_out_starts(
-    file: Path, limit: int = 64, paths: list[str] | None = None, cache: str | None = None, robot: str | None = None
+    file: Path,
+    size: tuple[int, int],
+    limit: int = 64,
+    paths: list[str] | None = None,
+    cache: str | None = None,
+    robot: str | None = None,
 ) -> list[Start]:
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
@@ -126,19 +134,21 @@ def held_out_starts(
             has_moved = flags.is_local(path) and not Path(path).exists()
             require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
             source = open_as_asked(path, args, may_run=False)
-            starts += starts_in(source, dataset, spread(rows, limit), args, saved)
+            starts += starts_in(source, dataset, spread(rows, limit), args, saved, size)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts
 
 
-def starts_in(source: Source, dataset: int, rows: list[Any], args: Namespace, saved: Checkpoint) -> list[Start]:
+def starts_in(
+    source: Source, dataset: int, rows: list[Any], args: Namespace, saved: Checkpoint, size: tuple[int, int]
+) -> list[Start]:
     """Episodes are found by name, or in an older checkpoint by place. One that is no longer the same is left out."""
     places = {source.label(place): place for place in range(len(source.names))}
     wanted = {places.get(known[0], -1) if known else item: (first, robot, known) for item, first, robot, known in rows}
     items = [item for item in wanted if 0 <= item < len(source.names)]
     starts = []
     if items:
-        cache = data.EpisodeCache(source, args, tuple(saved.extra["codec"]["size"]), only=items).prepare()
+        cache = data.EpisodeCache(source, args, size, only=items).prepare()
         for episode, item in enumerate(cache.index["item"]):
             first, embodiment, known = wanted[item]
             can_compare = known and not (args.stored_latents or source.code or is_read_anew(saved.identity, source))
@@ -157,21 +167,23 @@ def open_run(
     limit: int = 64,
     paths: list[str] | None = None,
     cache: str | None = None,
+    size: int = 0,
 ) -> tuple[Path, WorldModel, list[Start]]:
     openmp.yield_when_busy()
     file = find_checkpoint(run)
-    return file, WorldModel.load(file, device, script=script), held_out_starts(file, limit, paths, cache)
+    model = WorldModel.load(file, device, script=script, size=size)
+    return file, model, held_out_starts(file, model.size, limit, paths, cache)
 
 
 def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, WorldModel, list[Start]]:
     """A run by `add_model_flags`, with up to `count` starts of --embodiment, which the model is set to."""
     openmp.yield_when_busy()
     file = find_checkpoint(args.run)
-    model = WorldModel.load(file, args.device, script=args.script)
+    model = WorldModel.load(file, args.device, script=args.script, size=args.size)
     robots = list(dict.fromkeys(row[3] for row in checkpoints.load(file, mmap=True).extra["held_out"]))
     robot = args.embodiment or robots[0]
     require(robot in robots, f"--embodiment {robot}: the held-out episodes have {'; '.join(robots)}")
-    starts = spread(held_out_starts(file, count, args.data, args.cache, robot), count)
+    starts = spread(held_out_starts(file, model.size, count, args.data, args.cache, robot), count)
     starts[0].reset(model, "")
     return file, model, starts
 

@@ -13,10 +13,11 @@ import data
 from parts.ctrlworld.conditioning import scale_actions
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.outcomes import Outcomes
-from parts.ctrlworld.rollouts import Sampler, decode_views, imagine, with_detail
+from parts.ctrlworld.rollouts import Sampler, decode_views, imagine
 from sources import World
 from sources.embodiments import embodiment_of
 from support import metrics, ranks, video
+from support.dino import Dino, dino_for_training
 from support.errors import require
 from support.flags import Args
 from support.logger import say
@@ -40,6 +41,9 @@ class Evaluator:
         self.args = args
         self.reader = inputs.reader
         self.codec = codec
+        self.drawer = inputs.drawer
+        self.train = inputs.train
+        self.dino = dino_for_training(args.dino, self.drawer.size, args.smoke, device) if codec.decodes else None
         self.device = device
         self.imagine = partial(imagine, sample_chunk)
         self.read = read
@@ -55,7 +59,7 @@ class Evaluator:
             scored.append(stretches)
             if codec.decodes and len(stretches):
                 items = [cache.index["item"][episode] for episode in stretches[:, 1]]
-                self.pixels[dataset] = data.EpisodeCache(cache.source, args, codec.size, only=items).prepare()
+                self.pixels[dataset] = data.EpisodeCache(cache.source, args, self.drawer.size, only=items).prepare()
                 is_whole = self.pixels[dataset].index["item"] == items
                 require(is_whole, f"held-out episodes of {cache.source.name} lack video")
         self.episodes = data.Windows(val.caches, np.concatenate(scored), args.num_frames)
@@ -75,7 +79,7 @@ class Evaluator:
         require(args.video_episode < count, f"--video_episode {args.video_episode}: there are {count}, from 0")
         filmed = self.rollouts.window(args.video_episode).cache
         self.fps = filmed.source.fps / filmed.stride
-        lpips = metrics.find_lpips("alex", args.lpips_weights, min(codec.size), download=False)
+        lpips = metrics.find_lpips("alex", args.lpips_weights, min(self.drawer.size), download=False)
         self.lpips = None if isinstance(lpips, str) else lpips.to(device)
 
     def sample(self, windows: data.Windows, window: data.Window, rng: np.random.Generator) -> data.Sample:
@@ -103,10 +107,18 @@ class Evaluator:
         """Latents as what is scored: pixels, if there is a decoder."""
         if not self.codec.decodes:
             return future.float()
-        frames = decode_views(self.codec, self.current(batch), future)
-        if self.args.keep_detail:
-            frames = with_detail(frames, batch["pixels"][:, :1] / 255, self.decoded_start(batch), self.args.keep_detail)
-        return frames
+        return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future)
+
+    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor) -> Tensor:
+        painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.keep_detail else paintings
+        return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
+
+    def nearest(self, batch: data.Batch) -> dict[str, Tensor]:
+        """That baseline's guess, if there are pictures."""
+        if not self.drawer.kept:
+            return {}
+        actions = batch["actions"][:, self.now + 1 :].repeat_interleave(self.codec.time_factor, 1)
+        return {"_nearest": self.drawer.nearest_by_action(actions, batch["pixels"][:, :1] / 255, batch["embodiment"])}
 
     def current(self, batch: data.Batch) -> Tensor | list[Tensor]:
         if "lead_in" in batch:
@@ -147,10 +159,8 @@ class Evaluator:
             "_shuffled_actions": self.predict(model, batch, batch["shuffled"]),
         }
         if self.codec.decodes:
-            decoded = self.decoded_start(batch)
-            if self.args.keep_detail:  # what is added to a prediction is added to its baselines too
-                decoded = with_detail(decoded, truth[:, :1], decoded, self.args.keep_detail)
-            guesses["_copy_codec"] = decoded
+            guesses |= self.nearest(batch)
+            guesses["_copy_codec"] = self.drawn(batch, self.decoded_start(batch), batch["latents"][:, self.now, None])
             guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
         for suffix, guess in guesses.items():
             for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
@@ -171,13 +181,28 @@ class Evaluator:
         truth = self.truth(batch)
         future = truth[:, 1:]
         real = batch["views"][:, None].expand(future.shape[:3])
-        guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]}
+        guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]} | self.nearest(batch)
+        if self.dino:
+            self.score_looks(scores, self.dino, windows, truth, guesses)
         for suffix, guess in guesses.items():
             errors = metrics.squared_error(guess, future)
             for window, own, is_real in zip(windows, errors, real):
                 self.add_errors(scores, own[is_real], "rollout/", suffix, window.key)
             for ahead in range(future.shape[1]):
                 self.add_errors(scores, errors[:, ahead][batch["views"]], f"horizon/{ahead + 1}/", suffix)
+
+    def score_looks(
+        self, scores: metrics.Averages, dino: Dino, windows: list[data.Window], truth: Tensor, guesses: data.Batch
+    ) -> None:
+        """The perceptual distance, which is slow, in each rollout's last frame alone."""
+        for row, window in enumerate(windows):
+            views = len(window.cache.source.cameras)
+            last = truth[row, -1, :views]
+            moving = dino.moving(last, truth[row, 0, :views])
+            own = {suffix: guess[row, -1, :views] for suffix, guess in guesses.items()}
+            for suffix, distances in dino.distances(last, own).items():
+                scores.add(f"dino{suffix}", distances, window.key)
+                scores.add(f"moving/dino{suffix}", distances[moving], window.key)
 
     def score_outcomes(
         self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
@@ -217,7 +242,7 @@ class Evaluator:
         samples = []
         for window in windows:
             sample = self.reader.rollout(0, window, np.random.default_rng(window.fact("item")))
-            start = world.render(cache.state(window.episode)[window.first], *self.codec.size, self.args.fit)
+            start = world.render(cache.state(window.episode)[window.first], *self.drawer.size, self.args.fit)
             samples.append(sample | {"pixels": data.pad_to(start[None], len(sample["views"]), *start.shape[1:])})
         batch = data.to_device(data.collate(samples), self.device)
         for name, trial in trials.items():
@@ -245,7 +270,10 @@ class Evaluator:
             averages = metrics.Averages()
             for _, batch in data.eval_batches(own.spread(count), sample, self.args.batch_size, self.device):
                 truth = self.truth(batch)[:, :, : len(cache.source.cameras)]
-                perfect = decode_views(self.codec, self.current(batch), batch["latents"][:, self.now + 1 :])
+                future = batch["latents"][:, self.now + 1 :]
+                perfect = decode_views(self.codec, self.current(batch), future)
+                if self.drawer.redraws:
+                    perfect = self.drawn(batch, perfect, future)
                 perfect = perfect[:, :, : truth.shape[2]]
                 averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
                 averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
@@ -282,7 +310,20 @@ class Evaluator:
                 episodes = [window for window in self.held_out.episodes() if window.cache is cache]
                 for first in ranks.share(range(0, len(episodes), args.batch_size)):
                     self.score_in_world(scores, model, episodes[first : first + args.batch_size])
-        return metrics.headlines_first(scores.result())
+        result = scores.result()
+        if "lpips" in result and self.codec.had_lpips:
+            result["lpips_in_loss"] = 1.0
+        return metrics.headlines_first(result)
+
+    def say_what_it_lacks(self, scores: dict[str, float]) -> None:
+        if self.args.smoke or "psnr" not in scores or scores["psnr"] > scores["psnr_copy"] + 0.5:
+            return
+        amount = f"{len(self.train.stretches)} episodes, with {len(self.train):,} frames"
+        if scores["psnr_codec"] < scores["psnr_copy"] + 3:
+            cause = "its codec cannot draw the held-out scenes. It lacks episodes of those scenes, or of many more"
+        else:
+            cause = "it has not learned what the actions do. It lacks episodes, or steps"
+        say(f"WARNING: this model is no better than copying the last frame, because {cause}: it has {amount}.")
 
     @torch.no_grad()
     def video(self, model: Any) -> np.ndarray:

@@ -1,6 +1,8 @@
 """All that the world model trains on: frozen models, cached latents, robots, and what --init knows of them."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,6 +12,7 @@ from torch import Tensor, nn
 
 import data
 from parts.ctrlworld.conditioning import Shape
+from parts.ctrlworld.drawing import Drawer, camera_size, keep_frames, size_for
 from parts.ctrlworld.frozen import open_codec, open_text_encoder
 from parts.ctrlworld.reader import Reader
 from sources.base import Source
@@ -22,7 +25,7 @@ from sources.embodiments import (
     scaled_width,
     state_width,
 )
-from support import checkpoints, codecs, convert, resume, text
+from support import checkpoints, codecs, convert, ranks, resume, text
 from support.checkpoints import Checkpoint
 from support.errors import require
 from support.flags import Args
@@ -120,6 +123,11 @@ class Inputs:
 
         self.train, val = data.split(caches, args.num_frames)
         self.train.weigh_datasets(args.data_weights)
+        if (
+            args.max_epochs and args.is_default("max_steps") and not args.smoke
+        ):  # more would learn the episodes by heart
+            a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
+            args.max_steps = min(args.max_steps, math.ceil(args.max_epochs * len(self.train) / a_step))
         if saved:
             embodiments, self.shape = saved.extra["embodiments"], saved.extra["shape"]
         else:
@@ -129,6 +137,8 @@ class Inputs:
         require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
         self.val = data.Windows(caches, val.stretches[known], args.num_frames)
         self.reader = Reader(args, self.shape, embodiments, embed_text)
+
+        self.drawer = self.open_drawer(args, saved)
 
         # What a checkpoint needs beside the weights. play, policy and evaluate begin at the held-out starts.
         held_out = list(self.val.episodes())
@@ -141,6 +151,30 @@ class Inputs:
             ],
             "held_out_names": [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in held_out],
         }
+        if self.drawer.redraws:
+            kept = self.drawer.kept if args.kept_frames else None
+            self.extra["drawing"] = {"size": list(self.drawer.size), "camera": self.camera, "kept": kept}
+            if kept and not saved:
+                say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
+
+    def open_drawer(self, args: Args, saved: Checkpoint | None) -> Drawer:
+        """Every run has a sample of its training frames for a baseline. Only one that draws from them stores them."""
+        codec = self.codec
+        self.camera = None
+        size = codec.size
+        stored_size = codec.size
+        if args.redraw and codec.draw:
+            self.camera = camera_size(self.train, codec, args.fit)
+            usual = 2 * codec.size[0] if self.camera else codec.size[0]
+            size = size_for(args.size or usual, self.camera, codec)
+            stored_size = size_for(max(size[0], 2 * usual), self.camera, codec)
+        kept = None
+        if saved and saved.args.get("kept_frames") == args.kept_frames:
+            kept = saved.extra.get("drawing", {}).get("kept")
+        if codec.decodes and not kept:
+            count = 8 if args.smoke else args.kept_frames or 1000
+            kept = ranks.on_first(partial(keep_frames, self.train, self.reader, count, stored_size))
+        return Drawer(args, codec, kept, size)
 
     def initial_weights(self, model: nn.Module) -> dict[str, Tensor] | None:
         """Those of --init that were evaluated, if there is one. They are handed over once, since they may be large."""

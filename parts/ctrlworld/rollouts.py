@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from einops import rearrange
 from torch import Tensor
 
@@ -55,14 +54,3 @@ def decode_views(codec: codecs.Codec, current: Tensor | list[Tensor], future: Te
     else:
         frames = codec.decode_after(clips, rearrange(future.float(), "b t v c h w -> (b v) t c h w"))
     return rearrange(frames, "(b v) t c h w -> b t v c h w", b=len(current))
-
-
-def with_detail(frames: Tensor, start: Tensor, decoded_start: Tensor, tolerance: float) -> Tensor:
-    """Add what the codec lost of the `start` frame, wherever the decoded `frames` still look as its decoding did.
-
-    So detail that never moves costs the latents nothing. `frames` are (B, T, V, 3, H, W), and the others have T = 1.
-    """
-    radius = max(1, min(frames.shape[-2:]) // 32)
-    change = (frames - decoded_start).abs().amax(3, keepdim=True)
-    nearby = F.avg_pool2d(change.flatten(0, 2), 2 * radius + 1, 1, radius, count_include_pad=False).view_as(change)
-    return (frames + (start - decoded_start) * (-nearby / tolerance).exp()).clamp(0, 1)

@@ -15,8 +15,9 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
+from parts.ctrlworld.drawing import Drawer, size_for
 from parts.ctrlworld.outcomes import Outcomes
-from parts.ctrlworld.rollouts import decode_views, imagine, with_detail
+from parts.ctrlworld.rollouts import decode_views, imagine
 from sources import discrete
 from sources.embodiments import Embodiment, state_width, turning
 from sources.frames import fit_all
@@ -33,13 +34,19 @@ class Simulator:
     make_denoiser: Callable[..., Any]
     sample_chunk: Callable[..., Tensor]
 
-    def __init__(self, saved: Checkpoint, device: torch.device, vae: str | None, text_encoder: str | None) -> None:
+    def __init__(
+        self, saved: Checkpoint, device: torch.device, vae: str | None, text_encoder: str | None, size: int = 0
+    ) -> None:
         self.args = Namespace(**saved.args)
         self.device = device
         self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
         self._shape: Shape = saved.extra["shape"]
         self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
         require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
+        drawing = saved.extra.get("drawing", {"size": self._codec.size, "camera": None, "kept": None})
+        self.size: tuple[int, int] = size_for(size, drawing["camera"], self._codec) if size else tuple(drawing["size"])
+        self._drawer = Drawer(self.args, self._codec, drawing["kept"], self.size)
+        self.had_lpips = self._codec.had_lpips
         self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
         self.latent_identity = digest([self._codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
@@ -63,11 +70,15 @@ class Simulator:
         vae: str | None = None,
         text_encoder: str | None = None,
         script: scripts.Choice = None,
+        size: int = 0,
     ) -> Self:
-        """A copy's checkpoint gets the copy's code. The last three say where things are, if they have moved."""
+        """A copy's checkpoint gets the copy's code. `vae`, `text_encoder` and `script` say where those have moved.
+
+        `size` is the height at which it draws, up to the camera's own.
+        """
         saved = checkpoints.load(path, cls.kind)
         with scripts.preferring(script):
-            return scripts.class_for(cls, saved)(saved, ranks.pick_device(str(device)), vae, text_encoder)
+            return scripts.class_for(cls, saved)(saved, ranks.pick_device(str(device)), vae, text_encoder, size)
 
     def _choose(self, name: str | None) -> None:
         name = name or next(iter(self.embodiments))
@@ -77,7 +88,6 @@ class Simulator:
         self.action_dim = len(self._embodiment["low"])
         self.action_choices = self._embodiment.get("choices")  # None, unless the actions are discrete
         self.actions_per_latent = self._embodiment["action_count"]
-        self.size = self._codec.size
         self.state_dim = state_width(self._embodiment) if self._outcomes else 0
         self.predicts = [name for name in ("state", "reward", "success") if self._outcomes and name in self._embodiment]
         self.outcomes: dict[str, Tensor] = {}  # those that it predicts, for each latent of the last step: (B, n, ...)
@@ -131,9 +141,8 @@ class Simulator:
         latents = self._encode(pixels)
         real = latents[:, :, : len(self.cameras)]
         self._lead_ins = list(real)  # for Wan's decoder
-        if self.args.keep_detail:
-            self._start = pixels[:, None] / 255
-            self._decoded_start = decode_views(self._codec, real)
+        self._start = fit_all(frames, *self.size, self.args.fit).to(self.device)[:, None] / 255
+        self._painted_start = decode_views(self._codec, real)
         length = self.args.num_history * self.args.history_gap + 1
         self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
         self._ahead = self._past[:, :0]  # an unfinished chunk
@@ -169,7 +178,7 @@ class Simulator:
         self._batch = {name: merged(value, fresh._batch[name]) for name, value in self._batch.items()}
         for row, lead_in in zip(rows, fresh._lead_ins):
             self._lead_ins[row] = lead_in
-        for name in ("_past", "_start", "_decoded_start", "_state", "state"):
+        for name in ("_past", "_start", "_painted_start", "_state", "state"):
             if getattr(self, name, None) is not None:
                 setattr(self, name, merged(getattr(self, name), getattr(fresh, name)))
 
@@ -235,8 +244,7 @@ class Simulator:
             self._lead_ins = [latents[codecs.lead_in(len(latents))] for latents in seen]
         else:
             frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
-        if self.args.keep_detail:
-            frames = with_detail(frames, self._start, self._decoded_start, self.args.keep_detail)
+        frames = self._drawer(frames, shown[:, 1:], self._start, self._painted_start, self._batch["embodiment"])
 
         # dit goes on with an unfinished chunk next time, so that many short steps give the frames of one long one.
         unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
@@ -244,6 +252,13 @@ class Simulator:
         self._actions = all_actions
         self._settle(future.shape[1] - unfinished)
         return frames.mul(255).round().byte()
+
+    def nearest_frames(self, actions: Any) -> Tensor | None:
+        """For actions as `step` takes them, the kept training frames with the nearest ones: a baseline, in [0, 1]."""
+        if not self._drawer.kept:
+            return None
+        scaled = self._scaled(np.reshape(actions, (len(actions), -1, self.actions_per_latent, self.action_dim)))
+        return self._drawer.nearest_by_action(scaled, self._start, self._batch["embodiment"])
 
     def _settle(self, count: int) -> None:
         """So many of the latents ahead become the past."""

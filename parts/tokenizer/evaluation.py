@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch import Tensor, nn
 import data
 from parts.tokenizer.tasks import Episodes, domain_of, task_of
 from support import metrics, ranks, video
+from support.dino import dino_for_training
 from support.errors import require
 from support.flags import Args
 from support.logger import say
@@ -72,6 +73,22 @@ class Evaluator:
         self.lpips = lpips
         self.device = device
         self.mean = mean_image(episodes.train).to(device)
+        self.dino = dino_for_training(args.dino, (args.height, args.width), args.smoke, device)
+        sample = data.Windows(episodes.train.caches, episodes.train.stretches, 1).spread(500)
+        self.known = torch.tensor(np.concatenate([w.cache.frames(w.episode)[w.start] for w in sample]))
+
+    def nearest(self, clips: Tensor) -> Tensor:
+        """For each frame, the one with the nearest pixels in a sample of the training frames."""
+        distances = torch.cdist(self.thumbnails(255 * clips.flatten(0, 1).cpu()), self.known_thumbnails)
+        return self.known[distances.argmin(1)].to(self.device).view_as(clips) / 255
+
+    @staticmethod
+    def thumbnails(frames: Tensor) -> Tensor:
+        return torch.cat([F.adaptive_avg_pool2d(part.float(), 32).flatten(1) for part in frames.split(64)])
+
+    @cached_property
+    def known_thumbnails(self) -> Tensor:
+        return self.thumbnails(self.known)
 
     @torch.no_grad()
     def scores(self, model: Any) -> dict[str, float]:
@@ -90,6 +107,11 @@ class Evaluator:
             rebuilt = rebuild(batch["clip"])
             errors = metrics.squared_error(rebuilt, truth)
             guesses = {"": rebuilt, "_mean_image": self.mean, "_downsampled": downsampled(truth, args)}
+            guesses["_nearest"] = self.nearest(truth)
+            if self.dino:  # on one frame of a batch, since it is slow
+                firsts = {suffix: guesses[suffix][0, :1] for suffix in ("", "_downsampled", "_nearest")}
+                for suffix, distances in self.dino.distances(truth[0, :1], firsts).items():
+                    scores.add(f"dino{suffix}", distances, windows[0].key)
             for suffix, guess in guesses.items():
                 for window, own in zip(windows, metrics.squared_error(guess, truth)):
                     scores.add_psnr(f"psnr{suffix}", own, window.key)
@@ -105,7 +127,7 @@ class Evaluator:
             scores.add_psnr("unseen/psnr", errors)
             for window, error in zip(windows, errors):
                 scores.add_psnr(f"unseen/{task_of(window)}/psnr", error)
-        return scores.result()
+        return scores.result() | ({"lpips_in_loss": 1.0} if args.lpips_weight else {})
 
     @torch.no_grad()
     def picture(self, model: Any, windows: data.Windows, masking: bool) -> np.ndarray:

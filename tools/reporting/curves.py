@@ -38,7 +38,7 @@ def over_steps(runs: list[Run], key: str, meaning: str) -> str:
 
 
 def by_horizon(runs: list[Run]) -> str:
-    key = main_key(runs)
+    key = "psnr" if main_key(runs) == "dino" else main_key(runs)
 
     def points_of(run: Run, name: str) -> list[Point]:
         parts = [(own.split("/"), value) for own, value in run.scores.items() if own.startswith("horizon/")]

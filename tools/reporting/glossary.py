@@ -17,7 +17,7 @@ MODELS = {
     "tokenizer": Model(
         "Video tokenizer",
         "Squeezes a frame into a few numbers, and draws it again.",
-        ("psnr",),
+        ("dino", "psnr"),
         {
             "val.png": "Held-out frames above, and below as the tokenizer draws them again.",
             "train.png": "Training frames, from the top: the truth, the masked input, the masked patches filled in, "
@@ -27,7 +27,7 @@ MODELS = {
     "ctrlworld": Model(
         "World model",
         "Predicts every camera's next frames from the actions.",
-        ("psnr", "latent_mse"),
+        ("dino", "psnr", "latent_mse"),
         {"rollout.mp4": "A held-out episode, with a column for each camera: the truth above the prediction."},
     ),
     "jepa": Model(
@@ -85,6 +85,10 @@ SCORES = {
     "mse": Score("Squared error", "The mean over the pixels, which span 0 to 1.", "", True),
     "ssim": Score("SSIM", "How alike the local structure is; 1 is the same."),
     "lpips": Score("LPIPS", "How different the frames look to an image network; 0 is the same.", "", True),
+    "dino": Score(
+        "DINO distance", "How different the frames look to DINOv2, which no loss here uses. Blur counts.", "", True
+    ),
+    "lpips_in_loss": Score("LPIPS was in the loss", "The tokenizer was trained on it, so it is no fair judge."),
     "latent_mse": Score("Latent error", "The squared error of the predicted latents.", "", True),
     "loss": Score("Loss", "What training minimises, on held-out windows.", "", True),
     "state_mse": Score("State error", "The squared error of the predicted state, in standard deviations.", "", True),
@@ -112,6 +116,7 @@ BASELINE_NAMES = {
     "downsampled": "plain downsampling",
     "copy": "copying the last frame",
     "copy_codec": "copying through the codec",
+    "nearest": "the nearest training frame",
     "shuffled_actions": "shuffled actions",
     "linear": "constant velocity",
     "ballistic": "velocity and gravity",
@@ -126,6 +131,7 @@ BASELINE_MEANINGS = {
     "downsampled": "The frame shrunk to as many numbers as its latents, and enlarged again.",
     "copy": "The prediction that nothing moves.",
     "copy_codec": "The prediction that nothing moves, drawn as the model's own frames are.",
+    "nearest": "What learning the data by heart would show: of a sample, the frame with the nearest action or pixels.",
     "shuffled_actions": "The same model, given another window's actions.",
     "linear": "Every object keeps its velocity.",
     "ballistic": "Every object falls freely, and nothing collides.",
@@ -136,6 +142,7 @@ BASELINE_MEANINGS = {
 }
 PLACES = {
     "rollout": "over a long rollout",
+    "moving": "on what moves",
     "long": "over a long rollout",
     "unseen": "on unseen kinds",
     "replay": "after a whole replay",

@@ -142,7 +142,10 @@ class Run:
 
 
 def main_key(runs: list[Run]) -> str:
-    return next((run.headline for run in runs if run.headline), "")
+    """The first headline that all the scored runs have."""
+    scored = [run for run in runs if run.scores]
+    shared = [key for key in runs[0].model.headlines if scored and all(key in run.scores for run in scored)]
+    return next(iter(shared), next((run.headline for run in scored), ""))
 
 
 def is_run(folder: Path) -> bool:

@@ -506,7 +506,7 @@ class Decoder(Transformer):
 
 
 def resized(pictures: Tensor, size: int | tuple[int, ...]) -> Tensor:
-    return F.interpolate(pictures, size, mode="bilinear")
+    return F.interpolate(pictures.contiguous(), size, mode="bilinear")
 
 
 def local_mean(x: Tensor, radius: int) -> Tensor:
@@ -526,11 +526,11 @@ def warp(pictures: Tensor, flow: Tensor) -> Tensor:
 
 
 def flow_between(target: Tensor, source: Tensor) -> Tensor:
-    """The flow that warps `source` to `target`, from coarse to fine, by Lucas and Kanade's least squares."""
+    """The flow that warps `source` to `target`, both of 32 px, from coarse to fine, by Lucas and Kanade's least squares."""
     flow = target.new_zeros(len(target), 2, 1, 1)
     for side in (16, 16, 32, 32):
-        wanted = F.adaptive_avg_pool2d(target, side)
-        moved = warp(F.adaptive_avg_pool2d(source, side), flow)
+        wanted = resized(target, side)
+        moved = warp(resized(source, side), flow)
         dy, dx = torch.gradient((wanted + moved) / 2, dim=(2, 3))
         gap = wanted - moved
         products = torch.stack([dx * dx, dx * dy, dy * dy, dx * gap, dy * gap], 1).sum(2)
@@ -551,7 +551,7 @@ def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
     size = frames.shape[3:]
     wanted = resized(painting, 64).repeat_interleave(count, 0)
     painted = resized(their_paintings.flatten(0, 1), 64)
-    flow = flow_between(wanted, painted)
+    flow = flow_between(resized(wanted, 32), resized(painted, 32))
     moved = warp(frames.flatten(0, 1), flow)
     painted = warp(painted, flow)
 
@@ -559,16 +559,19 @@ def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
         return local_mean((a - b).abs().amax(1), radius).unflatten(0, (-1, count))  # (B, K, 64, 64)
 
     mismatch = difference(wanted, painted, 2)
-    lost = difference(F.interpolate(moved, 64, mode="bilinear", antialias=True), painted, 4)  # by painting
+    lost = difference(resized(moved, 64), painted, 4)  # by painting
     # The start frame is of this very scene, so it comes first. If it is painted far worse than the other frames are,
     # they are of other scenes.
     overall = lost.mean((2, 3), keepdim=True)
     handicap = 0.01 + 4 * F.relu(overall[:, :1] - 2 * overall[:, 1:])
     painted_error = 0.02 + 1.5 * torch.maximum(lost[:, :1], lost.mean(1, keepdim=True))
     errors = torch.cat([mismatch[:, :1], mismatch[:, 1:] + handicap, painted_error], 1)
-    weights = resized(F.normalize((errors + 0.002) ** -3, p=1), size)
-    choices = torch.cat([moved.unflatten(0, (-1, count)), resized(painting, size)[:, None]], 1)
-    return (weights[:, :, None] * choices).sum(1)
+    weights = (errors + 0.002) ** -3
+    weights = resized(weights / weights.sum(1, keepdim=True), size)
+    picture = weights[:, -1:] * resized(painting, size)
+    for weight, frame in zip(weights.split(1, 1), moved.unflatten(0, (-1, count)).unbind(1)):
+        picture = picture.addcmul(weight, frame)
+    return picture
 
 
 # ------------------------------------------------------------------------------------------------------- the tokenizer

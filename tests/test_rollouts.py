@@ -104,6 +104,7 @@ def test_the_default_stages_make_a_demo_that_predicts_what_its_run_does(tmp_path
     rollouts = []
     for file in ("demo.pt", "out/ctrlworld-smoke/best.pt"):
         world = WorldModel.load(tmp_path / file)
+        world._drawer.kept = None  # the demo keeps no frames
         world.reset(open_source("world:push:1").render(STATE, 64, 64)[None])
         rollouts.append(world.step(np.ones((1, 8, 2))).int())
         assert world.args.backbone == "mlp"

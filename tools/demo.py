@@ -1,6 +1,7 @@
-"""Make the demo model, which `play` opens before anything is trained, and the README's picture, from a default run.
+"""Make the demo model, which `play` opens before anything is trained, or a picture such as the README's.
 
 bash run.sh ctrlworld && python -m tools.demo
+python -m tools.demo RUN --picture docs/rollout.webp
 """
 
 from pathlib import Path
@@ -14,11 +15,10 @@ from torch import Tensor
 from support import checkpoints, flags, video
 from support.checkpoints import Checkpoint
 from support.errors import require, run_main
-from support.files import ROOT, atomic
+from support.files import atomic
 from tools.starts import DEMO, Start, find_checkpoint, open_run
 from train_ctrlworld import WorldModel
 
-PICTURE = ROOT / "docs/rollout.gif"
 NO_PLACES = {"out": "out", "cache": "cache", "vae": None, "config": None, "init": None, "lpips_weights": None}
 
 
@@ -38,7 +38,7 @@ def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def slim(saved: Checkpoint) -> dict[str, Any]:
-    """The averaged weights, made compact. The codec stays exact, since its weights identify it."""
+    """The averaged weights, made compact, and no kept frames. The codec stays exact, since its weights identify it."""
     require(all(name.startswith("world:") for name in saved.args["data"]), "the demo model needs a built-in world")
     codec = saved.extra["codec"]
     require("tokenizer" in codec, "the demo model needs our tokenizer as its codec")
@@ -49,6 +49,8 @@ def slim(saved: Checkpoint) -> dict[str, Any]:
     demo.extra = {name: value for name, value in saved.extra.items() if name != "ema"}
     if "outcomes" in saved.extra:
         demo.extra["outcomes"] = compact(saved.extra["outcomes"])
+    if "drawing" in saved.extra:
+        demo.extra["drawing"] = saved.extra["drawing"] | {"kept": None}
     demo.extra["codec"] = codec | {"tokenizer": tokenizer.to_dict()}
     return demo.to_dict()
 
@@ -62,29 +64,32 @@ def replayed(model: WorldModel, start: Start) -> np.ndarray:
 
 
 def write_picture(path: Path, model: WorldModel, starts: list[Start]) -> None:
-    """Episodes side by side, in real time, with white lines between the views."""
-    tiles = np.concatenate([replayed(model, start) for start in starts], 2)
-    tiles = np.pad(tiles, [(0, 0), (0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=255)
-    frames = video.grid(tiles).repeat(2, 1).repeat(2, 2)
-    palette = Image.fromarray(np.concatenate(frames)).quantize(40, Image.Quantize.MAXCOVERAGE, kmeans=4)
-    first, *rest = (Image.fromarray(frame).quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames)
+    """An animation in real time, with a row for each episode: the truth beside the prediction."""
+    episodes = [replayed(model, start) for start in starts]
+    length = min(map(len, episodes))
+    tiles = np.stack([np.concatenate([episode[:length, 0], episode[:length, 1]], 1) for episode in episodes], 1)
+    frames = video.labelled(video.grid(tiles), [["truth", "predicted from the first frame and the actions"]])
+    first, *rest = map(Image.fromarray, frames)
     cache = starts[0].window.cache
-    milliseconds = 1000 * cache.stride / cache.source.fps
+    options = {"save_all": True, "append_images": rest, "duration": 1000 * cache.stride / cache.source.fps, "loop": 0}
     with atomic(path) as temporary:
-        first.save(temporary, "gif", save_all=True, append_images=rest, duration=milliseconds, loop=0)
+        first.save(temporary, path.suffix[1:], quality=65, **options)
 
 
 def main() -> None:
     parser = flags.ArgumentParser(__doc__)
     parser.add_argument("run", nargs="?", help="a run's folder or a checkpoint; by default $OUTPUT_DIR/ctrlworld")
-    parser.add_argument("--model", type=flags.path, default=str(DEMO), help="where the demo model goes")
-    parser.add_argument("--picture", type=flags.path, default=str(PICTURE), help="where the GIF goes")
+    parser.add_argument("--model", type=flags.path, help="where the demo model goes; by default tools/demo.pt")
+    parser.add_argument("--picture", type=flags.path, help="a .webp or .gif file. Given alone, no model is made")
+    parser.add_argument("--size", type=flags.integer(), default=0, help="height at which the model draws it")
     args = parser.parse_args()
-    checkpoints.write(Path(args.model), slim(checkpoints.load(find_checkpoint(args.run), "ctrlworld")))
-    _, model, starts = open_run(args.model, "cpu")
-    write_picture(Path(args.picture), model, starts[:3])  # the first, and not the best
-    for path in (args.model, args.picture):
-        print(f"{path}: {Path(path).stat().st_size / 1e6:.2f} MB")
+    if args.model or not args.picture:
+        checkpoints.write(Path(args.model or DEMO), slim(checkpoints.load(find_checkpoint(args.run), "ctrlworld")))
+    if args.picture:
+        require(args.picture.endswith((".webp", ".gif")), "--picture takes a .webp or .gif file")
+        _, model, starts = open_run(args.run, "cpu", size=args.size)
+        write_picture(Path(args.picture), model, starts[:2])  # the first, and not the best
+    print(f"wrote {' and '.join(filter(None, [args.model, args.picture])) or DEMO}")
 
 
 if __name__ == "__main__":

@@ -168,7 +168,8 @@ class Evaluator:
                 if len(self.val.caches) > 1:
                     self.add_errors(scores, errors[is_real], f"dataset/{window.cache.source.name}/", suffix, window.key)
         if self.codec.decodes:
-            scores.add("ssim", metrics.ssim(predicted[real], future[real]))
+            some = slice(None, None, 1 if self.drawer.size == self.codec.size else 5)  # it is slow on large frames
+            scores.add("ssim", metrics.ssim(predicted[real][some], future[real][some]))
             if self.lpips is not None:
                 scores.add("lpips", self.lpips(predicted[real], future[real]))
         for window, errors in zip(windows, metrics.squared_error(predicted, future)):

@@ -11,6 +11,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -22,9 +23,10 @@ from support.files import make_folder, to_json, write_text
 from tools.bench.races import referee
 from tools.bench.runs import trained
 from tools.peers import environment, peer_python
+from tools.starts import open_run
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
-KEYS += ["windows", "streamed_windows", "plan", "time_to_rollout", "time_to_plan"]
+KEYS += ["windows", "streamed_windows", "plan", "world_step", "time_to_rollout", "time_to_plan"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -102,9 +104,27 @@ def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     return result
 
 
+def world_step(args: Namespace) -> dict[str, Any]:
+    """It has no peer. Held-out episodes at a height of 256 px, or the camera's, with a call for each frame."""
+    _, model, starts = open_run(trained("ctrlworld", args), args.device, limit=args.rounds, size=256)
+    rates = []
+    for start in starts:
+        start.reset(model, start.instruction)
+        actions = start.actions()
+        steps = actions[: len(actions) - len(actions) % model.actions_per_latent]
+        steps = steps.reshape(-1, 1, model.actions_per_latent, model.action_dim)
+        began = time.perf_counter()
+        frames = sum(model.step(step).cpu().shape[1] for step in steps)
+        rates.append(frames / (time.perf_counter() - began))
+    facts = {"frames_per_second": statistics.median(rates), "size": list(model.size), "cameras": len(model.cameras)}
+    return facts | {"no_ratio": "it has no peer"}
+
+
 def measure(key: str, args: Namespace) -> dict[str, Any]:
     if key in referee.PEERS:
         return referee.race(key, args)
+    if key == "world_step":
+        return world_step(args)
     if key == "plan":
         return alternate(key, args, checkpoint=trained("jepa", args))
     return alternate(key, args)

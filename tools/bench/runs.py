@@ -27,6 +27,7 @@ def trained(stage: str, args: Namespace) -> str:
     for folder in (flags.output_dir() / stage, own_folder):
         if (folder / "summary.json").exists():
             return str(folder / "best.pt")
+    words = ["--vae", trained("tokenizer", args)] if stage == "ctrlworld" else []
     print(f"training {stage} in {own_folder}", flush=True)
-    train(stage, own_folder, args)
+    train(stage, own_folder, args, *words)
     return str(own_folder / "best.pt")

@@ -11,6 +11,7 @@ import train_ctrlworld
 import train_jepa
 import train_tokenizer
 from parts.jepa import planner
+from sources.frames import fit_all
 from support import codecs
 from tools.bench.ours import flags_of
 from tools.bench.races.tasks import Goals, Rollouts, Stopwatch, serve
@@ -44,13 +45,21 @@ def time_to_rollout(bench: Namespace) -> dict[str, Any]:
     task = Rollouts(bench)
     camera = f"--cameras={task.cache.source.cameras[0]}"
     tokenizer, first_seconds = train_for_share(train_tokenizer, bench, camera)
-    words = [camera, f"--vae={tokenizer}", "--outcome_steps=0", "--no_sample_video"]
+    words = [
+        camera,
+        f"--vae={tokenizer}",
+        "--outcome_steps=0",
+        f"--size={task.size[0]}",
+        "--dino=none",
+        "--no_sample_video",
+    ]
     checkpoint, second_seconds = train_for_share(train_ctrlworld, bench, *words)
     world = train_ctrlworld.WorldModel.load(checkpoint, bench.device)
 
     def imagine(start: Tensor, actions: Tensor) -> Tensor:
         world.reset(start[:, None])
-        return world.step(actions.view(len(start), -1, world.action_dim))[:, :, 0] / 255
+        frames = world.step(actions.view(len(start), -1, world.action_dim))[:, :, 0]
+        return fit_all(frames, *task.size, "stretch").to(start.device) / 255
 
     seconds = first_seconds + seconds_to_encode(tokenizer, task, bench) + second_seconds
     return task.score(imagine, Path(bench.folder, "rollouts.png")) | {"seconds": seconds}

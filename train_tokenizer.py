@@ -526,7 +526,7 @@ def warp(pictures: Tensor, flow: Tensor) -> Tensor:
 
 
 def flow_between(target: Tensor, source: Tensor) -> Tensor:
-    """The flow that warps `source` to `target`, both of 32 px, from coarse to fine, by Lucas and Kanade's least squares."""
+    """The flow that warps `source` to `target`, from coarse to fine, by Lucas and Kanade's least squares."""
     flow = target.new_zeros(len(target), 2, 1, 1)
     for side in (16, 16, 32, 32):
         wanted = resized(target, side)

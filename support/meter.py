@@ -29,6 +29,8 @@ class Meter:
         self.waited = 0.0
 
     def start_step(self) -> None:
+        if not self.first_steps:
+            self.bar.unpause()  # what came before is no part of its estimate
         self.began = time.perf_counter()
 
     def end_step(self, loss: float, waited: float, real_share: float = 1.0) -> None:

@@ -24,6 +24,7 @@ from sources.worlds.gym_tapes import Tapes
 from sources.worlds.maze import Maze
 from sources.worlds.physics import Physics
 from sources.worlds.push import Push, PushKeys
+from sources.worlds.push_demos import PushDemos
 from sources.worlds.tworoom import TwoRoom
 from sources.worlds.world import World
 from support.errors import InputError, raise_if_passing, require
@@ -34,6 +35,7 @@ FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, 
 WORLDS: dict[str, type[Push | TwoRoom | Maze | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,
+    "push_demos": PushDemos,
     "tworoom": TwoRoom,
     "maze": Maze,
     "physics": Physics,

@@ -9,7 +9,7 @@ root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 usage="usage: bash run.sh                      every stage, on built-in worlds or on DATA_ROOT, then a report
        bash run.sh STAGE [flags]        tokenizer, ctrlworld, jepa or moe; the flags go to the trainer
        bash run.sh my_idea.py [flags]   a copy of a trainer
-       bash run.sh setup | doctor | test | play | policy | agent | evaluate | report | bench | copy DIR
+       bash run.sh setup | doctor | test | play | label | policy | agent | evaluate | report | bench | copy DIR
 docs/clusters.md lists the variables; \`bash run.sh STAGE --help\` lists the flags."
 
 fail() {
@@ -83,7 +83,7 @@ export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 case $target in
 setup) echo "ready: $python" && exit 0 ;;
-play | policy | agent | evaluate | report | bench | doctor) exec "$python" -P -m "tools.$target" "$@" ;;
+play | label | policy | agent | evaluate | report | bench | doctor) exec "$python" -P -m "tools.$target" "$@" ;;
 copy) exec "$python" -P -m tools.lay_out "$@" ;;
 "") script=$root/train_ctrlworld.py ;;
 tokenizer | ctrlworld | jepa | moe) script=$root/train_$target.py ;;

@@ -103,6 +103,7 @@ RECIPES: dict[str, Any] = {
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
     "keep_detail":     (0.0,                       0.0,                       0.0),  # how older models were drawn
+    "success_reads_motion": (False,                False,                     False),  # and how they judged
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -127,6 +128,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
         "outcome_width",
         "eval_frames",
         "keep_detail",
+        "success_reads_motion",
     )
 
     group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
@@ -611,6 +613,7 @@ class WorldModel(Simulator):
     >>> world.reset(frames, "push the block to the left")  # (B, V, 3, H, W) uint8
     >>> frames = world.step(actions)  # (B, n × world.actions_per_latent, A) → (B, n, V, 3, H, W) uint8
     >>> world.state, world.reward, world.success  # (B, S), (B,) and (B,), or None where the data had no such thing
+    >>> world.novelty  # (B,). Above 1, the step was unlike all in the data, and the model is guessing
     """
 
     kind = KIND
@@ -681,6 +684,7 @@ def main() -> int:
                 run.save_if_stale(checkpoint)
                 with evaluating(averaged):
                     scores = evaluator.scores(averaged, outcomes)
+                    evaluator.calibrate(averaged)
                 run.record(scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
             if (
                 (run.is_due(args.eval_every) or run.is_due(args.video_every))

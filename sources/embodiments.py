@@ -20,6 +20,12 @@ WHOLE_TURN = 0.9  # of the circle
 FARTHEST = 1000  # deviations from the mean
 
 
+class Rest(TypedDict):
+    rates: list[int]  # the scaled actions that are velocities and the like. The others are positions
+    threshold: float  # the motion below which the robot counts as resting
+    decay: float  # of a motion, in each frame
+
+
 class Embodiment(TypedDict):
     id: int  # its row in the embedding
     low: list[float]  # the least raw actions
@@ -32,11 +38,14 @@ class Embodiment(TypedDict):
     action_names: NotRequired[list[str]]  # as far as the dataset has them
     choices: NotRequired[list[list[float]]]  # if its actions are discrete, all that there are
     dataset: NotRequired[str]  # the name of the first that has it
+    rest: NotRequired[Rest | None]  # if the world rests when it does
     # These are there if its episodes have such outcomes.
     state: NotRequired[list[list[float]]]  # the mean and the deviation of each number
     state_names: NotRequired[list[str]]
     reward: NotRequired[list[float]]  # the mean and the deviation
+    worst_reward: NotRequired[float]  # of any frame
     success: NotRequired[float]  # the share of frames that show one
+    failures: NotRequired[int]  # training episodes that show none
 
 
 def embodiment_of(window: data.Window) -> str:
@@ -142,9 +151,12 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
     rewards = rows("reward", episodes)
     if np.isfinite(rewards).any():
         embodiment["reward"] = moments(rewards, may_be_rare=True)
+        embodiment["worst_reward"] = float(np.nanmin(scaling.without_glitches(rewards, may_be_rare=True)))
     successes = rows("success", episodes)
     if np.isfinite(successes).any():
         embodiment["success"] = float(np.nanmean(successes))
+        labels = [rows("success", [window]) for window in episodes]
+        embodiment["failures"] = sum(bool(np.isfinite(own).any() and not (own > 0.5).any()) for own in labels)
 
 
 def state_width(embodiment: Embodiment) -> int:
@@ -239,6 +251,8 @@ def inherit_embodiments(
         kept |= {key: scale[key] for key in SCALE if key in scale}
         if state_width(new) not in (0, state_width(old)):
             kept |= {"state": new["state"], "state_names": new["state_names"]}
+        if "failures" in old and "failures" in new:
+            kept["failures"] = old["failures"] + new["failures"]
         kept.pop("choices", None)
         if "choices" in old:
             kept["choices"] = old["choices"] + [row for row in new.get("choices", []) if row not in old["choices"]]

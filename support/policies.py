@@ -10,6 +10,7 @@ import inspect
 import io
 import json
 import os
+import re
 import runpy
 import subprocess
 import sys
@@ -23,12 +24,15 @@ import numpy as np
 from support.arrays import as_array
 from support.errors import InputError, end_with, require
 
+EMPTY_CAMERA = re.compile(r"empty_camera_\d+$")  # LeRobot's name for one that is meant to be absent
+
 
 class Question(NamedTuple):
     episode: int  # its place in the batch
     frames: np.ndarray  # (V, 3, H, W) uint8
     instruction: str
     state: np.ndarray | None  # (S,) in raw units
+    recorded: np.ndarray | None = None  # (n, A): what was done from this moment on, in the episode of its start
 
 
 class Policy:
@@ -74,21 +78,23 @@ def named_in_file(spec: str) -> Any:
     return found
 
 
-def with_state(function: Callable[..., Any], name: str) -> Callable[[Question], Any]:
-    """Calls `function(frames, instruction)`, with `state=` if it has a parameter of that name."""
+def with_options(function: Callable[..., Any], name: str) -> Callable[[Question], Any]:
+    """Calls `function(frames, instruction)`, with `state=` and `recorded=` if it has parameters of those names."""
     require(callable(function), f"{name} is not a function, and has no act or select_action")
     try:
-        parameter = inspect.signature(getattr(function, "forward", function)).parameters.get("state")
+        parameters = dict(inspect.signature(getattr(function, "forward", function)).parameters)
     except ValueError:  # a compiled function does not say
-        parameter = None
+        parameters = {}
+    lacks = {"state": "the state, and this model has none", "recorded": "recorded actions, and there are none here"}
 
     def call(question: Question) -> Any:
-        if parameter is None:
-            return function(question.frames.copy(), question.instruction)
-        if question.state is None:
-            require(parameter.default is not parameter.empty, f"{name} asks for the state, and this model has none")
-            return function(question.frames.copy(), question.instruction)
-        return function(question.frames.copy(), question.instruction, state=question.state.copy())
+        options = {}
+        for key in lacks.keys() & parameters.keys():
+            if (value := getattr(question, key)) is not None:
+                options[key] = value.copy()
+            else:
+                require(parameters[key].default is not inspect.Parameter.empty, f"{name} asks for {lacks[key]}")
+        return function(question.frames.copy(), question.instruction, **options)
 
     return call
 
@@ -116,7 +122,7 @@ class UserPolicy(Policy):
                 self.one_at_a_time = True
 
     def call_of(self, policy: Any) -> Callable[[Question], Any]:
-        return with_state(getattr(policy, "act", policy), self.name)
+        return with_options(getattr(policy, "act", policy), self.name)
 
     def another(self) -> Any:
         return copy.deepcopy(self.copies[0], sharing_weights(self.copies[0]))
@@ -141,15 +147,24 @@ class LeRobotPolicy:
         self.before = before
         self.after = after
         self.steps = steps
-        features = policy.config.input_features
-        self.state_keys = {key: feature.shape[0] for key, feature in features.items() if len(feature.shape) == 1}
-        pictures = {key: tuple(feature.shape[1:]) for key, feature in features.items() if len(feature.shape) == 3}
-        self.views = {}  # by the policy's name for a camera: its place among ours, and its size
-        for key, size in pictures.items():
-            places = [place for place, camera in enumerate(cameras) if f".{key}".endswith(f".{camera}")]
+        config = policy.config
+        # A fine-tuned policy keeps its base's names, and its preprocessor renames the dataset's to those.
+        renames = [getattr(step, "rename_map", {}) for step in getattr(before, "steps", [])]
+        old_names = {new: old for rename_map in renames for old, new in rename_map.items()}
+        shapes = {key: tuple(feature.shape) for key, feature in config.input_features.items()}
+        self.state_keys = {old_names.get(key, key): shape[0] for key, shape in shapes.items() if len(shape) == 1}
+        self.pads_state = hasattr(config, "max_state_dim")  # then the width in its features is its base's
+        resizes = getattr(config, "resize_imgs_with_padding", None) or getattr(config, "image_resolution", None)
+        pictures = [key for key, shape in shapes.items() if len(shape) == 3 and not EMPTY_CAMERA.search(key)]
+        self.views = {}  # by the name that it takes for a camera: its place among ours, and its size
+        for key in pictures:
+            name = old_names.get(key, key)
+            places = [place for place, camera in enumerate(cameras) if f".{name}".endswith(f".{camera}")]
+            if not places and key not in old_names and old_names.keys() & pictures:
+                continue  # its base had more cameras than the dataset
             is_the_only = len(cameras) == len(pictures) == 1
-            require(places or is_the_only, f"the policy wants {key}, and the cameras are {', '.join(cameras)}")
-            self.views[key] = (places[0] if places else 0, size)
+            require(places or is_the_only, f"the policy wants {name}, and the cameras are {', '.join(cameras)}")
+            self.views[name] = (places[0] if places else 0, None if resizes else shapes[key][1:])
 
     @classmethod
     def from_folder(cls, folder: str, cameras: Sequence[str], steps: int) -> "LeRobotPolicy":
@@ -177,10 +192,12 @@ class LeRobotPolicy:
         batch: dict[str, Any] = {}
         for key, (place, size) in self.views.items():
             picture = torch.from_numpy(frames[place])[None] / 255
+            size = size or picture.shape[2:]
             batch[key] = torch.nn.functional.interpolate(picture, size, mode="bilinear", antialias=True)
         for key, width in self.state_keys.items():
             ours = 0 if state is None else len(state)
-            require(ours == width, f"the policy wants {width} numbers as {key}, and the state has {ours}")
+            fits = ours == width or (ours and self.pads_state)
+            require(fits, f"the policy wants {width} numbers as {key}, and the state has {ours}")
             batch[key] = torch.tensor(state, dtype=torch.float32)[None]
         device = next(self.policy.parameters()).device
         batch = {key: value.to(device) for key, value in batch.items()} | {"task": [instruction]}

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from support import policies
 from support.errors import InputError
-from tools.rollouts import rank_correlation
+from tools.scores import rank_correlation
 
 POLICIES = """import threading
 import numpy as np

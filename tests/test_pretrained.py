@@ -102,8 +102,8 @@ def test_wan_decodes_from_an_episodes_first_latent_on(train, tmp_path):
     assert (at_once.int() - in_turn.int()).abs().max() <= 1
 
     latents = torch.randn(1, 6, 1, 4, 2, 2)
-    whole = world._codec.decode(latents[:, :, 0])
-    later = decode_views(world._codec, [latents[0, lead_in(4)]], latents[:, 4:])
+    whole = world.codec.decode(latents[:, :, 0])
+    later = decode_views(world.codec, [latents[0, lead_in(4)]], latents[:, 4:])
     torch.testing.assert_close(later[:, :, 0], whole[:, 13:])
     assert lead_in(30) == [0, *range(22, 30)]
 

@@ -7,6 +7,7 @@ the model. As in SHAC (Xu et al., arXiv 2204.07137), each short rollout goes on 
 """
 
 import copy
+import math
 import tempfile
 import time
 from argparse import Namespace
@@ -22,17 +23,21 @@ import data
 from model import Linear, SwiGLU, zeroed
 from optim import MuonAdamW, cosine, update_average
 from sources.embodiments import usual_actions
-from support import checkpoints, cpu, flags, ranks, text
+from support import checkpoints, cpu, flags, policies, ranks, text
 from support.errors import InputError, require, run_main
 from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
 from support.logger import progress, say
 from support.policies import Policy, Question
-from tools.rollouts import Random, Recorded, Trial, film, scores_of, table
+from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film
+from tools.scores import row_of, table
 from tools.starts import Start, add_model_flags, open_for_one_robot, results_folder, training_episodes
 from train_ctrlworld import WorldModel
 
 FORMAT = 1
+JUDGED = 8000  # frames that --success is asked about
+EDGE = 0.2  # over this much novelty below the limit, the reward falls to the worst, so that it has a slope
+WAY_BACK = 0.1  # weight of the novelty beyond the limit, where the reward has none
 
 
 class Network(nn.Module):
@@ -121,8 +126,28 @@ def encode_starts(model: WorldModel, episodes: list[Start], each: int) -> data.B
         some = chosen[first : first + 64]
         batch = model.conditions([start.instruction for start, _ in some])
         past, state = model.perceive(np.stack([start.frames(row) for start, row in some]), batch)
-        parts.append(batch | {"past": past, "previous": past[:, -1], "state": state})
+        poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in some])
+        parts.append(batch | model.recall(past[:, -1], poses) | {"past": past, "previous": past[:, -1], "state": state})
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
+def learn_judge(model: WorldModel, episodes: list[Start], judge: Judge) -> None:
+    """A user's function has no gradient, so the model learns what it says of the training frames."""
+    every = sum(start.window.end for start in episodes) // JUDGED + 1
+    parts = []
+    for start in episodes:
+        rows = range(start.window.end - 1, -1, -every)
+        states = start.window.cache.state(start.window.episode)
+        outcomes = [Outcome(start.frames(row), states[row] if model.state_dim else None) for row in rows]
+        labels = [Trial.judged(judge, outcome, start.instruction).success for outcome in outcomes]
+        batch = model.conditions([start.instruction] * len(rows))
+        with torch.no_grad():
+            past, _ = model.perceive(np.stack([outcome.frames for outcome in outcomes]), batch)
+        parts.append(batch | {"latents": past[:, -1], "labels": past.new_tensor(labels)})
+    failures = sum(bool(part["labels"].max() <= 0.5) for part in parts)
+    require(failures < len(parts), "--success finds none in the training episodes, so there is nothing to learn from")
+    batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    model.learn_success(batch.pop("latents"), batch.pop("labels"), batch, {episodes[0].embodiment: failures})
 
 
 def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tensor:
@@ -132,11 +157,22 @@ def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tenso
     return outcomes["success"].sigmoid() + args.shaping * F.logsigmoid(outcomes["success"])
 
 
-def lambda_returns(rewards: Tensor, values: Tensor, discount: float, mix: float) -> Tensor:
-    """Both are (T, B), with the value of the frame that each reward came in. A return is a weighted mean of rewards."""
+def worst_reward(rewards: Tensor, model: WorldModel, args: Namespace) -> Tensor:
+    """In the units of `reward_in`: the worst in the data, or of these if that is lower."""
+    embodiment = model.embodiments[args.embodiment]
+    mean, deviation = embodiment["reward"] if args.objective == "reward" else (model.worst_reward, 1)
+    return rewards.detach().min().clamp_max((model.worst_reward - mean) / deviation)
+
+
+def lambda_returns(rewards: Tensor, values: Tensor, leaves: Tensor, worst: Tensor, args: Namespace) -> Tensor:
+    """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
+
+    As far as a step `leaves` known ground, it and all that follow earn the `worst` reward.
+    """
     returns = [values[-1]]
-    for reward, value in zip(rewards.flip(0), values.flip(0)):
-        returns.append((1 - discount) * reward + discount * torch.lerp(value, returns[-1], mix))
+    for step in reversed(range(len(rewards))):
+        later = torch.lerp(values[step], returns[-1], args.return_lambda)
+        returns.append(torch.lerp(torch.lerp(rewards[step], later, args.discount), worst, leaves[step]))
     return torch.stack(returns[:0:-1])
 
 
@@ -154,10 +190,12 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
     is_discrete = bool(model.action_choices)
     episodes = {name: value[: args.batch_size] for name, value in starts.items()}
+    has_left = torch.zeros(args.batch_size, dtype=torch.bool, device=model.device)
     for step in progress(range(args.max_steps), desc="agent"):
-        # Episodes start anew at random, so that they last --frames on average.
+        # Episodes start anew at random, so that they last --frames on average, and when they have left known ground.
         drawn = torch.randint(len(starts["past"]), (args.batch_size,), device=model.device)
         goes_on = torch.rand(args.batch_size, device=model.device) > (args.horizon / args.frames if step else 1)
+        goes_on &= ~has_left
         for name, value in starts.items():
             mask = goes_on.view(-1, *[1] * (value.ndim - 1))
             episodes[name] = torch.where(mask, episodes[name].detach(), value[drawn]) if step else value[drawn]
@@ -167,24 +205,31 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
         seen = [features(episodes["previous"], episodes["past"][:, -1])]
         rewards = []
         outputs = []
+        novelties = []
         for _ in range(args.horizon):
             blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
-            actions = choose(outputs[-1], is_discrete, args.action_noise)[:, None].expand(
-                -1, model.actions_per_latent, -1
-            )
+            held = (-1, model.actions_per_latent, -1)
+            actions = choose(outputs[-1], is_discrete, args.action_noise)[:, None].expand(held)
             actions.register_hook(without_outliers)
             episodes["previous"] = episodes["past"][:, -1]
             episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
             episodes["state"] = outcomes["state"]
             seen.append(features(episodes["previous"], episodes["past"][:, -1]))
             rewards.append(reward_in(outcomes, model, args))
+            meant = actions if is_discrete else outputs[-1].tanh()[:, None].expand(held)  # the noise is not its fault
+            novelties.append(model.novelty_of(episodes["previous"], episodes["past"][:, -1], meant, episodes))
 
         # The actor climbs the returns, and the critic learns them.
         path = torch.stack(seen)
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
-        returns = lambda_returns(torch.stack(rewards), values, args.discount, args.return_lambda)
+        excess = torch.stack(novelties) / (args.novelty_limit or math.inf) - 1
+        has_left = (excess > 0).any(0)
+        leaves = (excess / EDGE + 1).clamp(0, 1)
+        earned = torch.stack(rewards)
+        returns = lambda_returns(earned, values, leaves, worst_reward(earned, model, args), args)
         actor_loss = args.saturation * torch.stack(outputs).square().mean() - returns.mean()
+        actor_loss = actor_loss + WAY_BACK * excess.clamp(0, 100).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
         (actor_loss + F.mse_loss(guesses, returns.detach())).backward()
         for network, optimizer in zip((actor, critic), optimizers):
@@ -217,6 +262,8 @@ def parse_args() -> Namespace:
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--seed", type=integer(), default=0, help="decides the weights and every draw")
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
+    parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
+    parser.add_argument("--novelty_limit", type=real(), default=1.0, help="past it, all earns the worst; 0 has none")
     parser.add_argument("--frames", type=integer(1), default=25, help="in an episode")
     parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
     parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
@@ -240,17 +287,25 @@ def parse_args() -> Namespace:
 
 def main() -> None:
     args = parse_args()
+    judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, held_out = open_for_one_robot(args, args.episodes)
-    embodiment = held_out[0].embodiment
-    objectives = [name for name in ("reward", "success") if name in model.predicts]
-    require(objectives, f"{checkpoint} predicts no reward or success to learn from: train it on data that have one")
+    embodiment = args.embodiment = held_out[0].embodiment
+    objectives = ["success"] if judge else [name for name in ("reward", "success") if name in model.predicts]
+    remedy = "use `bash run.sh label`, or give --success FILE.py:FUNCTION"
+    require(objectives, f"{checkpoint} predicts no reward or success to learn from: {remedy}")
     args.objective = args.objective or objectives[0]
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
     lock = claim(folder, "another agent is being trained in")
     require(not (folder / "agent.pt").exists(), f"{folder} holds an agent already: give another --out or --seed")
 
-    episodes = training_episodes(checkpoint, held_out[0], args.train_episodes, args.objective)
+    is_in_the_data = args.objective in model.embodiments[embodiment] and not judge
+    episodes = training_episodes(
+        checkpoint, held_out[0], args.train_episodes, args.objective if is_in_the_data else None
+    )
+    if judge:
+        ranks.seed(model.device, args.seed)
+        learn_judge(model, episodes, judge)
     starts = encode_starts(model, episodes, each=8)
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [starts["previous"][0].numel(), text_width, args.width, len(model.action_choices or []) or model.action_dim]
@@ -267,14 +322,14 @@ def main() -> None:
     lock.release()
     say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
 
-    trial = Trial(model, held_out, args.frames, seed=args.seed)
+    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=args.novelty_limit)
     cache = held_out[0].window.cache
     rows = []
     rivals = {"random": Random(model, embodiment, args.seed), "recorded": Recorded()}
     for name, policy in {"agent": AgentPolicy(saved, model), **rivals}.items():
         imagined = trial.run(policy, in_true_world=False)
         true = trial.run(policy, in_true_world=True) if trial.has_true_world else []
-        rows.append({"policy": name} | scores_of(imagined) | scores_of(true, "true_"))
+        rows.append(row_of(name, trial, imagined, true))
         for index, rollout in enumerate(imagined[:4] if name == "agent" else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
     write_text(folder / "scores.json", to_json({"train_seconds": seconds, "policies": rows}, indent=2))

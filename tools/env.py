@@ -25,15 +25,25 @@ class Episodes:
     """What both kinds of environment share: a batch of episodes in the model, each of which can start anew alone."""
 
     def __init__(
-        self, run: str | Path | None, count: int, max_frames: int = 100, starts: int = 64, **options: Any
+        self,
+        run: str | Path | None,
+        count: int,
+        max_frames: int = 100,
+        starts: int = 64,
+        novelty_limit: float = 1.0,
+        **options: Any,
     ) -> None:
         """The `options` are those of `run.sh policy`."""
         defaults = {"device": "auto", "embodiment": None, "data": None, "cache": None, "script": None, "size": 0}
-        require(options.keys() <= defaults.keys(), f"the options are max_frames, starts, {', '.join(defaults)}")
+        require(
+            options.keys() <= defaults.keys(),
+            f"the options are max_frames, starts, novelty_limit, {', '.join(defaults)}",
+        )
         args = Namespace(run=None if run is None else str(run), **defaults | options)
         _, self.model, self.starts = open_for_one_robot(args, starts)
         self.count = count
         self.max_frames = max_frames
+        self.novelty_limit = novelty_limit or np.inf
         cache = self.starts[0].window.cache
         self.fps = cache.source.fps / self.model.actions_per_latent
         embodiment = self.model.embodiments[self.starts[0].embodiment]
@@ -59,6 +69,8 @@ class Episodes:
         reset_to(self.model, starts, self.instructions, int(rng.integers(2**31)))
         self.frames = np.stack([start.frames(0) for start in starts])
         self.ages = np.zeros(self.count, int)
+        self.novelty = np.zeros(self.count)
+        self.is_guessing = np.zeros(self.count, bool)
 
     def instructions_for(self, starts: list[Start]) -> list[str]:
         return [start.instruction if self.instruction is None else self.instruction for start in starts]
@@ -72,6 +84,8 @@ class Episodes:
             self.frames[row] = start.frames(0)
             self.instructions[row] = instruction
         self.ages[rows] = 0
+        self.novelty[rows] = 0
+        self.is_guessing[rows] = False
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rewards, and which episodes are terminated, by a success, and which truncated."""
@@ -87,13 +101,19 @@ class Episodes:
         zeros = np.zeros(self.count)
         rewards = zeros if self.model.reward is None else self.model.reward.double().cpu().numpy()
         chances = zeros if self.model.success is None else self.model.success.cpu().numpy()
-        return rewards, chances > 0.5, self.ages >= self.max_frames
+        if self.model.novelty is not None:
+            self.novelty = self.model.novelty.double().cpu().numpy()
+            self.is_guessing |= self.novelty > self.novelty_limit
+        rewards = np.where(self.is_guessing, self.model.worst_reward, rewards)
+        return rewards, (chances > 0.5) & ~self.is_guessing, self.ages >= self.max_frames
 
     def observations(self) -> np.ndarray:
         return np.array(video.side_by_side(np.moveaxis(self.frames, 2, -1)))
 
     def infos(self) -> dict[str, np.ndarray]:
         infos = {"instruction": np.array(self.instructions, object)}
+        if self.model.knows_its_ground:
+            infos |= {"novelty": self.novelty.copy(), "is_guessing": self.is_guessing.copy()}
         if self.model.state is not None:
             infos["state"] = self.model.state.cpu().numpy().copy()
         return infos

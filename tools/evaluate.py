@@ -9,6 +9,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
+from math import nan
 from pathlib import Path
 from typing import Any
 
@@ -31,10 +32,11 @@ Scores = dict[str, float]
 class Replay:
     start: Start
     by_horizon: list[Scores]  # from one frame ahead to the episode's end
+    novelty: float  # at its worst frame. NaN for a model that has none
 
 
-def guessed_frames(model: WorldModel, start: Start) -> Iterator[dict[str, Tensor]]:
-    """By their scores' suffixes, the guesses (V, 3, H, W) in [0, 1] at each frame after the first."""
+def guessed_frames(model: WorldModel, start: Start) -> Iterator[tuple[dict[str, Tensor], float]]:
+    """For each frame after the first, the guesses (V, 3, H, W) in [0, 1], by their scores' suffixes, and novelty."""
     start.reset(model, start.instruction)
     actions = start.actions()
     actions = actions[: len(actions) - len(actions) % model.actions_per_latent]
@@ -45,7 +47,8 @@ def guessed_frames(model: WorldModel, start: Start) -> Iterator[dict[str, Tensor
         nearest = model.nearest_frames(some)
         for index, predicted in enumerate(model.step(some)[0].cpu()):
             baseline = {} if nearest is None else {"_nearest": nearest[0, index].cpu()}
-            yield {"": predicted / 255, "_copy": first} | baseline
+            novelty = model.outcomes["novelty"][0, index // model.codec.time_factor] if model.knows_its_ground else nan
+            yield {"": predicted / 255, "_copy": first} | baseline, float(novelty)
 
 
 @torch.no_grad()
@@ -70,7 +73,9 @@ def replay(
     source = window.cache.source
     by_horizon = []
     pictures = [torch.tensor(start.frames(0)).expand(2, -1, -1, -1, -1) / 255]
-    for horizon, guesses in enumerate(guessed_frames(model, start), 1):
+    worst = [0.0 if model.knows_its_ground else nan]  # novelty, so far
+    for horizon, (guesses, novelty) in enumerate(guessed_frames(model, start), 1):
+        worst.append(max(worst[-1], novelty))
         truth = torch.tensor(start.frames(horizon)) / 255
         scores = {
             f"mse{suffix}": metrics.squared_error(guess, truth).mean().item() for suffix, guess in guesses.items()
@@ -85,8 +90,9 @@ def replay(
             pictures.append(torch.stack([truth, guesses[""]]))
     if video_file:
         frames = video.labelled(video.grid(video.to_uint8(torch.stack(pictures))), [["truth"], ["prediction"]])
+        frames = video.with_guesses_marked(frames, [novelty > 1 for novelty in worst], rows=2)
         video.write_mp4(video_file, frames, source.fps / window.cache.stride)
-    return Replay(start, by_horizon)
+    return Replay(start, by_horizon, worst[-1])
 
 
 def summed_up(scores: list[Scores], source: Any) -> Scores:
@@ -151,14 +157,15 @@ def main() -> None:
         result = replay(model, start, dino, lpips, video_file if args.videos else None)
         by_dataset[window.dataset].append(result)
         row = {"dataset": model.args.data[window.dataset], "episode": window.cache.label(window.fact("item"))}
-        episode_rows.append(
-            row | {"frames": len(result.by_horizon)} | summed_up(result.by_horizon, window.cache.source)
-        )
+        row |= {"frames": len(result.by_horizon)} | summed_up(result.by_horizon, window.cache.source)
+        episode_rows.append(row | ({"novelty": result.novelty} if model.knows_its_ground else {}))
     all_rows = []
     for dataset, replays in by_dataset.items():
         rows = horizon_rows(model.args.data[dataset], replays)
         every_frame = [scores for item in replays for scores in item.by_horizon]
         print_horizons(rows, summed_up(every_frame, replays[0].start.window.cache.source))
+        if model.knows_its_ground:
+            print(f"{sum(item.novelty <= 1 for item in replays)} of {len(replays)} stay on known ground throughout")
         all_rows += rows
     weights = {"step": checkpoints.load(checkpoint, mmap=True).step}
     write_csv(folder / "horizons.csv", [row | weights for row in all_rows])

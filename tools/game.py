@@ -57,6 +57,7 @@ class Game:
         self.start = start
         self.instruction = instruction
         self.steps = 0
+        self.guesses_from: int | None = None  # the step at which the novelty first passed 1
         self.follows_recording = instruction == start.instruction
         self.cache = start.window.cache
         self.source = self.cache.source
@@ -101,18 +102,21 @@ class Game:
         return {"x": x / push.ARENA, "y": y / push.ARENA, "radius": push.NEAR / push.ARENA}
 
     def step(self, request: dict[str, Any]) -> dict[str, Any]:
-        """`action` is held for one frame. If it is null, the recorded actions are replayed."""
+        """`action` is held for one frame. If it is null, the recorded actions are replayed, but for any `override`."""
         count = self.model.actions_per_latent
         require("action" in request, "action is missing")
         if request["action"] is None:
             actions = self.start.actions()[self.steps : self.steps + count]
             if len(actions) < count:
                 return {"ended": True}
+            actions = self.overridden(actions, request.get("override"))
         else:
             actions = np.tile(self.checked(request["action"]), (count, 1))
             self.follows_recording = False
         frames = self.model.step(actions[None])[0, -1].cpu().numpy()
         self.steps += count
+        if self.guesses_from is None and self.model.novelty is not None and self.model.novelty.item() > 1:
+            self.guesses_from = self.steps
         if not self.world:
             return self.show(frames, self.start.frames(self.steps // self.cache.stride), actions[-1])
         reward = 0.0
@@ -121,6 +125,16 @@ class Game:
             reward += self.world.reward(self.state)
         height, width = self.cache.size
         return self.show(frames, self.world.render(self.state, height, width, self.cache.args.fit), actions[-1], reward)
+
+    def overridden(self, actions: np.ndarray, override: Any) -> np.ndarray:
+        """`override` has a number for each action that is held, and null for each that is replayed."""
+        if override is None:
+            return actions
+        width = self.model.action_dim
+        require(isinstance(override, list) and len(override) == width, f"override must be {width} numbers or nulls")
+        self.follows_recording &= all(value is None for value in override)
+        mixed = [[own if value is None else value for own, value in zip(row, override)] for row in actions.tolist()]
+        return np.concatenate([self.checked(row) for row in mixed])
 
     def checked(self, action: Any) -> np.ndarray:
         width = self.model.action_dim
@@ -134,6 +148,8 @@ class Game:
     def show(self, frames: np.ndarray, truth: np.ndarray, action: np.ndarray, reward: float = math.nan) -> Any:
         answer = pictures("model", frames) | pictures("truth", truth)
         answer |= {"action": action.tolist(), "steps": self.steps, "follows_recording": self.follows_recording}
+        answer["novelty"] = None if self.model.novelty is None else self.model.novelty.item()
+        answer["guesses_from"] = self.guesses_from
         answer["outcomes"] = {"model": self.predicted_outcomes(), "truth": self.true_outcomes(reward)}
         return answer | {"handles": self.handles(answer["outcomes"])}
 

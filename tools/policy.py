@@ -4,7 +4,7 @@ bash run.sh policy A.py:act B.py:act random recorded [RUN]
 
 A policy is FILE.py:NAME, a LeRobot policy's folder, agent:FILE from `run.sh agent`, `random` or `recorded`.
 `act(frames, instruction)` gets uint8 frames (V, 3, H, W) and returns raw actions: (n, A), or (A,) to hold for a frame.
-It may also ask for `state`, and may be an object with `reset`. See docs/policies.md.
+It may also ask for `state` and `recorded`, and may be an object with `reset`. See docs/policies.md.
 """
 
 import itertools
@@ -27,8 +27,9 @@ from support.logger import say
 from support.store import read_note
 from tools import lerobot_export
 from tools.agent import AgentPolicy
-from tools.rollouts import Random, Recorded, Rollout, Trial, agreement, film, scores_of, table
-from tools.starts import add_model_flags, open_for_one_robot, results_folder, training_episodes
+from tools.rollouts import Random, Recorded, Rollout, Trial, film
+from tools.scores import agreement, doubts, row_of, say_scores
+from tools.starts import add_model_flags, later_starts, open_for_one_robot, results_folder, training_episodes
 
 BUILT_IN = ("random", "recorded")
 OWNERS = ".policies.json"  # in the videos' folder: which policy each name there belongs to
@@ -42,8 +43,10 @@ def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh policy")
     parser.add_argument("policies", nargs="+", metavar="POLICY", help="one or more")
     add_model_flags(parser)
-    parser.add_argument("--episodes", type=flags.integer(1), help="held-out starts; by default up to 64")
-    parser.add_argument("--frames", type=flags.integer(1), default=32, help="in each rollout")
+    parser.add_argument("--episodes", type=flags.integer(1), help="held-out ones; by default up to 64")
+    parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
+    parser.add_argument("--frames", type=flags.integer(1), help="by default the longest episode's, from 32 to 200")
+    parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="past it, all is unknown; 0 has none")
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--instruction", help="in place of each episode's own")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
@@ -118,7 +121,7 @@ def score(spec: str, policy: policies.Policy, trial: Trial, videos: Path, args: 
     """One row of the table. The names of its videos begin with `videos`."""
     imagined = trial.run(policy, in_true_world=False)
     true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
-    row = {"policy": spec} | scores_of(imagined) | scores_of(true, "true_")
+    row = row_of(spec, trial, imagined, true)
     row["share_outside"] = share_outside(spec, imagined, trial.model.embodiments[trial.starts[0].embodiment])
     cache = trial.starts[0].window.cache
     for index, rollout in enumerate(imagined[: args.videos]):
@@ -141,9 +144,11 @@ def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, 
 
 
 def score_all(args: Namespace) -> dict[str, Any]:
-    judge = policies.with_state(policies.named_in_file(args.success), "--success") if args.success else None
+    judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
-    trial = Trial(model, starts, args.frames, args.batch_size, args.seed, args.instruction, judge)
+    frames = args.frames or min(max(32, *(start.window.end - start.window.start - 1 for start in starts)), 200)
+    starts = [later for start in starts for later in later_starts(start, args.starts_per_episode)]
+    trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge, args.novelty_limit)
     opened = [open_policy(spec, trial, args) for spec in args.policies]
     has_success = judge or "success" in model.predicts
     require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
@@ -153,8 +158,10 @@ def score_all(args: Namespace) -> dict[str, Any]:
     rows: list[dict[str, Any]] = []
     result: dict[str, Any] = {
         "model": str(checkpoint),
-        "frames": args.frames,
+        "frames": frames,
         "starts": [start.name for start in starts],
+        "novelty_limit": args.novelty_limit,
+        "warnings": doubts(trial),
     }
     try:
         for spec, name, policy in zip(args.policies, video_names(args.policies, folder), opened):
@@ -168,23 +175,12 @@ def score_all(args: Namespace) -> dict[str, Any]:
         scored = [row for row in rows if "error" not in row]
         result |= {"policies": rows} | agreement(scored)
         if scored:
-            print_scores(result)
+            say_scores(result)
         if args.json not in (None, "-") and scored:
             write_text(Path(args.json), to_json(result, indent=2))
     if args.save_dataset and scored:
         save_dataset([policy for policy, row in zip(opened, rows) if "error" not in row], trial, checkpoint, args)
     return result
-
-
-def print_scores(result: dict[str, Any]) -> None:
-    rows = result["policies"]
-    say(f"{len(result['starts'])} held-out starts, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
-    if not any(row.keys() & {"success", "return"} for row in rows):
-        say("this model predicts no success or reward, since its data had none: give --success FILE.py:FUNCTION")
-    if "compared" in result:
-        gap = result["mean_gap"]
-        words = f"{100 * gap:.1f} points" if result["compared"] == "success" else f"{gap:.3g}"
-        say(f"against the true world: rank correlation {result['rank_correlation']:.2f}, mean gap {words}")
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""Policies' rollouts from held-out starts, in a world model and in the true world, and the table of their scores."""
+"""Policies' rollouts from held-out starts, in a world model and in the true world."""
 
 import math
 from collections.abc import Callable
@@ -7,14 +7,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from scipy import stats
 
 from sources import Environment, discrete
-from support import metrics, policies, video
-from support.errors import printable, require
+from support import policies, video
+from support.errors import require
 from support.logger import say
-from support.margins import student_95
 from support.policies import Policy, Question
 from tools.starts import Start, reset_to
 from train_ctrlworld import WorldModel
@@ -29,19 +26,30 @@ class Outcome(NamedTuple):
     state: np.ndarray | None
     reward: float = math.nan
     success: float = math.nan  # a probability
+    is_guess: bool = False  # whether this frame, or one before it, was too novel for the model
 
 
 @dataclass
 class Rollout:
+    start: Start
     instruction: str
     outcomes: list[Outcome]  # from the start on
     actions: list[np.ndarray] = field(default_factory=list)
 
     @property
-    def succeeded(self) -> float:
-        """1 if any frame after the start shows a success."""
+    def seems_to_succeed(self) -> float:
+        """1 if any frame after the start shows a success, even one that is a guess."""
         chances = np.array([outcome.success for outcome in self.outcomes[1:]])
         return math.nan if np.isnan(chances).all() else float((chances > 0.5).any())
+
+    @property
+    def succeeded(self) -> float:
+        """1 if one does before the model starts to guess."""
+        return self.seems_to_succeed * any(each.success > 0.5 and not each.is_guess for each in self.outcomes[1:])
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.outcomes[-1].is_guess and self.succeeded != 1
 
     @property
     def total_reward(self) -> float:
@@ -49,32 +57,43 @@ class Rollout:
 
 
 class Imagined:
-    """A batch of episodes in the model."""
+    """A batch of episodes in the model. Once one's novelty has passed `limit`, its frames earn the worst reward."""
 
-    def __init__(self, model: WorldModel, starts: list[Start], instructions: list[str], seed: int) -> None:
+    def __init__(self, model: WorldModel, starts: list[Start], limit: float, draws: bool) -> None:
+        """The model has been reset to these starts."""
         self.model = model
-        reset_to(model, starts, instructions, seed)
+        self.limit = limit or math.inf
+        self.draws = draws
+        self.is_guessing = np.zeros((len(starts), 1), bool)
         states = model.state
         rows = [None] * len(starts) if states is None else states.cpu().numpy()
         self.first = [Outcome(start.frames(0), state) for start, state in zip(starts, rows)]
 
     def step(self, actions: np.ndarray) -> list[list[Outcome]]:
-        frames = self.model.step(torch.from_numpy(actions)).cpu().numpy()
-        count, length = frames.shape[:2]
-        factor = length * self.model.actions_per_latent // actions.shape[1]  # frames in a latent
+        factor = self.model.codec.time_factor  # frames in a latent
+        count = len(actions)
+        length = factor * actions.shape[1] // self.model.actions_per_latent
+        if self.draws:
+            frames: Any = self.model.step(actions).cpu().numpy()
+        else:
+            self.model.advance(actions)
+            frames = [[first.frames] * length for first in self.first]
         known = {name: value.cpu().numpy().repeat(factor, 1) for name, value in self.model.outcomes.items()}
         unknown = np.full((count, length), math.nan)
+        is_guess = self.is_guessing | np.logical_or.accumulate(known.get("novelty", unknown) > self.limit, 1)
+        self.is_guessing = is_guess[:, -1:]
         states = known.get("state", np.full((count, length), None))
-        columns = frames, states, known.get("reward", unknown) / factor, known.get("success", unknown)
+        rewards = np.where(is_guess, self.model.worst_reward, known["reward"]) if "reward" in known else unknown
+        columns = frames, states, rewards / factor, known.get("success", unknown), is_guess.tolist()
         return [[Outcome(*values) for values in zip(*episode)] for episode in zip(*columns)]
 
 
 class Simulated:
     """The same batch in the true world, which shows it at the model's size and rate."""
 
-    def __init__(self, starts: list[Start], instructions: list[str]) -> None:
+    def __init__(self, world: Environment, starts: list[Start], instructions: list[str]) -> None:
         self.cache = starts[0].window.cache
-        self.world: Environment = self.cache.source
+        self.world = world
         self.instructions = instructions
         states = [
             self.world.state_at(s.window.fact("item"), s.window.start * self.cache.stride, s.state) for s in starts
@@ -102,14 +121,8 @@ class Simulated:
 class Recorded(Policy):
     """The data's own policy: what was done from each start, and after its end the last of that."""
 
-    def begin(self, starts: list[Start]) -> None:
-        self.actions = [start.actions() for start in starts]
-
     def act(self, questions: list[Question]) -> list[Any]:
-        answers = [self.actions[question.episode] for question in questions]
-        for question, actions in zip(questions, answers):
-            self.actions[question.episode] = actions[-1:]
-        return answers
+        return [question.recorded for question in questions]
 
 
 class Random(Policy):
@@ -146,40 +159,47 @@ class Trial:
     seed: int = 0
     instruction: str | None = None  # in place of each episode's own
     judge: Judge | None = None
+    novelty_limit: float = 1.0  # 0 believes the model everywhere
+    true_world: Environment | None = None  # for data that do not come with theirs
 
     @property
     def has_true_world(self) -> bool:
-        return all(isinstance(start.window.cache.source, Environment) for start in self.starts)
+        return bool(self.true_world) or all(isinstance(start.window.cache.source, Environment) for start in self.starts)
 
-    def run(self, policy: Policy, in_true_world: bool) -> list[Rollout]:
+    def run(self, policy: Policy, in_true_world: bool, is_watched: bool = True) -> list[Rollout]:
+        """Frames are not drawn if neither the policy nor the caller watches them."""
         size = 1 if policy.one_at_a_time else self.batch_size
         rollouts: list[Rollout] = []
         while len(rollouts) < len(self.starts):
             starts = self.starts[len(rollouts) :][:size]
             starts = [start for start in starts if start.window.cache is starts[0].window.cache]
             words = [start.instruction if self.instruction is None else self.instruction for start in starts]
-            seed = self.seed * len(self.starts) + len(rollouts)
-            world = Simulated(starts, words) if in_true_world else Imagined(self.model, starts, words, seed)
-            if isinstance(policy, Recorded):
-                policy.begin(starts)
-            rollouts += self.roll_out(policy, world, words)
+            world: Imagined | Simulated
+            if in_true_world:
+                world = Simulated(self.true_world or starts[0].window.cache.source, starts, words)
+            else:
+                reset_to(self.model, starts, words, self.seed * len(self.starts) + len(rollouts))
+                world = Imagined(self.model, starts, self.novelty_limit, is_watched or bool(self.judge))
+            begun = [Rollout(start, own, [first]) for start, own, first in zip(starts, words, world.first)]
+            rollouts += self.roll_out(policy, world, begun)
         if self.judge:
             for rollout in rollouts:
                 if not in_true_world or math.isnan(rollout.succeeded):  # the true world's own word comes first
                     rollout.outcomes = [self.judged(self.judge, each, rollout.instruction) for each in rollout.outcomes]
         return rollouts
 
-    def roll_out(self, policy: Policy, world: Imagined | Simulated, instructions: list[str]) -> list[Rollout]:
+    def roll_out(self, policy: Policy, world: Imagined | Simulated, rollouts: list[Rollout]) -> list[Rollout]:
         """Each episode has its queue of actions, and the policy is asked when that is empty."""
-        rollouts = [Rollout(words, [first]) for words, first in zip(instructions, world.first)]
         queues: list[list[np.ndarray]] = [[] for _ in rollouts]
+        recordings = [rollout.start.actions() for rollout in rollouts]
         policy.reset(len(rollouts))
         while (missing := self.frames + 1 - len(rollouts[0].outcomes)) > 0:
             questions = []
-            for episode, rollout in enumerate(rollouts):
+            for episode, (rollout, recording) in enumerate(zip(rollouts, recordings)):
                 if not queues[episode]:
                     now = rollout.outcomes[-1]
-                    questions.append(Question(episode, now.frames, rollout.instruction, now.state))
+                    recorded = recording[min(len(rollout.actions), len(recording) - 1) :]
+                    questions.append(Question(episode, now.frames, rollout.instruction, now.state, recorded))
             for question, answer in zip(questions, policy.act(questions) if questions else []):
                 queues[question.episode] = whole_frames(answer, self.model)
 
@@ -204,59 +224,8 @@ def film(path: Path, rollouts: list[Rollout], fps: float) -> None:
     """A rollout in the model, perhaps below the same in the true world."""
     clips = [np.stack([outcome.frames for outcome in rollout.outcomes]) for rollout in rollouts]
     frames = np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1)
-    video.write_mp4(path, video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :]), fps)
+    frames = video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :])
+    video.write_mp4(
+        path, video.with_guesses_marked(frames, [each.is_guess for each in rollouts[-1].outcomes], len(clips)), fps
+    )
     say(str(path))
-
-
-# ------------------------------------------------------------------------------------------------------------ scores
-
-
-def scores_of(rollouts: list[Rollout], prefix: str = "") -> dict[str, Any]:
-    """Success and return, as far as they are known: each one's mean, its 95% interval, and its value by episode."""
-    scores: dict[str, Any] = {}
-    columns = {"success": [each.succeeded for each in rollouts], "return": [each.total_reward for each in rollouts]}
-    for name, column in columns.items():
-        values = np.array(column)[np.isfinite(column)]
-        if len(values):
-            mean = float(values.mean())
-            half = student_95(len(values) - 1) * float(stats.sem(values)) if len(values) > 1 else math.nan
-            interval = metrics.wilson(mean, len(values)) if name == "success" else (mean - half, mean + half)
-            scores[prefix + name] = mean
-            scores[f"{prefix}{name}_interval"] = list(interval)
-            scores[f"{prefix}{name}_by_episode"] = column
-    return scores
-
-
-def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
-    """Spearman's, with ties sharing their mean rank. NaN if either side is all one value."""
-    return float(stats.spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else math.nan
-
-
-def agreement(rows: list[dict[str, Any]]) -> dict[str, Any]:
-    """Of the model with the true world, over these policies: by success, or else by return."""
-    for name in ("success", "return"):
-        if len(rows) > 1 and all(name in row and f"true_{name}" in row for row in rows):
-            imagined = np.array([row[name] for row in rows])
-            true = np.array([row[f"true_{name}"] for row in rows])
-            gap = float(np.abs(imagined - true).mean())
-            return {"compared": name, "rank_correlation": rank_correlation(imagined, true), "mean_gap": gap}
-    return {}
-
-
-def table(rows: list[dict[str, Any]]) -> str:
-    titles = {"success": "imagined success", "true_success": "true success"}
-    titles |= {"return": "imagined return", "true_return": "true return"}
-    titles = {name: title for name, title in titles.items() if any(name in row for row in rows)}
-
-    def cell(row: dict[str, Any], name: str) -> str:
-        if name not in row:
-            return "failed" if "error" in row else ""
-        low, high = row[f"{name}_interval"]
-        if name.endswith("success"):
-            return f"{row[name]:4.0%} ({abs(low):.0%} to {high:.0%})"
-        return f"{row[name]:.3g} ({low:.3g} to {high:.3g})"
-
-    lines = [["policy", *titles.values()]]
-    lines += [[printable(row["policy"]), *(cell(row, name) for name in titles)] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*lines)]
-    return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)

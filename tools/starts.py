@@ -1,7 +1,7 @@
 """A trained world model, with the held-out episodes that play and policy start from."""
 
 from argparse import Namespace
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,9 @@ class Start:
     @property
     def name(self) -> str:
         cache = self.window.cache
-        return f"{cache.source.name} / {cache.label(self.window.fact('item'))}"
+        name = f"{cache.source.name} / {cache.label(self.window.fact('item'))}"
+        later = self.window.start - self.window.first
+        return f"{name}, from frame {later}" if later else name
 
     def frames(self, row: int) -> np.ndarray:
         """(V, 3, H, W), this many cached frames after the start."""
@@ -71,6 +73,15 @@ def reset_to(
         model.reset(*arguments, **options)
     else:
         model.restart(rows, *arguments, **options)
+
+
+def later_starts(start: Start, count: int) -> list[Start]:
+    """It and `count` − 1 more, over the first half of its episode, or of the time until a recorded success."""
+    window = start.window
+    is_done = window.cache.success(window.episode)[window.start : window.end] > 0.5
+    length = int(is_done.argmax()) if is_done.any() else len(is_done) - 1
+    offsets = sorted({place * length // (2 * count) for place in range(count)})
+    return [Start(replace(window, start=window.start + offset), start.embodiment) for offset in offsets]
 
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 import data
+from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import scale_actions
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.outcomes import Outcomes
@@ -43,6 +44,7 @@ class Evaluator:
         self.codec = codec
         self.drawer = inputs.drawer
         self.train = inputs.train
+        self.grounds = inputs.grounds
         self.dino = dino_for_training(args.dino, self.drawer.size, args.smoke, device) if codec.decodes else None
         self.device = device
         self.imagine = partial(imagine, sample_chunk)
@@ -315,6 +317,28 @@ class Evaluator:
         if "lpips" in result and self.codec.had_lpips:
             result["lpips_in_loss"] = 1.0
         return metrics.headlines_first(result)
+
+    @torch.no_grad()
+    def calibrate(self, model: Any) -> None:
+        """Scale the novelty by these weights' own rollouts of training episodes. Those of svd would take hours."""
+        for name, ground in self.grounds.items():
+            episodes = novelty.episodes_of(self.train, name)[:: 10 if self.args.smoke else 1]
+            if model.redraws_current or not episodes:
+                continue
+            worst = []
+            for first in ranks.share(range(0, len(episodes), self.args.batch_size)):
+                some = episodes[first : first + self.args.batch_size]
+                frames = max(window.end - window.first for window in some) - 1
+                batch = data.collate([self.reader.imagined_rollout(frames, window) for window in some])
+                imagined = self.imagined(model, data.to_device(batch, self.device), batch["actions"].to(self.device))
+                latents = torch.cat([batch["latents"][:, -1:].float(), imagined.float().cpu()], 1)
+                for window, own, actions in zip(some, latents, batch["actions"][:, self.now :]):
+                    length = window.end - window.first
+                    gaps = ground.gaps_of_episode(window, own[None, :length], actions[None, :length])
+                    worst.append(gaps.norm(dim=1).max().item())
+            worst = [value for values in ranks.gather(worst) for value in values]
+            if np.isfinite(worst).all():
+                ground.limit.fill_(novelty.limit_of(worst))
 
     def say_what_it_lacks(self, scores: dict[str, float]) -> None:
         if self.args.smoke or "psnr" not in scores or scores["psnr"] > scores["psnr_copy"] + 0.5:

@@ -11,10 +11,12 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
+from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import Shape
 from parts.ctrlworld.drawing import Drawer, camera_size, keep_frames, size_for
 from parts.ctrlworld.frozen import open_codec, open_text_encoder
 from parts.ctrlworld.reader import Reader
+from parts.ctrlworld.rest import find_rest
 from sources.base import Source
 from sources.embodiments import (
     Embodiment,
@@ -64,6 +66,11 @@ def describe_data(
         shape |= {name: max(shape[name], before[name]) for name in sizes}
         if "unet" in before:
             shape["unet"] = before["unet"]
+    for name, embodiment in embodiments.items():
+        if episodes := [window for window in train.episodes() if embodiment_of(window) == name]:
+            embodiment["rest"] = find_rest(episodes, embodiment, args, shape)
+            if embodiment["rest"]:
+                say(f"{name}: in these data the world rests when the robot does, and so it will in the model")
     return embodiments, shape
 
 
@@ -123,9 +130,7 @@ class Inputs:
 
         self.train, val = data.split(caches, args.num_frames)
         self.train.weigh_datasets(args.data_weights)
-        if (
-            args.max_epochs and args.is_default("max_steps") and not args.smoke
-        ):  # more would learn the episodes by heart
+        if args.max_epochs and args.is_default("max_steps") and not args.smoke:
             a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
             args.max_steps = min(args.max_steps, math.ceil(args.max_epochs * len(self.train) / a_step))
         if saved:
@@ -139,12 +144,14 @@ class Inputs:
         self.reader = Reader(args, self.shape, embodiments, embed_text)
 
         self.drawer = self.open_drawer(args, saved)
+        self.grounds = self.open_grounds(saved)
 
         # What a checkpoint needs beside the weights. play, policy and evaluate begin at the held-out starts.
         held_out = list(self.val.episodes())
         self.extra: dict[str, Any] = {
             "shape": self.shape,
             "embodiments": embodiments,
+            "grounds": {name: ground.stored() for name, ground in self.grounds.items()},
             "codec": self.codec.description(),
             "held_out": [
                 [w.dataset, w.fact("item"), w.first * self.codec.time_factor, embodiment_of(w)] for w in held_out
@@ -156,6 +163,19 @@ class Inputs:
             self.extra["drawing"] = {"size": list(self.drawer.size), "camera": self.camera, "kept": kept}
             if kept and not saved:
                 say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
+
+    def open_grounds(self, saved: Checkpoint | None) -> dict[str, novelty.Ground]:
+        """A robot of --init that these data lack keeps its own, if its actions and cameras are padded as they were."""
+        before = saved or self.start
+        stored = before.extra.get("grounds", {}) if before and before.extra["shape"] == self.shape else {}
+        grounds = {name: novelty.Ground.restored(stored[name], "cpu") for name in stored}
+        for name, embodiment in self.reader.embodiments.items():
+            episodes = novelty.episodes_of(self.train, name)
+            if len(episodes) > 1 and not (saved and name in grounds):
+                grounds[name] = ranks.on_first(
+                    partial(novelty.find_ground, episodes, self.reader, len(embodiment["cameras"]))
+                )
+        return grounds
 
     def open_drawer(self, args: Args, saved: Checkpoint | None) -> Drawer:
         """Every run has a sample of its training frames for a baseline. Only one that draws from them stores them."""

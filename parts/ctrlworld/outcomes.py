@@ -37,6 +37,7 @@ class Outcomes(Conditioned):
     As in a Kalman filter, each number of the state is a blend of what the frame shows and of the last state moved on
     by the actions. So it can follow what no camera sees. Reward and success follow from that state, and from the
     frames too only if the state does not tell enough: with few successes to learn from, frames are learned by heart.
+    Success reads no action or change: a demonstrator stops when the task is done, and stopping is no success.
     """
 
     reads_frames: Tensor  # for each embodiment, 1 if they do
@@ -45,6 +46,7 @@ class Outcomes(Conditioned):
         width = args.outcome_width
         super().__init__(args, shape, width)
         self.state_dim = max(1, shape["state_dim"])
+        self.success_reads_motion = args.success_reads_motion
         numbers = shape["views"] * math.prod(shape["latent"])
         self.action_shape = action_shape(args, shape)
         self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
@@ -93,11 +95,19 @@ class Outcomes(Conditioned):
         facts = torch.cat([path[:, 1:], path.diff(dim=1), actions.flatten(2)], -1)
         if "jitter" in batch:  # in training
             facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
-        x = self.task_embed(facts * (1 + self.sigmas**2).rsqrt()) + context + x * reads_frames[:, None, None]
+        facts = facts * (1 + self.sigmas**2).rsqrt()
+        reward, success = self.task(facts, context + x * reads_frames[:, None, None])
+        if not self.success_reads_motion:
+            place = F.pad(facts[..., : self.state_dim], (0, facts.shape[-1] - self.state_dim))
+            looks = self.latent_embed(F.pad(frames[:, 1:], (0, self.latent_embed.in_features - frames.shape[-1])))
+            _, success = self.task(place, context + looks * reads_frames[:, None, None])
+        return {"state": path[:, 1:], "reward": reward, "success": success}
+
+    def task(self, facts: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+        x = self.task_embed(facts) + features
         for block in self.task_blocks:
             x = x + block(F.layer_norm(x, x.shape[-1:]))
-        reward, success = self.task_head(x).unbind(-1)
-        return {"state": path[:, 1:], "reward": reward, "success": success}
+        return self.task_head(x).unbind(-1)
 
     def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
         """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 import data
+from parts.ctrlworld import rest
 from parts.ctrlworld.conditioning import Shape, scale_actions, scale_state
 from sources.embodiments import Embodiment, embodiment_of, standardised
 from support import codecs
@@ -50,6 +51,12 @@ class Reader:
             "success": window.cache.success(window.episode)[rows] * inside,
         }
 
+    def imagined_rollout(self, frames: int, window: data.Window) -> data.Sample:
+        """A start with no past, and the actions of `frames` more, of which the last is held after the window's end."""
+        rows = window.start + np.arange(-self.args.num_history * self.args.history_gap, frames + 1)
+        actions = self.rows(window, np.minimum(rows, window.end - 1))["actions"]
+        return self.rollout(0, window, np.random.default_rng(window.episode)) | {"actions": actions}
+
     def rollout(self, frames: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
         """All the past that a chunk can look at, the current frame, and `frames` more."""
         past = self.args.num_history * self.args.history_gap
@@ -58,4 +65,5 @@ class Reader:
             latents = window.cache.frames(window.episode)[codecs.lead_in(window.start + 1)]
             sample["lead_in"] = data.pad_to(latents, codecs.LEAD_IN, *sample["latents"].shape[1:])
             sample["lead_in_length"] = len(latents)
-        return sample | {"seed": rng.integers(2**31)}
+        embodiment = self.embodiments[embodiment_of(window)]
+        return sample | rest.entries(embodiment, self.args, self.shape) | {"seed": rng.integers(2**31)}

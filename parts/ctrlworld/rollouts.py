@@ -10,6 +10,7 @@ from einops import rearrange
 from torch import Tensor
 
 import data
+from parts.ctrlworld import rest
 from support import codecs
 
 Sampler = Callable[[Any, Tensor, Tensor, data.Batch, Namespace], Tensor]  # the trainer's `sample_chunk`
@@ -22,6 +23,7 @@ def imagine(sample_chunk: Sampler, model: Any, past: Tensor, batch: data.Batch, 
     known = past.shape[1]
     total = batch["actions"].shape[1]
     noise_shape = (args.num_frames, *timeline.shape[2:])
+    paces = rest.motions(batch["actions"][:, known - 1 :], batch).clamp_max(1)
     while timeline.shape[1] < total:
         now = timeline.shape[1] - 1
         context_rows = [now - args.history_gap * back for back in range(args.num_history, -1, -1)]
@@ -35,7 +37,10 @@ def imagine(sample_chunk: Sampler, model: Any, past: Tensor, batch: data.Batch, 
         noise = torch.from_numpy(np.stack([rng.standard_normal(noise_shape, np.float32) for rng in generators]))
         noise = (noise if model.redraws_current else noise[:, :count]).to(past.device)
         chunk = sample_chunk(model, timeline[:, context_rows], noise, batch | {"actions": actions}, args)
-        timeline = torch.cat([timeline, chunk], 1)
+        frames = [timeline[:, -1]]
+        for frame, pace in zip(chunk.unbind(1), paces[:, now + 1 - known :].unbind(1)):
+            frames.append(torch.lerp(frames[-1], frame.float(), pace.view(-1, 1, 1, 1, 1)))
+        timeline = torch.cat([timeline, torch.stack(frames[1:], 1)], 1)
         batch = {name: value for name, value in batch.items() if name != "start_state"}
     return timeline[:, known:total] * model.std + model.mean
 

@@ -14,6 +14,7 @@ from einops import rearrange, repeat
 from torch import Tensor
 
 import data
+from parts.ctrlworld import novelty, rest, success
 from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
 from parts.ctrlworld.drawing import Drawer, size_for
 from parts.ctrlworld.outcomes import Outcomes
@@ -41,19 +42,23 @@ class Simulator:
         self.device = device
         self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
         self._shape: Shape = saved.extra["shape"]
-        self._codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
-        require(self._codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
-        drawing = saved.extra.get("drawing", {"size": self._codec.size, "camera": None, "kept": None})
-        self.size: tuple[int, int] = size_for(size, drawing["camera"], self._codec) if size else tuple(drawing["size"])
-        self._drawer = Drawer(self.args, self._codec, drawing["kept"], self.size)
-        self.had_lpips = self._codec.had_lpips
+        self.codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
+        require(self.codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
+        drawing = saved.extra.get("drawing", {"size": self.codec.size, "camera": None, "kept": None})
+        self.size: tuple[int, int] = size_for(size, drawing["camera"], self.codec) if size else tuple(drawing["size"])
+        self._drawer = Drawer(self.args, self.codec, drawing["kept"], self.size)
+        self.had_lpips = self.codec.had_lpips
         self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
-        self.latent_identity = digest([self._codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
+        self.latent_identity = digest([self.codec.identity, self._model.mean.tolist(), self._model.std.tolist()])
         self._outcomes = None
         if "outcomes" in saved.extra:
             self._outcomes = Outcomes(self.args, self._shape).to(device).eval().requires_grad_(False)
             checkpoints.load_weights(self._outcomes, saved.extra["outcomes"], "the checkpoint")
+        grounds = saved.extra.get("grounds", {})
+        self._grounds = {name: novelty.Ground.restored(stored, device) for name, stored in grounds.items()}
+        folder = Path(saved.path or "").parent
+        self._success, self._labelled = success.load(folder, self.args, self._shape, self.latent_identity, device)
         self._text = None
         if self._shape["text_width"]:
             self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
@@ -83,6 +88,7 @@ class Simulator:
     def _choose(self, name: str | None) -> None:
         name = name or next(iter(self.embodiments))
         require(name in self.embodiments, f"{name} is not one of this model's embodiments: {list(self.embodiments)}")
+        self._name = name
         self._embodiment = self.embodiments[name]
         self.cameras = self._embodiment["cameras"]
         self.action_dim = len(self._embodiment["low"])
@@ -90,10 +96,16 @@ class Simulator:
         self.actions_per_latent = self._embodiment["action_count"]
         self.state_dim = state_width(self._embodiment) if self._outcomes else 0
         self.predicts = [name for name in ("state", "reward", "success") if self._outcomes and name in self._embodiment]
-        self.outcomes: dict[str, Tensor] = {}  # those that it predicts, for each latent of the last step: (B, n, ...)
+        if name in self._labelled and "success" not in self.predicts:
+            self.predicts.append("success")
+        self.failures = self._labelled.get(name, self._embodiment.get("failures"))  # among its training episodes
+        self.worst_reward = self._embodiment.get("worst_reward", 0.0)  # of a frame
+        self.knows_its_ground = name in self._grounds  # models of version 0.2.0 do not
+        self.outcomes: dict[str, Tensor] = {}  # with the novelty, for each latent of the last step: (B, n, ...)
         self.state: Tensor | None = None
         self.reward: Tensor | None = None  # of the last step: its rewards' sum, or with none in the data its success
         self.success: Tensor | None = None  # the highest probability, among the last step's frames, of a done task
+        self.novelty: Tensor | None = None  # the highest among them. Above 1, the model is guessing
 
     def _scaled(self, actions: np.ndarray) -> Tensor:
         return torch.from_numpy(scale_actions(actions, self._embodiment, self.args, self._shape)).to(self.device)
@@ -101,11 +113,11 @@ class Simulator:
     def _fit(self, frames: Any) -> Tensor:
         views = len(self.cameras)
         require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
-        return fit_all(frames, *self._codec.size, self.args.fit).to(self.device)
+        return fit_all(frames, *self.codec.size, self.args.fit).to(self.device)
 
     def _encode(self, pixels: Tensor) -> Tensor:
         """(B, V, 3, H, W) → (B, 1, V, C, h, w), with the views that pad them."""
-        latents = self._codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
+        latents = self.codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
         latents = rearrange(latents, "(b v) 1 c h w -> b 1 v c h w", b=len(pixels))
         return F.pad(latents, (0, 0, 0, 0, 0, 0, 0, self._shape["views"] - len(self.cameras)))
 
@@ -142,7 +154,7 @@ class Simulator:
         real = latents[:, :, : len(self.cameras)]
         self._lead_ins = list(real)  # for Wan's decoder
         self._start = fit_all(frames, *self.size, self.args.fit).to(self.device)[:, None] / 255
-        self._painted_start = decode_views(self._codec, real)
+        self._painted_start = decode_views(self.codec, real)
         length = self.args.num_history * self.args.history_gap + 1
         self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
         self._ahead = self._past[:, :0]  # an unfinished chunk
@@ -152,13 +164,18 @@ class Simulator:
             self._actions = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, length, 1, 1)))
 
         seeds = np.random.default_rng(seed).integers(2**31, size=count)
-        batch = self.conditions(texts) | {"seed": torch.from_numpy(seeds).to(self.device)}
+        resting = rest.entries(self._embodiment, self.args, self._shape)
+        batch = data.to_device(data.collate([resting | {"seed": seed} for seed in seeds]), self.device)
+        batch |= self.conditions(texts)
         batch["start_state"] = self._given(state, count)
-        if self._outcomes:
-            frame = self._model.standardise(latents, batch["views"])
-            self._state = self._outcomes.begin(frame, batch["start_state"], batch)
-            self.state = self._raw_state(self._state) if self.state_dim else None
+        if self.knows_its_ground:
+            batch["recent"] = self._grounds[self._name].recent_at(latents)
+        self._state = self._begin(self._model.standardise(latents, batch["views"]), batch["start_state"], batch)
+        self.state = self._raw_state(self._state) if self.state_dim else None
         self._batch = batch
+
+    def _begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
+        return self._outcomes.begin(frame, given, batch) if self._outcomes else given.nan_to_num()
 
     def restart(self, rows: list[int], *starts: Any, **options: Any) -> None:
         """Reset only these episodes of the batch. The other arguments are `reset`'s, for as many starts as rows."""
@@ -195,8 +212,17 @@ class Simulator:
         mean, deviation = state.new_tensor(self._embodiment["state"])
         return state[..., : self.state_dim] * deviation + mean
 
-    def _read_outcomes(self, outcomes: Outcomes, latents: Tensor, actions: Tensor) -> None:
-        predicted = outcomes(self._model.standardise(latents, self._batch["views"]), actions, self._state, self._batch)
+    def _predict(self, latents: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> data.Batch:
+        """Standardised outcomes, as `Outcomes` gives them. Success that was labelled replaces the data's own."""
+        predicted = self._outcomes(latents, actions, state, batch) if self._outcomes else {"state": state[:, None]}
+        if self._success and self._name in self._labelled:
+            predicted["success"] = self._success(latents[:, 1:], batch)
+        return predicted
+
+    def _read_outcomes(self, latents: Tensor, actions: Tensor, raw: np.ndarray) -> None:
+        """From the current frame and the step's, the scaled actions that led to each, and the step's raw ones."""
+        standardised = self._model.standardise(latents, self._batch["views"])
+        predicted = self._predict(standardised, actions[:, 1:], self._state, self._batch)
         self._state = predicted["state"][:, -1]
         self.outcomes = {}
         if "state" in self.predicts:
@@ -210,9 +236,25 @@ class Simulator:
             mean, deviation = self._embodiment["reward"]
             self.outcomes["reward"] = predicted["reward"] * deviation + mean
             self.reward = self.outcomes["reward"].sum(1)
+        if self.knows_its_ground:
+            far, self._batch["recent"] = self._grounds[self._name].novelty(latents, actions, self._batch["recent"])
+            self.outcomes["novelty"] = far.maximum(far.new_tensor(novelty.beyond_range(raw, self._embodiment).max(2)))
+            self.novelty = self.outcomes["novelty"].amax(1)
 
     def step(self, actions: Any) -> Tensor:
         """The frames that these actions lead to: one for each `actions_per_latent` of them (Wan's VAE gives four)."""
+        shown = self.advance(actions)
+        if self.codec.time_factor > 1:
+            frames = decode_views(self.codec, self._lead_ins, shown[:, 1:])
+            seen = [torch.cat(parts) for parts in zip(self._lead_ins, shown[:, 1:])]
+            self._lead_ins = [latents[codecs.lead_in(len(latents))] for latents in seen]
+        else:
+            frames = decode_views(self.codec, shown[:, :1], shown[:, 1:])
+        frames = self._drawer(frames, shown[:, 1:], self._start, self._painted_start, self._batch["embodiment"])
+        return frames.mul(255).round().byte()
+
+    def advance(self, actions: Any) -> Tensor:
+        """`step`, for an episode that nobody looks at. It returns the latents, from the current frame's on."""
         require(self._batch, "call reset before step")
         count, length = self._past.shape[:2]
         per_latent = self.actions_per_latent
@@ -225,7 +267,8 @@ class Simulator:
             are_known = discrete.are_among([raw], np.array(self.action_choices, np.float32))
             require(are_known, f"this model's actions are discrete, and each must be one of {self.action_choices}")
 
-        new_actions = self._scaled(raw.reshape(count, -1, per_latent, self.action_dim))
+        raw = raw.reshape(count, -1, per_latent, self.action_dim)
+        new_actions = self._scaled(raw)
         if self._actions is None:
             self._actions = new_actions[:, :1].expand(-1, length, -1, -1)
         all_actions = torch.cat([self._actions, new_actions], 1)
@@ -234,24 +277,16 @@ class Simulator:
             future = imagine(
                 self.sample_chunk, self._model, self._past, self._batch | {"actions": all_actions}, self.args
             )
-        timeline = torch.cat([self._past, future], 1)
-        if self._outcomes:
-            self._read_outcomes(self._outcomes, timeline[:, -1 - new_actions.shape[1] :], new_actions)
-        shown = timeline[:, -1 - new_actions.shape[1] :, : len(self.cameras)]
-        if self._codec.time_factor > 1:
-            frames = decode_views(self._codec, self._lead_ins, shown[:, 1:])
-            seen = [torch.cat(parts) for parts in zip(self._lead_ins, shown[:, 1:])]
-            self._lead_ins = [latents[codecs.lead_in(len(latents))] for latents in seen]
-        else:
-            frames = decode_views(self._codec, shown[:, :1], shown[:, 1:])
-        frames = self._drawer(frames, shown[:, 1:], self._start, self._painted_start, self._batch["embodiment"])
+        frames = slice(-1 - new_actions.shape[1], None)
+        latents = torch.cat([self._past, future], 1)[:, frames]
+        self._read_outcomes(latents, all_actions[:, frames], raw)
 
         # dit goes on with an unfinished chunk next time, so that many short steps give the frames of one long one.
         unfinished = 0 if self._model.redraws_current else future.shape[1] % (self.args.num_frames - 1)
         self._ahead = future
         self._actions = all_actions
         self._settle(future.shape[1] - unfinished)
-        return frames.mul(255).round().byte()
+        return latents[:, :, : len(self.cameras)]
 
     def nearest_frames(self, actions: Any) -> Tensor | None:
         """For actions as `step` takes them, the kept training frames with the nearest ones: a baseline, in [0, 1]."""
@@ -263,36 +298,77 @@ class Simulator:
     def _settle(self, count: int) -> None:
         """So many of the latents ahead become the past."""
         assert self._actions is not None
+        if count:
+            settled = self._actions[:, self._past.shape[1] - 1 :][:, : count + 1]
+            self._batch["motion"] = rest.motions(settled, self._batch)[:, -1]
+            self._batch.pop("start_state", None)
         self._past = torch.cat([self._past, self._ahead[:, :count]], 1)[:, count:]
         self._ahead = self._ahead[:, count:]
         self._actions = self._actions[:, count:]
         self._batch["seed"] += count
-        if count:
-            self._batch.pop("start_state", None)
 
     # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.
 
     def perceive(self, frames: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
         """Frames (B, V, 3, H, W) under these `conditions` → the past (B, T, ...) and the state of a start there."""
-        require(self._outcomes, "this model predicts no reward or success")
-        assert self._outcomes
         frame = self._model.standardise(self._encode(self._fit(frames)), batch["views"])
         past = repeat(frame, "b 1 ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
-        return past, self._outcomes.begin(frame, self._given(None, len(frame)), batch)
+        return past, self._begin(frame, self._given(None, len(frame)), batch)
 
-    def dream(self, past: Tensor, state: Tensor, actions: Tensor, batch: data.Batch) -> tuple[Tensor, data.Batch]:
-        """One frame on, by scaled actions (B, actions_per_latent, A). Returns the new past and the outcomes."""
-        require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
-        assert self._outcomes
-        self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
-        if columns := turning(self._embodiment):  # as `scaled_actions` has them
+    def _widened(self, actions: Tensor) -> Tensor:
+        """An actor's (B, actions_per_latent, A) → (B, 1, ...), as `scale_actions` has them."""
+        if columns := turning(self._embodiment):
             phases = math.pi * actions[..., columns]
             actions = actions.index_copy(2, torch.tensor(columns, device=self.device), phases.sin())
             actions = torch.cat([actions, phases.cos()], 2)
         rows, width = action_shape(self.args, self._shape)
-        actions = F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
+        return F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
+
+    def dream(self, past: Tensor, state: Tensor, actions: Tensor, batch: data.Batch) -> tuple[Tensor, data.Batch]:
+        """One frame on, by scaled actions (B, actions_per_latent, A). Returns the new past and the outcomes."""
+        require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
+        self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
+        actions = self._widened(actions)
         context = past[:, :: self.args.history_gap]
         inputs = batch | {"actions": actions.expand(-1, context.shape[1] + 1, -1, -1)}
         frame = self.sample_chunk(self._model, context, torch.randn_like(past[:, -1:]), inputs, self.args)
-        predicted = self._outcomes(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
+        predicted = self._predict(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
         return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}
+
+    def recall(self, frame: Tensor, poses: np.ndarray) -> data.Batch:
+        """What `novelty_of` needs to know of starts: standardised frames, and the raw actions (B, A) that led there."""
+        if not self.knows_its_ground:
+            return {}
+        recent = self._grounds[self._name].recent_at(frame[:, None] * self._model.std + self._model.mean)
+        return {"recent": recent, "acted": self._scaled(poses[:, None, None].repeat(self.actions_per_latent, 2))}
+
+    def novelty_of(self, before: Tensor, after: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
+        """(B,), of a step that was dreamt, between two standardised frames. It updates what `batch` recalls."""
+        if not self.knows_its_ground:
+            return before.new_zeros(len(before))
+        latents = torch.stack([before, after], 1) * self._model.std + self._model.mean
+        actions = torch.cat([batch["acted"], self._widened(actions)], 1)
+        far, batch["recent"] = self._grounds[self._name].novelty(latents, actions, batch["recent"])
+        batch["acted"] = actions[:, 1:]
+        return far[:, 0]
+
+    def standardised(self, latents: np.ndarray, batch: data.Batch) -> Tensor:
+        """A cache's (N, V, C, h, w), with a row of `conditions` for each, or one for all."""
+        padded = torch.from_numpy(data.pad_to(latents.astype(np.float32), self._shape["views"], *latents.shape[2:]))
+        return self._model.standardise(padded.to(self.device)[:, None], batch["views"])[:, 0]
+
+    def learn_success(self, latents: Tensor, labels: Tensor, batch: data.Batch, failures: dict[str, int]) -> None:
+        """From standardised frames (N, ...), for the embodiments that `failures` names."""
+        self._success = success.Success(self.args, self._shape).to(self.device)
+        self._success.fit(latents, labels, batch)
+        self._labelled = failures
+        self._choose(self._name)
+
+    def read_success(self, latents: Tensor, batch: data.Batch) -> Tensor:
+        """What that has learned, for such frames: chances (N,)."""
+        assert self._success
+        return self._success(latents[:, None], batch)[:, 0].sigmoid()
+
+    def save_success(self, folder: Path) -> None:
+        assert self._success
+        success.save(folder, self._success, self.latent_identity, self._labelled)

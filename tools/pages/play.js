@@ -10,6 +10,7 @@ let game = null;  // the answer to the last reset
 let frame = null;  // the last answer that had pictures
 let mode = "paused";  // or "replay", or "run" with the sliders
 let steered = false;  // since the last reset
+let overridden = false;  // likewise, whether sliders have overridden the replay
 let choice = JSON.parse(sessionStorage.getItem("choice")) ?? { start: 0 };  // the player's start, instruction and run
 let restart = true;  // whether that choice has still to be sent
 let failed = false;
@@ -21,6 +22,8 @@ const tapped = new Set();  // since the last frame, so that even the briefest pr
 
 const clamp = value => Math.max(-1, Math.min(1, value));
 const sliders = () => [...$("sliders").querySelectorAll("input")];
+const holds = () => [...$("sliders").querySelectorAll("button")];
+const isHeld = hold => hold.ariaPressed === "true";
 const hasEnded = () => !steered && frame.steps >= game.recorded_steps;
 
 function number(value) {
@@ -88,10 +91,16 @@ function slider(name, index) {
   input.onpointercancel = () => { if (touch) input.value = touch.value; touch = null; render(); };
   input.onpointermove = event => { if (touch && Math.abs(event.clientX - touch.x) > 12) { touch = null; use(); } };
   input.onpointerup = () => { if (touch) { touch = null; use(); } };
-  const use = () => { values[index] = input.valueAsNumber; mode = "run"; render(); };
+  const hold = element("button", { disabled: min === max, ariaLabel: `Hold ${name}`, ariaPressed: false }, "hold");
+  hold.onclick = () => { hold.ariaPressed = !isHeld(hold); };
+  const use = () => {
+    values[index] = input.valueAsNumber;
+    if (!isHeld(hold)) mode = "run";
+    render();
+  };
   input.oninput = () => { if (!touch) use(); };
   const ends = [min, max].map(end => element("small", {}, number(end)));
-  return element("label", {}, element("b", {}, name), element("output"), ends[0], input, ends[1]);
+  return element("div", {}, element("b", {}, name), element("output"), hold, ends[0], input, ends[1]);
 }
 
 function buildControls() {
@@ -108,7 +117,7 @@ function buildControls() {
   const aim = game.goal && game.handles ? " Push the middle of the block into the green ring." : "";
   const ranges = game.ranges_are_whole ? "those of the training episodes" : "the 1st to the 99th percentile of the training episodes";
   if (hasPad) $("help").textContent = `Use the arrow keys${dragging} or move this joystick.${aim}`;
-  else if (hasSliders) $("help").textContent = `Move a slider, and the model runs. Ranges are ${ranges}.`;
+  else if (hasSliders) $("help").textContent = `Move a slider, and the model runs. Or hold some, and they override the replay. Ranges are ${ranges}.`;
   else $("help").textContent = "Tap a key or a button for one frame, or hold it.";
 }
 
@@ -125,16 +134,18 @@ async function reset() {
     return;
   }
   if (restart) return;  // the player has chosen again meanwhile
+  const kept = request.keepsDraft && game ? overrides() : [];
   game = frame = answer;
   choose({ ...request, run: game.run_id });
-  steered = false;
+  steered = overridden = false;
   $("about").textContent = `${game.run}, on ${game.dataset}`;
   document.title = `flatworld: ${game.run}`;
   $("start").replaceChildren(...game.starts.map((name, index) => new Option(name, index, false, index === request.start)));
   if (!isDraft) $("instruction").value = game.instruction;
   buildViews();
   buildControls();
-  setSliders(game.action);
+  holds().forEach((hold, index) => { hold.ariaPressed = typeof kept[index] === "number"; });
+  setSliders(game.action.map((value, index) => kept[index] ?? value));
 }
 
 // ------------------------------------------------------------------------------------------------ after a frame
@@ -144,18 +155,22 @@ function setSliders(action) {
   sliders().forEach((input, index) => { input.value = action[index]; });
 }
 
+// For each slider, its value if it is held, and else null.
+const overrides = () => holds().map((hold, index) => isHeld(hold) ? values[index] : null);
+
 function outcomeRows() {
   const { model, truth } = frame.outcomes;
   const percent = value => value === null || value === undefined ? "–" : `${Math.round(100 * value)}%`;
   const rows = [];
   if (model.success) rows.push(["task done", percent(model.success[0]), { 0: "no", 1: "yes" }[truth.success?.[0]] ?? "–"]);
+  if (frame.novelty !== null) rows.push(["novelty (over 1 is a guess)", frame.novelty.toFixed(2), ""]);
   if (model.reward) rows.push(["reward", number(model.reward[0]), number(truth.reward?.[0])]);
   model.state?.forEach((value, index) => rows.push([game.state_names[index], number(value), number(truth.state?.[index])]));
   return rows;
 }
 
 function status() {
-  if (mode === "replay") return "Replaying the recorded actions";
+  if (mode === "replay") return overridden ? "Replaying, with your held sliders" : "Replaying the recorded actions";
   if (steered) return "Your actions";
   if (hasEnded()) return "The recording has ended";
   return frame.steps ? "Paused" : "At the start";
@@ -167,7 +182,7 @@ function render() {
     $(side).querySelectorAll("img").forEach((picture, index) => { picture.src = frame[`${side}_views`][index]; });
   }
   const isStale = !game.simulated && !frame.follows_recording;
-  const reason = steered ? "you chose other actions" : "it had another instruction";
+  const reason = steered || overridden ? "you chose other actions" : "it had another instruction";
   $("truth").classList.toggle("stale", isStale);
   $("truth-name").textContent = game.simulated ? "The true world" : "The recording";
   $("caption").hidden = isStale;
@@ -175,6 +190,10 @@ function render() {
   $("sign").textContent = `No longer the truth: ${reason}`;
 
   const seconds = steps => (steps * game.seconds_a_step).toFixed(1);
+  const isGuessing = frame.guesses_from !== null;
+  $("model").classList.toggle("guessing", isGuessing);
+  $("guess").hidden = !isGuessing;
+  $("guess").textContent = `Guessing since ${seconds(frame.guesses_from)} s: the data hold nothing like this`;
   $("status").textContent = status();
   $("clock").textContent = `${seconds(frame.steps)}${steered ? "" : ` of ${seconds(game.recorded_steps)}`} s`;
   Object.assign($("progress"), { max: game.recorded_steps || 1, value: steered ? 0 : frame.steps });
@@ -243,10 +262,12 @@ async function advance() {
   $("knob").style.translate = `${2 * x}rem ${2 * y}rem`;
   if (action === undefined) return POLL_MS;
   steered ||= action !== null;
-  const answer = await post("/step", { action }, game.run_id);
+  const override = action === null && holds().some(isHeld) ? overrides() : undefined;
+  overridden ||= Boolean(override);
+  const answer = await post("/step", { action, override }, game.run_id);
   if (!answer.ended) frame = answer;
   if (action === null && mode === "replay" && !restart) {
-    setSliders(frame.action);
+    setSliders(frame.action.map((value, index) => overrides()[index] ?? value));
     if (answer.ended || hasEnded()) mode = "paused";
   }
   render();

@@ -1,0 +1,176 @@
+"""How far a step is from anything that the model was trained on.
+
+A step is compared with a bounded sample of training steps. Those that look most like it, and have lately moved most
+like it, are its neighbours. Its novelty joins two distances: from the nearest of them, and from the actions' recent
+change in the one that acted most like it. The second finds a can that is lifted by a hand that never closed.
+
+The scale is split conformal (Vovk et al., 2005): each training episode is measured against the others' steps, and
+nine in ten stay below 1 throughout.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import data
+from parts.ctrlworld.reader import Reader
+from sources.embodiments import Embodiment, embodiment_of
+from support.files import digest
+
+STEPS = 6000  # that are kept for each embodiment
+EPISODES = 300  # that they come from
+FRAMES = 300  # in each, at most
+AXES = 32  # of the latents
+NEIGHBOURS = 20
+MEMORY = 0.9  # the share of a change that is still recent a frame later
+COVERAGE = 0.9
+
+
+@dataclass
+class Ground:
+    """One embodiment's known ground. A step is a row: its first frame, that frame's recent change, and the actions'."""
+
+    mean: Tensor  # of its cameras' latents
+    axes: Tensor  # along which they vary most
+    scales: Tensor  # of a step's columns
+    steps: Tensor  # scaled
+    owners: Tensor  # for each, a number that stands for its episode
+    limit: Tensor  # the distance whose novelty is 1
+
+    def stored(self) -> dict[str, Tensor]:
+        """It shares the `limit`, which evaluations change."""
+        return vars(self) | {"steps": self.steps.half()}
+
+    @classmethod
+    def restored(cls, stored: dict[str, Any], device: torch.device | str) -> "Ground":
+        ground = cls(*(stored[field.name].to(device) for field in fields(cls)))
+        return replace(ground, steps=ground.steps.float())
+
+    @property
+    def width(self) -> int:
+        """Of a frame, in a step's row."""
+        return self.axes.shape[1] + 1
+
+    def frames(self, latents: Tensor) -> Tensor:
+        """(B, n, ...) → (B, n, width): where they lie along the axes, and how far off those."""
+        centred = latents.flatten(2)[..., : len(self.mean)].float() - self.mean
+        along = centred @ self.axes
+        return torch.cat([along, (centred - along @ self.axes.T).norm(dim=-1, keepdim=True)], -1)
+
+    def neighbours(self, rows: Tensor, owner: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For scaled rows (N, first columns), the distances and places of kept steps outside the `owner`'s episode."""
+        distances = torch.cdist(rows.detach(), self.steps[:, : rows.shape[1]])
+        if owner is not None:
+            distances.masked_fill_(owner[:, None] == self.owners, math.inf)
+        return distances.topk(min(NEIGHBOURS, len(self.steps)), largest=False)
+
+    def recent_at(self, latents: Tensor, owner: Tensor | None = None) -> Tensor:
+        """A start (B, 1, ...) has no past, so it takes the least recent changes of the steps that look like it."""
+        _, alike = self.neighbours(self.frames(latents)[:, 0] * self.scales[: self.width], owner)
+        recent = self.steps[alike, self.width :]
+        least = recent.norm(dim=-1).argmin(1, keepdim=True)
+        return recent.take_along_dim(least[..., None], 1)[:, 0] / self.scales[self.width :]
+
+    def rows(self, latents: Tensor, actions: Tensor, recent: Tensor) -> Tensor:
+        """(B, n, columns), from the current frame and n more, the scaled actions that led to each, and `recent`."""
+        frames = self.frames(latents)
+        path = [recent]
+        for change in torch.cat([frames, actions.mean(2)], -1).diff(dim=1).unbind(1):
+            path.append(MEMORY * (path[-1] + change))
+        return torch.cat([frames[:, :-1], torch.stack(path[1:], 1)], -1)
+
+    def gaps(self, rows: Tensor, owner: Tensor | None = None) -> Tensor:
+        """The two distances (N, 2), of rows (N, columns)."""
+        rows = rows * self.scales
+        seen = 2 * self.width
+        distances, neighbours = self.neighbours(rows[:, :seen], owner)
+        differences = rows[:, None] - self.steps[neighbours]
+        acts = differences[..., seen:].norm(dim=-1).masked_fill(distances.isinf(), math.inf)
+        return torch.stack([differences[:, 0, :seen].norm(dim=-1), acts.amin(1)], 1)
+
+    def novelty(self, latents: Tensor, actions: Tensor, recent: Tensor) -> tuple[Tensor, Tensor]:
+        """(B, n), and the `recent` changes after these frames."""
+        rows = self.rows(latents, actions, recent)
+        distances = self.gaps(rows.flatten(0, 1)).norm(dim=1).view(rows.shape[:2])
+        return (distances / self.limit).nan_to_num(math.inf), rows[:, -1, self.width :]
+
+    def gaps_of_episode(self, window: data.Window, latents: Tensor, actions: Tensor) -> Tensor:
+        """Of a training episode, true or imagined, as a batch of one."""
+        owner = torch.tensor([owner_of(window)])
+        return self.gaps(self.rows(latents, actions, self.recent_at(latents[:, :1], owner))[0], owner)
+
+
+def beyond_range(actions: np.ndarray, embodiment: Embodiment) -> np.ndarray:
+    """The novelty of raw actions (..., A) that scaling may hide: it clips some, and drops those that never moved."""
+    low = np.array(embodiment["low"])
+    high = np.array(embodiment["high"])
+    spans = (high - low)[high - low > 1e-8]
+    allowed = np.where(high - low > 1e-8, (high - low) / 2, 0.1 * np.median(spans) if len(spans) else 1e-3)
+    excess = np.maximum(low - actions, actions - high) / allowed
+    is_angle = np.array(embodiment.get("angles", [np.zeros(len(low))])[0]) > 0
+    return np.where(is_angle, 0, excess).max(-1).clip(0)
+
+
+def episodes_of(train: data.Windows, name: str) -> list[data.Window]:
+    """Stretches of an embodiment's training episodes. Long ones are cut into parts, and so is a lone one."""
+    whole = [window for window in train.episodes() if embodiment_of(window) == name]
+    parts = []
+    for window in data.thinned(whole, EPISODES):
+        count = max(math.ceil((window.end - window.first) / FRAMES), 2 if len(whole) == 1 else 1)
+        ends = np.unique(np.linspace(window.first, window.end - 1, count + 1).astype(int)).tolist()
+        parts += [replace(window, start=first, first=first, end=last + 1) for first, last in itertools.pairwise(ends)]
+    return list(data.thinned(parts, EPISODES))
+
+
+def owner_of(window: data.Window) -> int:
+    """The same number whenever the run is resumed, even if its dataset has grown."""
+    return int(digest([window.cache.names[window.episode], window.dataset, window.first])[:15], 16)
+
+
+def recorded(reader: Reader, window: data.Window) -> tuple[Tensor, Tensor]:
+    """A stretch's latents and scaled actions, as a batch of one."""
+    batch = data.collate([reader.rows(window, np.arange(window.first, window.end))])
+    return batch["latents"].float(), batch["actions"]
+
+
+def limit_of(worst: list[float]) -> float:
+    rank = min(len(worst), math.ceil(COVERAGE * (len(worst) + 1)))
+    return max(1e-3, sorted(worst)[rank - 1])
+
+
+def find_ground(episodes: list[data.Window], reader: Reader, views: int) -> Ground:
+    """Its limit suits true latents, until an evaluation sets it by imagined ones."""
+    some = [data.thinned(recorded(reader, window)[0][0, :, :views], 1000 // len(episodes) + 1) for window in episodes]
+    latents = torch.cat(some).flatten(1)
+    axes = torch.linalg.svd(latents - latents.mean(0), full_matrices=False).Vh[:AXES].T.contiguous()
+    ground = Ground(latents.mean(0), axes, torch.empty(0), torch.empty(0), torch.empty(0), torch.ones(()))
+    by_episode = [ground.rows(*recorded(reader, window), torch.zeros(()))[0] for window in episodes]
+    owners = torch.cat([torch.full((len(own),), owner_of(window)) for window, own in zip(episodes, by_episode)])
+    kept = np.random.default_rng(0).permutation(len(owners))[:STEPS]
+    rows = torch.cat(by_episode)[kept]
+    ground.owners = owners[kept]
+
+    # The three parts of a row count alike. An action counts as far as the neighbours foretell it.
+    seen = 2 * ground.width
+    parts = rows.tensor_split([ground.width, seen], 1)
+    ground.scales = torch.cat([(part.var(0).sum() + 1e-4).rsqrt().expand(part.shape[1]) for part in parts])
+    ground.steps = rows * ground.scales
+    _, neighbours = ground.neighbours(ground.steps[:2000, :seen], ground.owners[:2000])
+    foretold = rows[neighbours, seen:].mean(1)
+    explained = 1 - (foretold - rows[:2000, seen:]).square().mean(0) / (rows[:, seen:].var(0) + 1e-9)
+    ground.scales[seen:] *= explained.clamp(0.2, 1) ** 2
+
+    # Of the two distances, the first counts half: every episode looks a little new.
+    ground.steps = rows * ground.scales
+    worst = torch.stack([ground.gaps_of_episode(window, *recorded(reader, window)).amax(0) for window in episodes])
+    ground.scales[:seen] /= 2 * limit_of(worst[:, 0].tolist())
+    ground.scales[seen:] /= limit_of(worst[:, 1].tolist())
+    ground.steps = (rows * ground.scales).half().float()
+    gaps = [ground.gaps_of_episode(window, *recorded(reader, window)) for window in episodes]
+    ground.limit.fill_(limit_of([own.norm(dim=1).max().item() for own in gaps]))
+    return ground

@@ -1,0 +1,199 @@
+"""Teach a world model what success is, on data that do not say.
+
+bash run.sh label [RUN]                 writes labels/success.csv, blank, beside numbered videos that show their time
+bash run.sh label [RUN] --fit           once its column success_at has, for each, the seconds, `end` or `failed`
+bash run.sh label [RUN] --all_succeed   in place of both, if every episode ends in success
+
+Fitting writes success.pt beside the checkpoints, which every tool then uses. The dataset is not written to.
+"""
+
+import math
+from argparse import Namespace
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import data
+from sources import open_as_asked
+from sources.embodiments import embodiment_of
+from sources.formats.number_files import cells_by_line, numbers_in_cell
+from support import checkpoints, flags, ranks, video
+from support.errors import require, run_main
+from support.files import make_folder, write_csv
+from support.logger import progress, say
+from tools.starts import DEMO, add_model_flags, find_checkpoint, spread
+from train_ctrlworld import WorldModel
+
+END = -1.0  # in place of a time: it is done by its end
+FAILED = math.inf
+MOST_FRAMES = 50_000  # that are fitted on
+
+
+@dataclass
+class Episode:
+    name: str
+    window: data.Window  # in the cache of latents
+    is_held_out: bool
+
+    @property
+    def times(self) -> np.ndarray:
+        cache = self.window.cache
+        return np.arange(self.window.end) * cache.action_count / cache.source.fps
+
+    def labels(self, success_at: float) -> np.ndarray:
+        """For each frame. If only the end is known, its last tenth counts, and the two before that are left out."""
+        times = self.times
+        if success_at == END:
+            return np.select([times >= 0.9 * times[-1], times < 0.7 * times[-1]], [1, 0], np.nan)
+        return (times >= min(success_at - 0.05, times[-1])) * float(success_at != FAILED)
+
+
+def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list[Episode]:
+    saved = checkpoints.load(checkpoint, mmap=True)
+    require("held_out_names" in saved.extra, f"{checkpoint} does not name its episodes: resume its run for a step")
+    args = Namespace(**saved.args | {"cache": options.cache or saved.args["cache"]})
+    paths = options.data or args.data
+    require(len(paths) == len(args.data), f"--data needs a path for each of the run's: {', '.join(args.data)}")
+    rows = zip(saved.extra["held_out"], saved.extra["held_out_names"])
+    held_out = {(row[0], mark) for row, marks in rows for mark in marks if row[2] == 0}  # names and signatures
+    episodes = []
+    names: Counter[str] = Counter()
+    for dataset, path in enumerate(paths):
+        source = open_as_asked(path, args, may_run=False)
+        source.refuse_to_hold(Path(options.out), "--out")
+        names[source.name] += 1
+        prefix = source.name + (f" {names[source.name]}" if names[source.name] > 1 else "")
+        cache = data.EpisodeCache(source, args, model.codec.size, model.codec).prepare()
+        for episode, length in enumerate(cache.lengths.tolist()):
+            window = data.Window(cache, dataset, episode, 0, 0, length)
+            marks = {(dataset, cache.names[episode]), (dataset, cache.signatures[episode])}
+            if embodiment_of(window) in model.embodiments and length > 1:
+                episodes.append(Episode(f"{prefix} / {cache.names[episode]}", window, bool(marks & held_out)))
+    return episodes
+
+
+def write_blank(file: Path, episodes: list[Episode], size: tuple[int, int]) -> None:
+    require(not file.exists(), f"{file} exists, and is never written over: add --fit, or give another --out")
+    make_folder(file.parent, "--out")
+    pixels = {}
+    for dataset, cache in {episode.window.dataset: episode.window.cache for episode in episodes}.items():
+        items = [episode.window.fact("item") for episode in episodes if episode.window.dataset == dataset]
+        pixels[dataset] = data.EpisodeCache(cache.source, cache.args, size, only=items).prepare()
+    rows = []
+    for number, episode in enumerate(progress(episodes, desc="videos"), 1):
+        cache = pixels[episode.window.dataset]
+        require(episode.window.fact("item") in cache.index["item"], f"{episode.name} has no video")
+        frames = np.moveaxis(cache.frames(cache.index["item"].index(episode.window.fact("item"))), 2, -1)
+        fps = cache.source.fps / cache.stride
+        timed = [
+            video.labelled(frame, [[f"video {number}:  {index / fps:.1f} s"]], font_size=24)
+            for index, frame in enumerate(video.side_by_side(frames))
+        ]
+        video.write_mp4(file.with_name(f"{number:03d}.mp4"), np.stack(timed), fps)
+        rows.append({"video": f"{number:03d}.mp4", "episode": episode.name, "success_at": ""})
+    write_csv(file, rows)
+    say(f"in {file}, give each of {len(rows)} videos its success_at: seconds, `end` or `failed`. Then add --fit")
+
+
+def time_in(cell: str, episode: Episode, where: str) -> float:
+    if cell.lower() in ("end", "failed"):
+        return END if cell.lower() == "end" else FAILED
+    numbers = numbers_in_cell(cell.removesuffix("s").strip()) if cell[0] in "0123456789." else None
+    require(numbers, f"{where}: success_at is {cell[:40]!r}, and must be seconds, `end`, `failed` or blank")
+    assert numbers
+    last = episode.times[-1]
+    require(numbers[0] > 0, f"{where}: nothing succeeds at 0 s. For a failure, write `failed`")
+    require(numbers[0] <= last + episode.times[1], f"{where}: {cell} is after the end of its video, at {last:.1f} s")
+    return numbers[0]
+
+
+def read_times(file: Path, episodes: dict[str, Episode]) -> dict[str, float]:
+    """When each labelled episode succeeded."""
+    require(file.is_file(), f"{file} does not exist: `bash run.sh label` writes it")
+    lines = {number: row for number, row in cells_by_line(file).items() if not row[0].startswith("#")}
+    columns = {"episode", "success_at"}
+    headers = [number for number, row in lines.items() if columns <= {cell.lower() for cell in row}]
+    require(headers, f"{file} needs a line that names the columns episode and success_at")
+    header = [cell.lower() for cell in lines[headers[0]]]
+    times = {}
+    for number, row in lines.items():
+        if number <= headers[0]:
+            continue
+        where = f"{file} line {number}"
+        require(not any(row[len(header) :]), f"{where} has more values than the header: write 7.5, and not 7,5")
+        cells = dict.fromkeys(header, "") | dict(zip(header, row))
+        name = cells["episode"] if cells["episode"] in episodes else cells["episode"].removeprefix("'")
+        require(name in episodes, f"{where}: this run has no episode {name[:80]!r}")
+        if cells["success_at"]:
+            require(name not in times, f"{where}: {name} is labelled twice")
+            times[name] = time_in(cells["success_at"], episodes[name], where)
+    return times
+
+
+def frames_of(model: WorldModel, episode: Episode, success_at: float, every: int = 1) -> data.Batch:
+    """Its standardised "latents" and "labels", with their conditions."""
+    window = episode.window
+    batch = model.conditions([window.fact("instruction")], embodiment_of(window))
+    rows = np.arange(window.end)[::-every][::-1]
+    batch = {name: value.expand(len(rows), *value.shape[1:]) for name, value in batch.items()}
+    latents = model.standardised(window.cache.frames(window.episode)[rows], batch)
+    return batch | {"latents": latents, "labels": latents.new_tensor(episode.labels(success_at)[rows])}
+
+
+def fit(model: WorldModel, labelled: list[tuple[Episode, float]]) -> None:
+    require(any(time != FAILED for _, time in labelled), "no training episode is labelled as a success")
+    every = sum(episode.window.end for episode, _ in labelled) // MOST_FRAMES + 1
+    parts = [frames_of(model, episode, time, every) for episode, time in labelled]
+    batch = {name: torch.cat([part[name][part["labels"].isfinite()] for part in parts]) for name in parts[0]}
+    failures = dict.fromkeys((embodiment_of(episode.window) for episode, _ in labelled), 0)
+    for episode, time in labelled:
+        failures[embodiment_of(episode.window)] += time == FAILED
+    model.learn_success(batch.pop("latents"), batch.pop("labels"), batch, failures)
+    say(f"fitted on {len(labelled)} training episodes, of which {sum(failures.values())} failed")
+
+
+def check(model: WorldModel, labelled: list[tuple[Episode, float]]) -> None:
+    """On the true frames of held-out episodes."""
+    right = 0
+    errors = []
+    for episode, time in labelled:
+        batch = frames_of(model, episode, time)
+        seen_at = episode.times[(model.read_success(batch["latents"], batch) > 0.5).cpu().numpy()]
+        right += bool(len(seen_at)) == (time != FAILED)
+        if len(seen_at) and time != FAILED:
+            errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
+    timing = f", and sees a success a median of {np.median(errors):.1f} s from your time" if errors else ""
+    say(f"of {len(labelled)} labelled held-out episodes, it judges {right} as you do{timing}")
+
+
+def main() -> None:
+    parser = flags.ArgumentParser(__doc__, "run.sh label")
+    add_model_flags(parser)
+    parser.add_argument("--out", type=flags.path, help="folder of success.csv; by default labels/ in the run")
+    parser.add_argument("--episodes", type=flags.integer(), default=100, help="to write videos of; 0 takes all")
+    parser.add_argument("--fit", action=flags.Switch, help="learn from success.csv, whose blank rows are left out")
+    parser.add_argument("--all_succeed", action=flags.Switch, help="learn that all the unlabelled end in success")
+    args = parser.parse_args()
+    checkpoint = find_checkpoint(args.run)
+    require(checkpoint != DEMO, "the demo model knows its success already")
+    args.out = args.out or checkpoint.parent / "labels"
+    file = Path(args.out, "success.csv")
+    model = WorldModel.load(checkpoint, args.device, script=args.script, size=args.size)
+    episodes = {episode.name: episode for episode in episodes_of(checkpoint, model, args)}
+    if not (args.fit or args.all_succeed):
+        return write_blank(file, spread(list(episodes.values()), args.episodes), model.size)
+
+    times = dict.fromkeys(episodes, END) if args.all_succeed else {}
+    if args.fit or file.exists():
+        times |= read_times(file, episodes)
+    ranks.seed(model.device, 0)
+    fit(model, [(episodes[name], time) for name, time in times.items() if not episodes[name].is_held_out])
+    model.save_success(checkpoint.parent)
+    check(model, [(episodes[name], time) for name, time in times.items() if episodes[name].is_held_out])
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -53,6 +53,18 @@ class Unseeded(Dot):
         return np.random.default_rng().normal(0, 3, 2)
 
 
+class Swing(Dot):
+    """A pendulum, which goes on whatever is done."""
+
+    def move(self, action):
+        self.speed += (13 - self.place) / 20 + action[:2] / 30
+        return self.speed
+
+    def reset(self, *, seed=None, options=None):
+        self.speed = np.zeros(2)
+        return super().reset(seed=seed)
+
+
 class Blind(Dot):
     def render(self):
         return None
@@ -104,5 +116,5 @@ class WithMode(Dot):
         return {"image": self.render(), "mode": 0}, *rest
 
 
-for kind in (Dot, Keys, Unseeded, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
+for kind in (Dot, Keys, Unseeded, Swing, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)

@@ -109,6 +109,16 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             with page.expect_request(lambda request: len(request.post_data_json.get("action") or ()) == 3):
                 page.locator("#sliders input").first.press("ArrowLeft")
             expect(page.locator("#sign")).to_contain_text("No longer the truth: you chose other actions")
+            page.locator("#sliders input").first.press("Home")
+            page.locator("#sliders input").last.press("End")
+            expect(page.locator("#guess")).to_contain_text("Guessing since")
+            page.click("#run")
+            page.locator("#sliders button").last.click()
+            with page.expect_request(lambda request: (request.post_data_json.get("override") or [0])[:2] == [None] * 2):
+                page.click("#replay")
+            page.locator("#sliders button").last.click()
+            page.click("#reset")
+            expect(page.locator("#status")).to_have_text("At the start")
             page.fill("#instruction", "wave")
             with page.expect_request(lambda request: request.post_data_json == {"start": 0, "instruction": "wave"}):
                 page.press("#instruction", "Enter")

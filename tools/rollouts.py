@@ -167,7 +167,7 @@ class Trial:
         return bool(self.true_world) or all(isinstance(start.window.cache.source, Environment) for start in self.starts)
 
     def run(self, policy: Policy, in_true_world: bool, is_watched: bool = True) -> list[Rollout]:
-        """Frames are not drawn if neither the policy nor the caller watches them."""
+        """Frames are not drawn unless the policy, the judge or the caller watches them."""
         size = 1 if policy.one_at_a_time else self.batch_size
         rollouts: list[Rollout] = []
         while len(rollouts) < len(self.starts):
@@ -179,7 +179,7 @@ class Trial:
                 world = Simulated(self.true_world or starts[0].window.cache.source, starts, words)
             else:
                 reset_to(self.model, starts, words, self.seed * len(self.starts) + len(rollouts))
-                world = Imagined(self.model, starts, self.novelty_limit, is_watched or bool(self.judge))
+                world = Imagined(self.model, starts, self.novelty_limit, is_watched)
             begun = [Rollout(start, own, [first]) for start, own, first in zip(starts, words, world.first)]
             rollouts += self.roll_out(policy, world, begun)
         if self.judge:

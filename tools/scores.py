@@ -87,7 +87,7 @@ def doubts(trial: Trial) -> list[str]:
         return found
     trial = replace(trial, starts=trial.starts[:: math.ceil(len(trial.starts) / 64)])
     controls = Random(model, trial.starts[0].embodiment, trial.seed), Recorded()
-    random, recorded = (trial.run(policy, in_true_world=False, is_watched=False) for policy in controls)
+    random, recorded = (trial.run(policy, in_true_world=False, is_watched=bool(trial.judge)) for policy in controls)
     has_success = math.isfinite(random[0].succeeded)
     measures = ("succeeded", "seems_to_succeed") if has_success else ("total_reward",)
     for measure in measures:

@@ -25,7 +25,13 @@ PAGES = {
     "docs/jepa.md": ["train_jepa.py"],
     "docs/moe.md": ["train_moe.py"],
     "docs/pages.md": ["tools/play.py", "tools/report.py", *TRAINERS],
-    "docs/policies.md": ["train_ctrlworld.py", "tools/policy.py", "tools/agent.py", "tools/label.py", "tools/evaluate.py"],
+    "docs/policies.md": [
+        "train_ctrlworld.py",
+        "tools/policy.py",
+        "tools/agent.py",
+        "tools/label.py",
+        "tools/evaluate.py",
+    ],
     "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/evaluate.py", "tools/demo.py", *TRAINERS],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }

@@ -137,7 +137,7 @@ def test_a_success_counts_only_on_known_ground(folder, tmp_path):
     result = json.loads((tmp_path / "s.json").read_text())
     opened, recorded, random = result["policies"]
     assert len(set(result["starts"])) == 18 and "the data hold no failures" in text
-    assert recorded["success"] >= 0.5 and opened["success"] <= 0.2 and opened["unknown"] >= 0.8
+    assert recorded["success"] >= 0.6 and opened["success"] <= 0.2 and opened["unknown"] >= 0.8
     assert random["success"] == 0 and random["unknown"] == 1
     with av.open(folder / "policy/random_0.mp4") as file:
         edges = [frame.to_ndarray(format="rgb24")[200, 1].astype(int) for frame in file.decode()]

@@ -19,6 +19,7 @@ from support.resume import is_read_anew
 from train_ctrlworld import WorldModel
 
 DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
+REMEMBERED = 40  # frames before a start that is in the middle of its episode
 
 
 @dataclass
@@ -73,6 +74,12 @@ def reset_to(
         model.reset(*arguments, **options)
     else:
         model.restart(rows, *arguments, **options)
+    for row, start in zip(rows or range(len(starts)), starts):
+        window = start.window
+        past = np.arange(window.start, window.first - 1, -model.codec.time_factor)[:REMEMBERED][::-1]
+        if len(past) > 1:
+            actions = window.cache.actions(window.episode)[past].repeat(model.codec.time_factor, 1)
+            model.remember(row, window.cache.frames(window.episode)[past], actions)
 
 
 def later_starts(start: Start, count: int) -> list[Start]:

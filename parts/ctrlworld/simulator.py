@@ -199,6 +199,14 @@ class Simulator:
             if getattr(self, name, None) is not None:
                 setattr(self, name, merged(getattr(self, name), getattr(fresh, name)))
 
+    def remember(self, row: int, frames: np.ndarray, actions: np.ndarray) -> None:
+        """Tell the novelty what led to a start: frames (T, V, 3, H, W) up to it, and raw actions (T, n, A) to each."""
+        if self.knows_its_ground:
+            ground = self._grounds[self._name]
+            latents = self._encode(self._fit(frames)).transpose(0, 1)
+            recent = ground.recent_at(latents[:, :1])
+            _, self._batch["recent"][row : row + 1] = ground.novelty(latents, self._scaled(actions)[None], recent)
+
     def _given(self, state: Any, count: int) -> Tensor:
         raw = np.full((count, self.state_dim), np.nan)
         if state is not None:

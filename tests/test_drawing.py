@@ -77,3 +77,12 @@ def test_little_data_get_few_steps_and_a_word_about_what_is_lacking(small, tmp_p
     done = run("train_ctrlworld.py", *words, "--max_epochs=1", "--out", tmp_path)
     assert summary(tmp_path)["step"] == 13  # 200 windows, 16 in a step
     assert "no better than copying the last frame" in done.text and "5 episodes" in done.text
+
+
+def test_a_model_that_loses_to_copying_is_damped_and_says_so(small, tmp_path):
+    astray = "from parts.ctrlworld import rollouts as r, evaluation as e; e.imagine = lambda *a: -r.imagine(*a)"
+    astray += "; from parts.ctrlworld import drawing; drawing.Drawer.neighbours = lambda s, b, w, c, n: [[0]] * len(w)"
+    done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--out", tmp_path, prelude=astray)
+    scores = summary(tmp_path)["eval"]
+    assert scores["undamped/psnr"] < scores["psnr"] > scores["psnr_copy"] - 0.5 and "15% of each" in done.text
+    assert WorldModel.load(tmp_path / "best.pt").is_damped

@@ -79,6 +79,8 @@ def doubts(trial: Trial) -> list[str]:
     found = []
     if not model.knows_its_ground:
         found.append("this model is from version 0.2.0 or earlier, and cannot tell when it guesses: train it again")
+    if model.is_damped:
+        found.append("this model predicts worse than a frozen frame does: train it on more episodes")
     if model.failures == 0 and "success" in model.predicts:
         found.append(
             "the data hold no failures, so the model has not learned how the task fails. Unknown is no failure"

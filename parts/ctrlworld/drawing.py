@@ -101,8 +101,11 @@ def with_detail(frames: Tensor, start: Tensor, decoded_start: Tensor, tolerance:
 
 
 class Drawer:
-    def __init__(self, args: Namespace, codec: codecs.Codec, kept: Kept | None, size: tuple[int, int]) -> None:
+    def __init__(
+        self, args: Namespace, codec: codecs.Codec, kept: Kept | None, size: tuple[int, int], damping: float = 0.0
+    ) -> None:
         self.args = args
+        self.damping = damping  # the share of each predicted change that is not drawn
         self.codec = codec
         self.kept = kept
         self.size = size
@@ -156,6 +159,8 @@ class Drawer:
             return with_detail(paintings, start, painted_start, self.args.keep_detail)
         if not (self.redraws and self.codec.draw):
             return paintings
+        if self.damping:
+            paintings = torch.lerp(paintings, painted_start, self.damping)
         count, frames, views = paintings.shape[:3]
         places = [(episode, 0, view) for episode in range(count) for _ in range(frames) for view in range(views)]
         found: list[list[int]] = [[] for _ in places]

@@ -1,8 +1,8 @@
 """How far a step is from anything that the model was trained on.
 
 A step is compared with a bounded sample of training steps. Those that look most like it, and have lately moved most
-like it, are its neighbours. Its novelty joins two distances: from the nearest of them, and from the actions' recent
-change in the one that acted most like it. The second finds a can that is lifted by a hand that never closed.
+like it, are its neighbours. Its novelty joins three distances. One is from the nearest of them. One is from their
+actions' recent changes, which finds a can that is lifted by a hand that never closed. One is from any step's actions.
 
 The scale is split conformal (Vovk et al., 2005): each training episode is measured against the others' steps, and
 nine in ten stay below 1 throughout.
@@ -10,6 +10,7 @@ nine in ten stay below 1 throughout.
 
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
@@ -20,6 +21,7 @@ from torch import Tensor
 import data
 from parts.ctrlworld.reader import Reader
 from sources.embodiments import Embodiment, embodiment_of
+from support import ranks
 from support.files import digest
 
 STEPS = 6000  # that are kept for each embodiment
@@ -33,11 +35,15 @@ COVERAGE = 0.9
 
 @dataclass
 class Ground:
-    """One embodiment's known ground. A step is a row: its first frame, that frame's recent change, and the actions'."""
+    """One embodiment's known ground.
+
+    A step is a row: its first frame, the frames' recent change, the actions' recent change, and its mean action.
+    """
 
     mean: Tensor  # of its cameras' latents
     axes: Tensor  # along which they vary most
     scales: Tensor  # of a step's columns
+    weights: Tensor  # of each action's recent change, among neighbours
     steps: Tensor  # scaled
     owners: Tensor  # for each, a number that stands for its episode
     limit: Tensor  # the distance whose novelty is 1
@@ -56,48 +62,58 @@ class Ground:
         """Of a frame, in a step's row."""
         return self.axes.shape[1] + 1
 
+    @property
+    def recent(self) -> slice:
+        """The columns of both recent changes."""
+        return slice(self.width, -len(self.weights))
+
     def frames(self, latents: Tensor) -> Tensor:
         """(B, n, ...) → (B, n, width): where they lie along the axes, and how far off those."""
         centred = latents.flatten(2)[..., : len(self.mean)].float() - self.mean
         along = centred @ self.axes
         return torch.cat([along, (centred - along @ self.axes.T).norm(dim=-1, keepdim=True)], -1)
 
-    def neighbours(self, rows: Tensor, owner: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For scaled rows (N, first columns), the distances and places of kept steps outside the `owner`'s episode."""
-        distances = torch.cdist(rows.detach(), self.steps[:, : rows.shape[1]])
+    def nearest(self, parts: Tensor, columns: slice, owner: Tensor | None) -> tuple[Tensor, Tensor]:
+        """For these columns of scaled rows, the distances and places of kept steps outside the `owner`'s episode."""
+        distances = torch.cdist(parts.detach(), self.steps[:, columns])
         if owner is not None:
             distances.masked_fill_(owner[:, None] == self.owners, math.inf)
         return distances.topk(min(NEIGHBOURS, len(self.steps)), largest=False)
 
     def recent_at(self, latents: Tensor, owner: Tensor | None = None) -> Tensor:
         """A start (B, 1, ...) has no past, so it takes the least recent changes of the steps that look like it."""
-        _, alike = self.neighbours(self.frames(latents)[:, 0] * self.scales[: self.width], owner)
-        recent = self.steps[alike, self.width :]
+        _, alike = self.nearest(self.frames(latents)[:, 0] * self.scales[: self.width], slice(self.width), owner)
+        recent = self.steps[alike, self.recent]
         least = recent.norm(dim=-1).argmin(1, keepdim=True)
-        return recent.take_along_dim(least[..., None], 1)[:, 0] / self.scales[self.width :]
+        return recent.take_along_dim(least[..., None], 1)[:, 0] / self.scales[self.recent]
 
     def rows(self, latents: Tensor, actions: Tensor, recent: Tensor) -> Tensor:
         """(B, n, columns), from the current frame and n more, the scaled actions that led to each, and `recent`."""
         frames = self.frames(latents)
+        means = actions.mean(2)
         path = [recent]
-        for change in torch.cat([frames, actions.mean(2)], -1).diff(dim=1).unbind(1):
+        for change in torch.cat([frames, means], -1).diff(dim=1).unbind(1):
             path.append(MEMORY * (path[-1] + change))
-        return torch.cat([frames[:, :-1], torch.stack(path[1:], 1)], -1)
+        return torch.cat([frames[:, :-1], torch.stack(path[1:], 1), means[:, 1:]], -1)
 
     def gaps(self, rows: Tensor, owner: Tensor | None = None) -> Tensor:
-        """The two distances (N, 2), of rows (N, columns)."""
+        """The three distances (N, 3), of rows (N, columns)."""
         rows = rows * self.scales
-        seen = 2 * self.width
-        distances, neighbours = self.neighbours(rows[:, :seen], owner)
+        seen = slice(2 * self.width)
+        done = slice(seen.stop, None)
+        distances, neighbours = self.nearest(rows[:, seen], seen, owner)
         differences = rows[:, None] - self.steps[neighbours]
-        acts = differences[..., seen:].norm(dim=-1).masked_fill(distances.isinf(), math.inf)
-        return torch.stack([differences[:, 0, :seen].norm(dim=-1), acts.amin(1)], 1)
+        looks = differences[:, 0, seen].norm(dim=-1)
+        surprises = (differences[..., seen.stop : self.recent.stop] * self.weights).norm(dim=-1)
+        surprise = surprises.masked_fill(distances.isinf(), math.inf).amin(1)
+        _, alike = self.nearest(rows[:, done], done, owner)
+        return torch.stack([looks, surprise, (rows - self.steps[alike[:, 0]])[:, done].norm(dim=-1)], 1)
 
     def novelty(self, latents: Tensor, actions: Tensor, recent: Tensor) -> tuple[Tensor, Tensor]:
         """(B, n), and the `recent` changes after these frames."""
         rows = self.rows(latents, actions, recent)
         distances = self.gaps(rows.flatten(0, 1)).norm(dim=1).view(rows.shape[:2])
-        return (distances / self.limit).nan_to_num(math.inf), rows[:, -1, self.width :]
+        return (distances / self.limit).nan_to_num(math.inf), rows[:, -1, self.recent]
 
     def gaps_of_episode(self, window: data.Window, latents: Tensor, actions: Tensor) -> Tensor:
         """Of a training episode, true or imagined, as a batch of one."""
@@ -148,29 +164,52 @@ def find_ground(episodes: list[data.Window], reader: Reader, views: int) -> Grou
     some = [data.thinned(recorded(reader, window)[0][0, :, :views], 1000 // len(episodes) + 1) for window in episodes]
     latents = torch.cat(some).flatten(1)
     axes = torch.linalg.svd(latents - latents.mean(0), full_matrices=False).Vh[:AXES].T.contiguous()
-    ground = Ground(latents.mean(0), axes, torch.empty(0), torch.empty(0), torch.empty(0), torch.ones(()))
+    weights = torch.ones(reader.shape["action_dim"])
+    ground = Ground(latents.mean(0), axes, torch.empty(0), weights, torch.empty(0), torch.empty(0), torch.ones(()))
     by_episode = [ground.rows(*recorded(reader, window), torch.zeros(()))[0] for window in episodes]
     owners = torch.cat([torch.full((len(own),), owner_of(window)) for window, own in zip(episodes, by_episode)])
     kept = np.random.default_rng(0).permutation(len(owners))[:STEPS]
     rows = torch.cat(by_episode)[kept]
     ground.owners = owners[kept]
 
-    # The three parts of a row count alike. An action counts as far as the neighbours foretell it.
+    # The four parts of a row count alike. An action surprises as far as the neighbours usually foretell it.
     seen = 2 * ground.width
-    parts = rows.tensor_split([ground.width, seen], 1)
+    parts = rows.split([ground.width, ground.width, len(weights), len(weights)], 1)
     ground.scales = torch.cat([(part.var(0).sum() + 1e-4).rsqrt().expand(part.shape[1]) for part in parts])
     ground.steps = rows * ground.scales
-    _, neighbours = ground.neighbours(ground.steps[:2000, :seen], ground.owners[:2000])
-    foretold = rows[neighbours, seen:].mean(1)
-    explained = 1 - (foretold - rows[:2000, seen:]).square().mean(0) / (rows[:, seen:].var(0) + 1e-9)
-    ground.scales[seen:] *= explained.clamp(0.2, 1) ** 2
+    _, neighbours = ground.nearest(ground.steps[:2000, :seen], slice(seen), ground.owners[:2000])
+    changes = parts[2]
+    explained = 1 - (changes[neighbours].mean(1) - changes[:2000]).square().mean(0) / (changes.var(0) + 1e-9)
+    ground.weights = explained.clamp(0.2, 1) ** 2
 
-    # Of the two distances, the first counts half: every episode looks a little new.
-    ground.steps = rows * ground.scales
+    # Each distance is measured by its own limit. That of looks counts half: every episode looks a little new.
     worst = torch.stack([ground.gaps_of_episode(window, *recorded(reader, window)).amax(0) for window in episodes])
-    ground.scales[:seen] /= 2 * limit_of(worst[:, 0].tolist())
-    ground.scales[seen:] /= limit_of(worst[:, 1].tolist())
+    looks, surprise, acts = (max(limit_of(column), 0.05) for column in worst.T.tolist())
+    ground.scales[:seen] /= 2 * looks
+    ground.scales[seen:] /= acts
+    ground.weights *= acts / surprise
     ground.steps = (rows * ground.scales).half().float()
     gaps = [ground.gaps_of_episode(window, *recorded(reader, window)) for window in episodes]
     ground.limit.fill_(limit_of([own.norm(dim=1).max().item() for own in gaps]))
     return ground
+
+
+def calibrate(
+    ground: Ground, episodes: list[data.Window], reader: Reader, imagine: Callable[..., Tensor], device: torch.device
+) -> None:
+    """Set the limit by these training episodes, as `imagine(batch, actions)` has them from their first frames."""
+    worst = []
+    size = reader.args.batch_size
+    for first in ranks.share(range(0, len(episodes), size)):
+        some = episodes[first : first + size]
+        frames = max(window.end - window.first for window in some) - 1
+        batch = data.collate([reader.imagined_rollout(frames, window) for window in some])
+        imagined = imagine(data.to_device(batch, device), batch["actions"].to(device))
+        latents = torch.cat([batch["latents"][:, -1:].float(), imagined.float().cpu()], 1)
+        for window, own, actions in zip(some, latents, batch["actions"][:, -1 - frames :]):
+            length = window.end - window.first
+            gaps = ground.gaps_of_episode(window, own[None, :length], actions[None, :length])
+            worst.append(gaps.norm(dim=1).max().item())
+    worst = [value for values in ranks.gather(worst) for value in values]
+    if np.isfinite(worst).all():
+        ground.limit.fill_(limit_of(worst))

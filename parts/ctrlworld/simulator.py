@@ -46,7 +46,8 @@ class Simulator:
         require(self.codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
         drawing = saved.extra.get("drawing", {"size": self.codec.size, "camera": None, "kept": None})
         self.size: tuple[int, int] = size_for(size, drawing["camera"], self.codec) if size else tuple(drawing["size"])
-        self._drawer = Drawer(self.args, self.codec, drawing["kept"], self.size)
+        self._drawer = Drawer(self.args, self.codec, drawing["kept"], self.size, drawing.get("damping", 0.0))
+        self.is_damped = bool(self._drawer.damping)
         self.had_lpips = self.codec.had_lpips
         self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
@@ -161,7 +162,9 @@ class Simulator:
         self._actions: Tensor | None = None  # those that led to all of these
         if pose is not None:
             require(np.shape(pose) == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
-            self._actions = self._scaled(np.tile(np.asarray(pose)[:, None, None], (1, length, 1, 1)))
+            self._actions = self._scaled(
+                np.tile(np.asarray(pose)[:, None, None], (1, length, self.actions_per_latent, 1))
+            )
 
         seeds = np.random.default_rng(seed).integers(2**31, size=count)
         resting = rest.entries(self._embodiment, self.args, self._shape)

@@ -143,6 +143,7 @@ BASELINE_MEANINGS = {
 PLACES = {
     "rollout": "over a long rollout",
     "moving": "on what moves",
+    "undamped": "with every change drawn in full",
     "long": "over a long rollout",
     "unseen": "on unseen kinds",
     "replay": "after a whole replay",

@@ -28,6 +28,10 @@ class Outcome(NamedTuple):
     success: float = math.nan  # a probability
     is_guess: bool = False  # whether this frame, or one before it, was too novel for the model
 
+    @property
+    def is_success(self) -> bool:
+        return self.success > 0.5 and not self.is_guess
+
 
 @dataclass
 class Rollout:
@@ -45,7 +49,7 @@ class Rollout:
     @property
     def succeeded(self) -> float:
         """1 if one does before the model starts to guess."""
-        return self.seems_to_succeed * any(each.success > 0.5 and not each.is_guess for each in self.outcomes[1:])
+        return self.seems_to_succeed * any(each.is_success for each in self.outcomes[1:])
 
     @property
     def is_unknown(self) -> bool:

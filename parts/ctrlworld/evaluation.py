@@ -337,7 +337,8 @@ class Evaluator:
     def calibrate(self, model: Any) -> None:
         """Scale the novelty by these weights' own rollouts of training episodes. Those of svd would take hours."""
         for name, ground in self.grounds.items():
-            episodes = novelty.episodes_of(self.train, name)[:: 10 if self.args.smoke else 1]
+            most = 4 if self.args.smoke else max(40, novelty.EPISODES // self.args.sample_steps)
+            episodes = data.thinned(novelty.episodes_of(self.train, name), most + 1)
             if episodes and not model.redraws_current:
                 novelty.calibrate(ground, episodes, self.reader, partial(self.imagined, model), self.device)
 

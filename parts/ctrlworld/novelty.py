@@ -50,12 +50,23 @@ class Ground:
 
     def stored(self) -> dict[str, Tensor]:
         """It shares the `limit`, which evaluations change."""
-        return vars(self) | {"steps": self.steps.half()}
+        return {field.name: getattr(self, field.name) for field in fields(self)} | {"steps": self.steps.half()}
 
     @classmethod
     def restored(cls, stored: dict[str, Any], device: torch.device | str) -> "Ground":
         ground = cls(*(stored[field.name].to(device) for field in fields(cls)))
-        return replace(ground, steps=ground.steps.float())
+        ground.keep(ground.steps.float())
+        return ground
+
+    def keep(self, steps: Tensor) -> None:
+        """With the parts that are searched, laid out so that a search is one product."""
+        self.steps = steps
+        parts = {
+            "frame": steps[:, : self.width],
+            "seen": steps[:, : 2 * self.width],
+            "done": steps[:, 2 * self.width :],
+        }
+        self.tables = {name: (part.square().sum(1), -2 * part.T.contiguous()) for name, part in parts.items()}
 
     @property
     def width(self) -> int:
@@ -73,16 +84,20 @@ class Ground:
         along = centred @ self.axes
         return torch.cat([along, (centred - along @ self.axes.T).norm(dim=-1, keepdim=True)], -1)
 
-    def nearest(self, parts: Tensor, columns: slice, owner: Tensor | None) -> tuple[Tensor, Tensor]:
-        """For these columns of scaled rows, the distances and places of kept steps outside the `owner`'s episode."""
-        distances = torch.cdist(parts.detach(), self.steps[:, columns])
+    def nearest(
+        self, parts: Tensor, table: str, owner: Tensor | None, count: int = NEIGHBOURS
+    ) -> tuple[Tensor, Tensor]:
+        """Of the kept steps nearest to these parts of scaled rows, which are the `owner`'s own, and their places."""
+        squares, products = self.tables[table]
+        distances = torch.addmm(squares, parts.detach(), products)  # squared, less a constant
         if owner is not None:
             distances.masked_fill_(owner[:, None] == self.owners, math.inf)
-        return distances.topk(min(NEIGHBOURS, len(self.steps)), largest=False)
+        least, places = distances.topk(min(count, len(self.steps)), largest=False)
+        return least.isinf(), places
 
     def recent_at(self, latents: Tensor, owner: Tensor | None = None) -> Tensor:
         """A start (B, 1, ...) has no past, so it takes the least recent changes of the steps that look like it."""
-        _, alike = self.nearest(self.frames(latents)[:, 0] * self.scales[: self.width], slice(self.width), owner)
+        _, alike = self.nearest(self.frames(latents)[:, 0] * self.scales[: self.width], "frame", owner)
         recent = self.steps[alike, self.recent]
         least = recent.norm(dim=-1).argmin(1, keepdim=True)
         return recent.take_along_dim(least[..., None], 1)[:, 0] / self.scales[self.recent]
@@ -101,12 +116,12 @@ class Ground:
         rows = rows * self.scales
         seen = slice(2 * self.width)
         done = slice(seen.stop, None)
-        distances, neighbours = self.nearest(rows[:, seen], seen, owner)
+        is_own, neighbours = self.nearest(rows[:, seen], "seen", owner)
         differences = rows[:, None] - self.steps[neighbours]
         looks = differences[:, 0, seen].norm(dim=-1)
         surprises = (differences[..., seen.stop : self.recent.stop] * self.weights).norm(dim=-1)
-        surprise = surprises.masked_fill(distances.isinf(), math.inf).amin(1)
-        _, alike = self.nearest(rows[:, done], done, owner)
+        surprise = surprises.masked_fill(is_own, math.inf).amin(1)
+        _, alike = self.nearest(rows[:, done], "done", owner, 1)
         return torch.stack([looks, surprise, (rows - self.steps[alike[:, 0]])[:, done].norm(dim=-1)], 1)
 
     def novelty(self, latents: Tensor, actions: Tensor, recent: Tensor) -> tuple[Tensor, Tensor]:
@@ -176,8 +191,8 @@ def find_ground(episodes: list[data.Window], reader: Reader, views: int) -> Grou
     seen = 2 * ground.width
     parts = rows.split([ground.width, ground.width, len(weights), len(weights)], 1)
     ground.scales = torch.cat([(part.var(0).sum() + 1e-4).rsqrt().expand(part.shape[1]) for part in parts])
-    ground.steps = rows * ground.scales
-    _, neighbours = ground.nearest(ground.steps[:2000, :seen], slice(seen), ground.owners[:2000])
+    ground.keep(rows * ground.scales)
+    _, neighbours = ground.nearest(ground.steps[:2000, :seen], "seen", ground.owners[:2000])
     changes = parts[2]
     explained = 1 - (changes[neighbours].mean(1) - changes[:2000]).square().mean(0) / (changes.var(0) + 1e-9)
     ground.weights = explained.clamp(0.2, 1) ** 2
@@ -188,7 +203,7 @@ def find_ground(episodes: list[data.Window], reader: Reader, views: int) -> Grou
     ground.scales[:seen] /= 2 * looks
     ground.scales[seen:] /= acts
     ground.weights *= acts / surprise
-    ground.steps = (rows * ground.scales).half().float()
+    ground.keep((rows * ground.scales).half().float())
     gaps = [ground.gaps_of_episode(window, *recorded(reader, window)) for window in episodes]
     ground.limit.fill_(limit_of([own.norm(dim=1).max().item() for own in gaps]))
     return ground

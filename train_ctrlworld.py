@@ -88,6 +88,7 @@ RECIPES: dict[str, Any] = {
     "sigma_max":       (80.0,                      80.0,                      700.0),
     "sigma_min":       (0.05,                      (2.0, 0.3, 0.1),           0.002),
     "guidance":        (1.0,                       1.0,                       2.0),
+    "text_moves":      (False,                     True,                      True),
     "state_cond":      (True,                      False,                     False),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
@@ -108,7 +109,7 @@ RECIPES: dict[str, Any] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip", "state_cond", "outcome_width",
+    "max_skip", "state_cond", "outcome_width", "text_moves",
 )
 # fmt: on
 DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
@@ -152,6 +153,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
     group.add_argument("--latent_patch", type=integer(), help="side of a token, in latents; 0 chooses one")
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
+    group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
     group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
 
@@ -237,7 +239,7 @@ class Denoiser(Conditioned):
     std: Tensor
 
     def __init__(self, args: Namespace, shape: Shape, cond_width: int) -> None:
-        super().__init__(args, shape, cond_width)
+        super().__init__(args, shape, cond_width, args.text_moves)
         self.state_cond = bool(shape.get("state_dim") and args.state_cond)
         if self.state_cond:
             self.state_embed = nn.Parameter(torch.zeros(2 * shape["state_dim"], cond_width))

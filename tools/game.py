@@ -75,7 +75,7 @@ class Game:
         return {
             "starts": [other.name for other in self.starts],
             "instruction": self.instruction,
-            "reads_instruction": model.args.text_cond,
+            "reads_instruction": model.args.text_cond and (model.args.text_moves or bool(model.predicts)),
             "dataset": self.source.name,
             "cameras": model.cameras,
             "size": self.cache.size,

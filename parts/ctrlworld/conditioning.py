@@ -68,11 +68,11 @@ def scale_state(state: np.ndarray, embodiment: Embodiment, shape: Shape) -> np.n
 class Conditioned(nn.Module):
     """A network that knows which robot it has, and what the instruction is."""
 
-    def __init__(self, args: Namespace, shape: Shape, cond_width: int) -> None:
+    def __init__(self, args: Namespace, shape: Shape, cond_width: int, reads_text: bool = True) -> None:
         super().__init__()
         self.embodiment_embed = nn.Embedding(max(16, shape["embodiments"]), cond_width)
         nn.init.zeros_(self.embodiment_embed.weight)
-        self.text_cond = args.text_cond
+        self.text_cond = args.text_cond and reads_text
         text_width = shape["text_width"]
         if self.text_cond and not text_width:
             self.text_embed: nn.Module = nn.EmbeddingBag(text.BUCKETS, cond_width, mode="mean", padding_idx=0)

@@ -16,11 +16,7 @@ from support import cpu, ranks
 # ------------------------------------------------------------------------------------------------------------ layers
 
 
-class Linear(nn.Linear):
-    """torch's layer, by a quicker route on some CPUs."""
-
-    def forward(self, x: Tensor) -> Tensor:
-        return cpu.linear(x, self.weight, self.bias)
+Linear = nn.Linear
 
 
 class RMSNorm(nn.RMSNorm):
@@ -112,7 +108,7 @@ class SelfAttention(nn.Module):
         if x.shape[1] == 1:  # a lone token reads its own value
             _, _, value_weight = self.qkv.weight.chunk(3)
             _, _, value_bias = self.qkv.bias.chunk(3)
-            return self.out(cpu.linear(x, value_weight, value_bias))
+            return self.out(F.linear(x, value_weight, value_bias))
         q, k, v = split_heads(self.qkv(x), self.heads)
         dropout = self.dropout if self.training else 0.0
         y = F.scaled_dot_product_attention(q, k, v, dropout_p=dropout, is_causal=causal)
@@ -174,13 +170,13 @@ class _FusedCrossEntropy(torch.autograd.Function):
             x = hidden[rows]
             counted = targets[rows, None] != IGNORE
             target = targets[rows, None].clamp_min(0)
-            log_probs = cpu.linear(x, weight).log_softmax(-1, dtype=torch.float32)
+            log_probs = F.linear(x, weight).log_softmax(-1, dtype=torch.float32)
             total -= (log_probs.gather(1, target) * counted).sum()
             if with_grad:
                 logits_grad = log_probs.exp_().scatter_add_(1, target, -counted.float())  # softmax − one-hot
                 logits_grad = logits_grad.to(x.dtype)
-                hidden_grad[rows] = cpu.linear(logits_grad, weight.T) * counted
-                weight_grad += cpu.linear((x * counted).T, logits_grad.T).T
+                hidden_grad[rows] = F.linear(logits_grad, weight.T) * counted
+                weight_grad += F.linear((x * counted).T, logits_grad.T).T
         if with_grad:
             ctx.save_for_backward(hidden_grad, weight_grad)
         return total

@@ -254,14 +254,12 @@ class Experts(nn.Module):
 
     def run_chosen(self, x: Tensor, chosen: Tensor, picked: Tensor) -> Tensor:
         """Sort the (token, expert) pairs by expert, so that each expert takes its tokens in one product."""
-        multiple = cpu.group_multiple(x)  # 1, except on a CPU that likes its groups padded
-        counts = (picked.sum(0) + multiple - 1) // multiple * multiple
+        counts = picked.sum(0)
         first_rows = counts.cumsum(0) - counts  # (E,)
         places_in_queue = picked.T.contiguous().cumsum(1).T - 1  # (N, E)
         rows = (first_rows + places_in_queue).gather(1, chosen).flatten()  # of each pair, once sorted
         tokens = torch.arange(len(rows), device=x.device) // self.top_k
-        total_rows = int(counts.sum()) if multiple > 1 else len(rows)  # a GPU must not be asked for the sum
-        token_of_row = rows.new_zeros(total_rows).scatter_(0, rows, tokens)
+        token_of_row = torch.empty_like(rows).scatter_(0, rows, tokens)
 
         value, gate = cpu.grouped_linear(x.index_select(0, token_of_row), self.fc_in, counts).chunk(2, -1)
         outputs = cpu.grouped_linear(value * F.silu(gate), self.fc_out, counts)

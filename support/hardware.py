@@ -116,7 +116,7 @@ def matmul_peak(device: torch.device, precision: str) -> float:
     for _ in range(5):
         synchronize(device)
         start = time.perf_counter()
-        cpu.linear(x, x)
+        x @ x
         synchronize(device)
         quickest = min(quickest, time.perf_counter() - start)
     return 2 * side**3 / quickest
@@ -136,8 +136,6 @@ def forward_flops(forward: Callable[[], Any]) -> int:
     formulas = {aten._grouped_mm: product, aten._scaled_dot_product_flash_attention_for_cpu: attention}
     for kernel in ("flash", "efficient", "cudnn"):  # torch 2.11's own formula asserts on grouped queries
         formulas[getattr(aten, f"_scaled_dot_product_{kernel}_attention")] = attention
-    if cpu.ONEDNN:
-        formulas[torch.ops.mkldnn._linear_pointwise] = product
     with torch.no_grad(), FlopCounterMode(display=False, custom_mapping=formulas) as counter:
         forward()
     return counter.get_total_flops()

@@ -149,22 +149,6 @@ def assert_same_value_and_gradients(ours, theirs, inputs):
     torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
 
 
-@pytest.mark.skipif(not hasattr(torch.ops.mkldnn, "_linear_pointwise"), reason="this torch has no oneDNN")
-@pytest.mark.parametrize("outputs", [48, 160])  # narrower than the input, and wider
-@pytest.mark.parametrize("bias", [False, True])
-def test_the_quick_linear_route_equals_torchs(monkeypatch, outputs, bias):
-    monkeypatch.setattr(cpu, "ONEDNN", True)  # on any maker's processor
-    inputs = [torch.randn(4, 128, 192)[..., :96], torch.randn(outputs, 96)]
-    if bias:
-        inputs.append(torch.randn(outputs))
-    inputs = [tensor.requires_grad_() for tensor in inputs]
-    ours = cpu.linear(*inputs)
-    assert ours.grad_fn.name() == "_LinearBackward"
-    assert_same_value_and_gradients(ours, F.linear(*inputs), inputs)
-    with torch.no_grad():
-        torch.testing.assert_close(cpu.linear(*inputs), ours)
-
-
 def test_the_quick_rms_norm_equals_torchs():
     x = torch.randn(4, 64, 96)[..., :48].requires_grad_()
     weight = torch.randn(48, requires_grad=True)

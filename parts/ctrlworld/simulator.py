@@ -168,6 +168,8 @@ class Simulator:
 
         seeds = np.random.default_rng(seed).integers(2**31, size=count)
         resting = rest.entries(self._embodiment, self.args, self._shape)
+        if pose is not None:  # then the first action shows how far the robot has to go
+            resting["motion"] = np.float32(1)
         batch = data.to_device(data.collate([resting | {"seed": seed} for seed in seeds]), self.device)
         batch |= self.conditions(texts)
         batch["start_state"] = self._given(state, count)

@@ -16,7 +16,7 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from support import cpu, flags, hardware, ranks
+from support import flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import make_folder, to_json, write_text
@@ -34,7 +34,6 @@ PEERS = {
     "streamed_windows": ["lerobot"],
     "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
-WITH_AMD_ROUTE = ["tokenizer_step", "moe_step"]
 
 
 class Side:
@@ -68,13 +67,11 @@ def spread(ratios: list[float]) -> dict[str, Any]:
 
 
 def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
-    settings = vars(args) | more | {"amd_route": True}
+    settings = vars(args) | more
     ours = Side(sys.executable, "ours", key, settings)
     python = peer_python(PEERS[key], args.peers) if key in PEERS else sys.executable
     peer = Side(python, "peers", key, settings | ours.facts)
     sides = {"ours": ours, "peer": peer}
-    if key in WITH_AMD_ROUTE and cpu.ONEDNN and args.device == "cpu":
-        sides["plain"] = Side(sys.executable, "ours", key, settings | {"amd_route": False})
     rates: dict[str, list[float]] = {name: [] for name in sides}
     for _ in range(args.rounds):
         for name, side in sides.items():
@@ -82,15 +79,10 @@ def alternate(key: str, args: Namespace, **more: Any) -> dict[str, Any]:
     for side in sides.values():
         side.process.communicate()
 
-    def against_peer(name: str) -> dict[str, Any]:
-        return spread([our / their for our, their in zip(rates[name], rates["peer"])])
-
-    result = against_peer("ours")
+    result = spread([our / their for our, their in zip(rates["ours"], rates["peer"])])
     result["ours"] = statistics.median(rates["ours"])
     result["peer"] = statistics.median(rates["peer"])
     result["peer_version"] = peer.facts["version"]
-    if "plain" in sides:
-        result["without_amd_route"] = against_peer("plain")
     for name in ("parameters", "flops", "iterates_in"):
         if name in peer.facts:
             result[name] = [ours.facts[name], peer.facts[name]]
@@ -146,9 +138,7 @@ def describe(key: str, result: dict[str, Any]) -> str:
     if not result.get("matched", True):
         lines[0] += ", NOT like for like: the sides' sizes differ by over 10%"
     for name, value in result.items():
-        if name == "without_amd_route":
-            lines.append(f"  without the AMD route: {ratio_text(value)}")
-        elif name in ("parameters", "flops"):
+        if name in ("parameters", "flops"):
             lines.append(f"  {name}: ours {value[0]:,}, the peer's {value[1]:,}")
         elif name not in ("ratio", "low", "high", "no_ratio", "matched"):
             lines.append(f"  {name}: {rounded(value)}")

@@ -8,7 +8,6 @@ from argparse import Namespace
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
-from unittest import mock
 
 import torch
 from torch import Tensor, nn
@@ -29,7 +28,7 @@ def autocast(args: Namespace) -> Any:
 
 def size(model: nn.Module, work: Callable[[], Any], args: Namespace) -> dict[str, Any]:
     """What the two sides of a step have to match in. `work` is a forward pass, or an optimizer's step."""
-    with autocast(args), mock.patch.object(cpu, "ONEDNN", False):  # that route pads, which is no work of the model's
+    with autocast(args):
         flops = hardware.forward_flops(work)
     return {"parameters": sum(parameter.numel() for parameter in model.parameters()), "flops": flops}
 
@@ -85,7 +84,6 @@ def serve(cases: dict[str, Any]) -> None:
     args = Namespace(**json.loads(sys.argv[2]))
     torch.manual_seed(0)
     cpu.keep_freed_memory()  # as every run of ours does
-    cpu.ONEDNN = cpu.ONEDNN and args.amd_route
     work, facts = cases[sys.argv[1]](args)
     for _ in range(2):
         work()

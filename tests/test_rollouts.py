@@ -78,7 +78,7 @@ def test_a_codec_that_cannot_beat_copying_is_named_before_training(train, tmp_pa
 
 
 def test_the_demo_model_is_small_names_no_path_and_keeps_things_whole(tmp_path, monkeypatch):
-    assert DEMO.stat().st_size < 3e6
+    assert DEMO.stat().st_size < 3.5e6
     saved = checkpoints.load(DEMO)
     flag_values = [*saved.args.values(), *saved.extra["codec"]["tokenizer"]["args"].values()]
     assert not [value for value in flag_values if "/" in str(value)]

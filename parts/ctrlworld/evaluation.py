@@ -45,6 +45,7 @@ class Evaluator:
         self.reader = inputs.reader
         self.codec = codec
         self.drawer = inputs.drawer
+        self.run = inputs.run
         self.train = inputs.train
         self.grounds = inputs.grounds
         self.drawing = inputs.extra.get("drawing", {})  # as checkpoints store it
@@ -188,7 +189,7 @@ class Evaluator:
         future = truth[:, 1:]
         real = batch["views"][:, None].expand(future.shape[:3])
         guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]} | self.nearest(batch)
-        if self.dino:
+        if self.dino and self.run.is_over:  # this and a world's measures take most of an evaluation's time
             self.score_looks(scores, self.dino, windows, truth, guesses)
         for suffix, guess in guesses.items():
             errors = metrics.squared_error(guess, future)
@@ -323,7 +324,7 @@ class Evaluator:
         for _, batch in batches(self.episodes.spread(count), self.read):
             with ranks.autocast(self.device, args.precision):
                 scores.add("loss", self.loss(model, model, batch, args))
-        for cache in self.val.caches:
+        for cache in self.val.caches if self.run.is_over else []:
             if self.codec.decodes and isinstance(cache.source, World) and cache.source.has_measures:
                 episodes = [window for window in self.held_out.episodes() if window.cache is cache]
                 for first in ranks.share(range(0, len(episodes), args.batch_size)):

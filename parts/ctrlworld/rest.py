@@ -67,12 +67,5 @@ def find_rest(episodes: list[data.Window], embodiment: Embodiment, args: Namespa
     places = np.concatenate([own[1:] for own in latents])
     is_still = (np.quantile(changes[is_paused], [0.5, 0.9]) < np.array([0.4, 1.0]) * changes.mean()).all()
     is_anywhere = places[is_paused].var(0).sum() > 0.25 * places.var(0).sum()  # and not only at an equilibrium
-    print(
-        "REST",
-        rest,
-        np.quantile(changes[is_paused], [0.5, 0.75, 0.9]) / changes.mean(),
-        places[is_paused].var(0).sum() / places.var(0).sum(),
-        is_paused.mean(),
-    )
     rest["threshold"] = slow / 2
     return rest if is_still and is_anywhere and is_paused.sum() >= 30 and slow else None

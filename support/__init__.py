@@ -3,9 +3,9 @@
 import sys
 from pathlib import Path
 
-from support import errors, upgrade
+if __name__ == "support" and sys.argv[0].endswith(".py") and Path(sys.argv[0]).is_file():  # not a wheel's command
+    from support import errors, upgrade
 
-if sys.argv[0].endswith(".py") and Path(sys.argv[0]).is_file():
     try:
         upgrade.refuse_old_trainer(Path(sys.argv[0]))
     except errors.InputError as error:

@@ -32,6 +32,7 @@ def predictions(file, embodiment=None):
 
 def test_init_alone_brings_the_codec_the_network_and_the_statistics(tmp_path, cache_dir):
     words = ["--init", DEMO, "--data=world:push:6", "--max_steps=0", "--eval_batches=1", "--batch_size=2"]
+    words += ["--kept_frames=0", "--dino=none"]  # as the demo has none
     done = run_sh("ctrlworld", *words, cwd=tmp_path, OUTPUT_DIR="out", CACHE_DIR=cache_dir)
     assert "keeps the statistics" in done.text and not (tmp_path / "out/tokenizer").exists()
     torch.testing.assert_close(predictions(tmp_path / "out/ctrlworld/best.pt"), predictions(DEMO))
@@ -53,7 +54,7 @@ def test_a_robot_with_no_name_is_known_unless_its_actions_or_the_user_say_no(
 
 @pytest.mark.parametrize("backbone", ["dit", "mlp"])
 def test_a_wider_robot_joins_without_changing_the_known_one(backbone, train, tmp_path):
-    words = ["--backbone", backbone, "--state_cond=false"]
+    words = ["--backbone", backbone, "--state_cond=false", "--redraw=false"]
     train("ctrlworld", tmp_path / "a", *words, "--lr=0.05")
     mix = ["--data", lerobot_v2(tmp_path / "arm", width=5), "world:push:6", "--data_weights", 1, 3]
     train("ctrlworld", tmp_path / "b", *words, "--init", tmp_path / "a/best.pt", *mix, "--max_steps=0")

@@ -1,5 +1,5 @@
 import numpy as np
-from helpers import summary
+from helpers import constants, summary
 
 from sources import open_source
 from sources.worlds.maze import NODES, floor
@@ -35,6 +35,6 @@ def test_a_goal_is_hard_where_heading_straight_fails():
 
 
 def test_the_jepa_plans_in_it_with_a_narrow_embedding_and_a_wide_predictor(train, tmp_path):
-    planning = ["--eval_episodes=2", "--cem_iterations=1", "--trm=hybrid", "--trm_steps=2"]
+    planning = ["--eval_episodes=2", "--cem_iterations=1", "--trm=hybrid", constants(trm_steps=2)]
     train("jepa", tmp_path, "--data=world:maze:20", "--d_model=4", "--d_predictor=16", *planning)
     assert {"success", "success_hard", "success_hard_random"} <= set(summary(tmp_path)["eval"])

@@ -6,7 +6,7 @@ import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import lerobot_v2, summary, v2_files, write_info, write_parquet
+from helpers import constants, lerobot_v2, summary, v2_files, write_info, write_parquet
 
 from sources import open_source
 from support.errors import InputError
@@ -59,7 +59,7 @@ def test_a_push_succeeds_within_40_px_of_the_side_that_is_named():
 
 
 def test_a_state_that_no_camera_sees_is_followed_from_where_it_was_given(train, tmp_path):
-    words = ["--max_steps=150", "--batch_size=16", "--outcome_width=32", "--d_model=8", "--log_every=0"]
+    words = ["--max_steps=150", "--batch_size=16", constants(outcome_width=32), "--d_model=8", "--log_every=0"]
     train("ctrlworld", tmp_path / "w", "--data", write_counter(tmp_path / "d.hdf5"), *words)
     scores = summary(tmp_path / "w")["eval"]
     assert scores["state_mse"] < scores["state_mse_copy"] / 5
@@ -92,7 +92,7 @@ def test_a_model_of_data_without_outcomes_has_none(train, tmp_path):
 
 def test_the_demo_model_knows_where_things_are_and_when_the_task_is_done(cache_dir):
     world = WorldModel.load(DEMO)
-    starts = held_out_starts(DEMO, 12, cache=str(cache_dir))
+    starts = held_out_starts(DEMO, world.size, 12, cache=str(cache_dir))
     truth = np.stack([start.window.cache.state(start.window.episode)[:11] for start in starts])
     frames = np.stack([start.frames(0) for start in starts])
     world.reset(frames)

@@ -122,6 +122,7 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             page.fill("#instruction", "wave")
             with page.expect_request(lambda request: request.post_data_json == {"start": 0, "instruction": "wave"}):
                 page.press("#instruction", "Enter")
+            expect(page.locator("#sign")).to_be_visible()
             expect(page.locator("#sign")).to_contain_text("another instruction")
         with serving(tmp_path / "w", port):
             page.click("#run")

@@ -201,4 +201,4 @@ def test_actions_that_are_not_finite_or_in_other_units_are_named(world_model, tm
         policies.checked(CHUNK * np.nan, 2)
     (tmp_path / "p.py").write_text("def pixels(frames, instruction): return [400, 100]")
     text = run("tools/policy.py", "p.py:pixels", "recorded", world_model, "--frames=2", cwd=tmp_path).text
-    assert text.count("WARNING") == 1 and "100% of the actions of p.py:pixels are far outside" in text
+    assert text.count("far outside") == 1 and "100% of the actions of p.py:pixels are far outside" in text

@@ -124,9 +124,7 @@ def test_every_run_is_listed_with_the_verdict_that_it_has_earned(train, world_mo
         expect(rows.filter(has_text="crashed,")).to_contain_text(f"{summary(world_model)['eval']['psnr']:.1f} dB")
         text = page.inner_text("body")
         assert "It beats every baseline" not in text and "psnr_copy" not in text and ".mp4" not in text
-        expect(page.locator(".chart", has_text="PSNR by horizon").locator("li").last).to_have_text(
-            "copying the last frame"
-        )
+        expect(page.locator(".chart", has_text="PSNR by horizon")).to_contain_text("copying the last frame")
         expect(rows.locator("img, video")).to_have_count(6)
         assert fits_a_phone(page)
     run_sh("report", "absent", cwd=tmp_path, status=2).refused("holds no run")

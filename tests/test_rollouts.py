@@ -81,7 +81,7 @@ def test_the_demo_model_is_small_names_no_path_and_keeps_things_whole(tmp_path, 
     assert DEMO.stat().st_size < 3.5e6
     saved = checkpoints.load(DEMO)
     flag_values = [*saved.args.values(), *saved.extra["codec"]["tokenizer"]["args"].values()]
-    assert not [value for value in flag_values if "/" in str(value)]
+    assert not [value for value in flag_values if "/" in str(value) and value != "facebook/dinov2-small"]
 
     monkeypatch.chdir(tmp_path)
     _, model, starts = open_run("demo", "cpu", limit=16)

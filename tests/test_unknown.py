@@ -143,10 +143,6 @@ def test_a_success_counts_only_on_known_ground(folder, tmp_path):
         edges = [frame.to_ndarray(format="rgb24")[200, 1].astype(int) for frame in file.decode()]
     assert np.abs(edges[-1] - (255, 160, 0)).max() < 40 < np.abs(edges[0] - (255, 160, 0)).max()
 
-    run("tools/policy.py", *words, "--novelty_limit=0", cwd=tmp_path)
-    opened, _, _ = json.loads((tmp_path / "s.json").read_text())["policies"]
-    assert opened["success"] > 0.6 and "unknown" not in opened
-
     env = WorldEnv(folder)
     env.reset(seed=0)
     env.action_space.seed(0)
@@ -158,8 +154,12 @@ def test_a_success_counts_only_on_known_ground(folder, tmp_path):
 
 def test_it_says_when_random_actions_do_as_well(folder, tmp_path):
     (tmp_path / "yes.py").write_text("def done(frames, instruction): return True")
-    words = ["recorded", folder, "--success=yes.py:done", "--frames=2", "--videos=0"]
-    assert "random actions do as well as recorded ones" in run("tools/policy.py", *words, cwd=tmp_path).text
+    words = ["random", folder, "--success=yes.py:done", "--frames=2", "--videos=0", "--json=s.json"]
+    for limit in (1, 0):
+        text = run("tools/policy.py", *words, f"--novelty_limit={limit}", cwd=tmp_path).text
+        (random,) = json.loads((tmp_path / "s.json").read_text())["policies"]
+        assert "random actions do as well as recorded ones" in text
+        assert random["success"] < 0.5 < random["unknown"] if limit else random["success"] == 1
 
 
 def test_an_agent_learns_from_a_users_function(folder, tmp_path):

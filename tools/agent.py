@@ -36,8 +36,7 @@ from train_ctrlworld import WorldModel
 
 FORMAT = 1
 JUDGED = 8000  # frames that --success is asked about
-EDGE = 0.2  # over this much novelty below the limit, the reward falls to the worst, so that it has a slope
-WAY_BACK = 0.1  # weight of the novelty beyond the limit, where the reward has none
+WAY_BACK = 0.003  # weight of the novelty beyond the limit, where the reward has none
 
 
 class Network(nn.Module):
@@ -158,16 +157,16 @@ def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tenso
 
 
 def worst_reward(rewards: Tensor, model: WorldModel, args: Namespace) -> Tensor:
-    """In the units of `reward_in`: the worst in the data, or of these if that is lower."""
+    """In the units of `reward_in`: the worst in the data, or of each episode's (T, B) if that is lower."""
     embodiment = model.embodiments[args.embodiment]
     mean, deviation = embodiment["reward"] if args.objective == "reward" else (model.worst_reward, 1)
-    return rewards.detach().min().clamp_max((model.worst_reward - mean) / deviation)
+    return rewards.detach().amin(0).clamp_max((model.worst_reward - mean) / deviation)
 
 
 def lambda_returns(rewards: Tensor, values: Tensor, leaves: Tensor, worst: Tensor, args: Namespace) -> Tensor:
     """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
 
-    As far as a step `leaves` known ground, it and all that follow earn the `worst` reward.
+    If a step `leaves` known ground, it and all that follow earn the `worst` reward.
     """
     returns = [values[-1]]
     for step in reversed(range(len(rewards))):
@@ -210,14 +209,15 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
             blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
             held = (-1, model.actions_per_latent, -1)
-            actions = choose(outputs[-1], is_discrete, args.action_noise)[:, None].expand(held)
-            actions.register_hook(without_outliers)
+            wish = outputs[-1][:, None]
+            wish.register_hook(without_outliers)  # the novelty's gradient too, which is far steeper than the reward's
+            actions = choose(wish, is_discrete, args.action_noise).expand(held)
             episodes["previous"] = episodes["past"][:, -1]
             episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
             episodes["state"] = outcomes["state"]
             seen.append(features(episodes["previous"], episodes["past"][:, -1]))
             rewards.append(reward_in(outcomes, model, args))
-            meant = actions if is_discrete else outputs[-1].tanh()[:, None].expand(held)  # the noise is not its fault
+            meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
             novelties.append(model.novelty_of(episodes["previous"], episodes["past"][:, -1], meant, episodes))
 
         # The actor climbs the returns, and the critic learns them.
@@ -225,9 +225,8 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
         excess = torch.stack(novelties) / (args.novelty_limit or math.inf) - 1
         has_left = (excess > 0).any(0)
-        leaves = (excess / EDGE + 1).clamp(0, 1)
         earned = torch.stack(rewards)
-        returns = lambda_returns(earned, values, leaves, worst_reward(earned, model, args), args)
+        returns = lambda_returns(earned, values, (excess > 0).float(), worst_reward(earned, model, args), args)
         actor_loss = args.saturation * torch.stack(outputs).square().mean() - returns.mean()
         actor_loss = actor_loss + WAY_BACK * excess.clamp(0, 100).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]

@@ -36,7 +36,6 @@ from train_ctrlworld import WorldModel
 
 FORMAT = 1
 JUDGED = 8000  # frames that --success is asked about
-WAY_BACK = 0.003  # weight of the novelty beyond the limit, where the reward has none
 
 
 class Network(nn.Module):
@@ -210,7 +209,7 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
             outputs.append(actor(blurred, instruction))
             held = (-1, model.actions_per_latent, -1)
             wish = outputs[-1][:, None]
-            wish.register_hook(without_outliers)  # the novelty's gradient too, which is far steeper than the reward's
+            wish.register_hook(without_outliers)
             actions = choose(wish, is_discrete, args.action_noise).expand(held)
             episodes["previous"] = episodes["past"][:, -1]
             episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
@@ -223,12 +222,11 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
         # The actor climbs the returns, and the critic learns them.
         path = torch.stack(seen)
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
-        excess = torch.stack(novelties) / (args.novelty_limit or math.inf) - 1
-        has_left = (excess > 0).any(0)
+        leaves = torch.stack(novelties) > (args.novelty_limit or math.inf)
+        has_left = leaves.any(0)
         earned = torch.stack(rewards)
-        returns = lambda_returns(earned, values, (excess > 0).float(), worst_reward(earned, model, args), args)
+        returns = lambda_returns(earned, values, leaves.float(), worst_reward(earned, model, args), args)
         actor_loss = args.saturation * torch.stack(outputs).square().mean() - returns.mean()
-        actor_loss = actor_loss + WAY_BACK * excess.clamp(0, 100).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
         (actor_loss + F.mse_loss(guesses, returns.detach())).backward()
         for network, optimizer in zip((actor, critic), optimizers):

@@ -105,9 +105,7 @@ class Inputs:
         if self.published:
             require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
             if not args.action_stats:
-                say(
-                    "WARNING: published weights hold no action statistics: give --action_stats, or actions change meaning"
-                )
+                say("WARNING: published weights hold no action statistics, so they need --action_stats")
         self.start = (
             checkpoints.load(args.init, run.kind, mmap=True) if args.init and not (saved or self.published) else None
         )

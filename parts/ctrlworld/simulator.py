@@ -355,6 +355,7 @@ class Simulator:
         recent = self._grounds[self._name].recent_at(frame[:, None] * self._model.std + self._model.mean)
         return {"recent": recent, "acted": self._scaled(poses[:, None, None].repeat(self.actions_per_latent, 2))}
 
+    @torch.no_grad()
     def novelty_of(self, before: Tensor, after: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
         """(B,), of a step that was dreamt, between two standardised frames. It updates what `batch` recalls."""
         if not self.knows_its_ground:

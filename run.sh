@@ -23,6 +23,7 @@ env_file=${ENV_FILE:-${FACT_ENV_FILE:-}}
 if [ -n "$env_file" ]; then
     [ -f "$env_file" ] || fail "ENV_FILE $env_file does not exist"
     case $env_file in /*) ;; *) env_file=./$env_file ;; esac
+    failed=
     trap 'fail "ENV_FILE $env_file ended with status $?, at: ${failed:-an exit, or a syntax error}"' EXIT
     trap 'failed=${failed:-$BASH_COMMAND}' ERR
     set -a

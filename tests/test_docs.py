@@ -13,7 +13,7 @@ from support import checkpoints
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
 # The commands whose flags each page may name.
 PAGES = {
-    "README.md": [*TRAINERS, "data.py"],
+    "README.md": [*TRAINERS, "data.py", "tools/demo.py"],
     "docs/architecture.md": TRAINERS,
     "docs/caches.md": ["data.py", "train_ctrlworld.py", "tools/bench/caches.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
@@ -32,7 +32,7 @@ PAGES = {
         "tools/label.py",
         "tools/evaluate.py",
     ],
-    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/evaluate.py", "tools/demo.py", *TRAINERS],
+    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/evaluate.py", *TRAINERS],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }
 HACKING = (ROOT / "docs/hacking.md").read_text()

@@ -175,8 +175,8 @@ class _FusedCrossEntropy(torch.autograd.Function):
             if with_grad:
                 logits_grad = log_probs.exp_().scatter_add_(1, target, -counted.float())  # softmax − one-hot
                 logits_grad = logits_grad.to(x.dtype)
-                hidden_grad[rows] = F.linear(logits_grad, weight.T) * counted
-                weight_grad += F.linear((x * counted).T, logits_grad.T).T
+                hidden_grad[rows] = (logits_grad @ weight) * counted
+                weight_grad += logits_grad.T @ (x * counted)
         if with_grad:
             ctx.save_for_backward(hidden_grad, weight_grad)
         return total

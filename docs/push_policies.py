@@ -1,4 +1,4 @@
-"""Scripted policies for world:push, from hopeless to good, which docs/policies.md ranks. All but one act on the state.
+"""Scripted policies for world:push, from hopeless to good. All but one act on the state.
 
 bash run.sh policy docs/push_policies.py:{still,away,chase,noisy,pusher,slow,hasty,circler} demo
 """

@@ -337,10 +337,12 @@ class Evaluator:
     @torch.no_grad()
     def calibrate(self, model: Any) -> None:
         """Scale the novelty by these weights' own rollouts of training episodes. Those of svd would take hours."""
+        if model.redraws_current:
+            return
+        most = 4 if self.args.smoke else max(40, novelty.EPISODES // self.args.sample_steps)
         for name, ground in self.grounds.items():
-            most = 4 if self.args.smoke else max(40, novelty.EPISODES // self.args.sample_steps)
             episodes = data.thinned(novelty.episodes_of(self.train, name), most + 1)
-            if episodes and not model.redraws_current:
+            if episodes:
                 novelty.calibrate(ground, episodes, self.reader, partial(self.imagined, model), self.device)
 
     def say_what_it_lacks(self, scores: dict[str, float]) -> None:

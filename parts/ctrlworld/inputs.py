@@ -23,6 +23,7 @@ from sources.embodiments import (
     check_known,
     embodiment_of,
     find_embodiments,
+    has_embodiment,
     inherit_embodiments,
     scaled_width,
     state_width,
@@ -67,7 +68,7 @@ def describe_data(
         if "unet" in before:
             shape["unet"] = before["unet"]
     for name, embodiment in embodiments.items():
-        if episodes := [window for window in train.episodes() if embodiment_of(window) == name]:
+        if episodes := [window for window in train.episodes() if has_embodiment(name, window)]:
             embodiment["rest"] = find_rest(episodes, embodiment, args, shape)
             if embodiment["rest"]:
                 say(f"{name}: in these data the world rests when the robot does, and so it will in the model")

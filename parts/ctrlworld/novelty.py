@@ -20,7 +20,7 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld.reader import Reader
-from sources.embodiments import Embodiment, embodiment_of
+from sources.embodiments import Embodiment, has_embodiment
 from support import ranks
 from support.files import digest
 
@@ -89,7 +89,7 @@ class Ground:
     ) -> tuple[Tensor, Tensor]:
         """Of the kept steps nearest to these parts of scaled rows, which are the `owner`'s own, and their places."""
         squares, products = self.tables[table]
-        distances = torch.addmm(squares, parts.detach(), products)  # squared, less a constant
+        distances = torch.addmm(squares, parts, products)  # squared, less a constant
         if owner is not None:
             distances.masked_fill_(owner[:, None] == self.owners, math.inf)
         least, places = distances.topk(min(count, len(self.steps)), largest=False)
@@ -149,7 +149,7 @@ def beyond_range(actions: np.ndarray, embodiment: Embodiment) -> np.ndarray:
 
 def episodes_of(train: data.Windows, name: str) -> list[data.Window]:
     """Stretches of an embodiment's training episodes. Long ones are cut into parts, and so is a lone one."""
-    whole = [window for window in train.episodes() if embodiment_of(window) == name]
+    whole = [window for window in train.episodes() if has_embodiment(name, window)]
     parts = []
     for window in data.thinned(whole, EPISODES):
         count = max(math.ceil((window.end - window.first) / FRAMES), 2 if len(whole) == 1 else 1)

@@ -19,9 +19,13 @@ SETTLING = 0.25  # seconds, in which a motion dies away to 1 / e
 AT_A_START = 5.0  # the motion that is assumed, since the robot may be far from its first action
 
 
+def scaled_zero(embodiment: Embodiment, args: Namespace, shape: Shape) -> np.ndarray:
+    return scale_actions(np.zeros((embodiment["action_count"], len(embodiment["low"]))), embodiment, args, shape)
+
+
 def entries(embodiment: Embodiment, args: Namespace, shape: Shape) -> data.Sample:
     """What `motions` reads in a batch."""
-    zero = scale_actions(np.zeros((embodiment["action_count"], len(embodiment["low"]))), embodiment, args, shape)
+    zero = scaled_zero(embodiment, args, shape)
     rest = embodiment.get("rest") or Rest(rates=[], threshold=0.0, decay=0.0)
     zero[:, ~np.isin(np.arange(zero.shape[1]), rest["rates"])] = math.nan
     numbers = {"rest_threshold": rest["threshold"], "rest_decay": rest["decay"], "motion": AT_A_START}
@@ -53,7 +57,7 @@ def find_rest(episodes: list[data.Window], embodiment: Embodiment, args: Namespa
     changes = np.concatenate([np.linalg.norm(np.diff(own, axis=0), axis=1) for own in latents])
 
     # An action is a rate if it is near zero whenever the picture is still.
-    zero = scale_actions(np.zeros((embodiment["action_count"], len(embodiment["low"]))), embodiment, args, shape)
+    zero = scaled_zero(embodiment, args, shape)
     sizes = np.abs(np.concatenate([own[1:] for own in actions]) - zero).mean(1)
     is_rate = sizes[changes <= np.quantile(changes, 0.1)].mean(0) < 0.5 * sizes.mean(0)
     cache = episodes[0].cache

@@ -48,6 +48,10 @@ def walk_once(root: Path) -> Files:
 
 def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = ("video",)) -> list[Source]:
     """Open datasets, and refuse at once those that lack what the trainer `needs`."""
+    if getattr(args, "gym_policy", None):
+        remedy = "record with `bash run.sh collect`, and give its folder as --data"
+        require(sum(path.startswith("gym:") for path in paths) <= 1, f"--gym_policy acts in one gym: dataset: {remedy}")
+        require("/agent:" not in args.gym_policy, f"--gym_policy takes no agent: {remedy}")
     sources = []
     for path in paths:
         source = open_as_asked(path, args, walk_once)

@@ -9,7 +9,8 @@ root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 usage="usage: bash run.sh                      every stage, on built-in worlds or on DATA_ROOT, then a report
        bash run.sh STAGE [flags]        tokenizer, ctrlworld, jepa or moe; the flags go to the trainer
        bash run.sh my_idea.py [flags]   a copy of a trainer
-       bash run.sh setup | doctor | test | play | label | policy | agent | evaluate | report | bench | copy DIR
+       bash run.sh setup | doctor | test | play | label | policy | agent | collect | evaluate | share | report
+       bash run.sh bench | copy DIR
 docs/clusters.md lists the variables; \`bash run.sh STAGE --help\` lists the flags."
 
 fail() {
@@ -70,7 +71,7 @@ if [ "$target" = test ]; then
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
-    PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch
+    PATH="$(dirname "$python"):$PATH" shellcheck run.sh .ci/run docs/*.sbatch docs/*.sh
     "$python" -m mypy & # beside the tests, which leave a core idle as they start
     types=$!
     "$python" -m pytest -n 3 --dist loadgroup "$@" # many tests wait for a signal or a browser
@@ -84,7 +85,9 @@ export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 case $target in
 setup) echo "ready: $python" && exit 0 ;;
-play | label | policy | agent | evaluate | report | bench | doctor) exec "$python" -P -m "tools.$target" "$@" ;;
+play | label | policy | agent | collect | evaluate | share | report | bench | doctor)
+    exec "$python" -P -m "tools.$target" "$@"
+    ;;
 copy) exec "$python" -P -m tools.lay_out "$@" ;;
 "") script=$root/train_ctrlworld.py ;;
 tokenizer | ctrlworld | jepa | moe) script=$root/train_$target.py ;;

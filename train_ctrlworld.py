@@ -89,6 +89,7 @@ RECIPES: dict[str, Any] = {
     "sigma_min":       (0.05,                      (2.0, 0.3, 0.1),           0.002),
     "guidance":        (1.0,                       1.0,                       2.0),
     "text_moves":      (False,                     True,                      True),
+    "past_actions":    (False,                     NA,                        NA),
     "state_cond":      (True,                      False,                     False),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
@@ -109,7 +110,7 @@ RECIPES: dict[str, Any] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip", "state_cond", "outcome_width", "text_moves",
+    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions",
 )
 # fmt: on
 DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
@@ -133,7 +134,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     )
 
     group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
-    group.add_argument("--vae", type=flags.folder_or_name, help="the codec; by default tokenizer/best.pt beside --out")
+    group.add_argument("--vae", type=flags.codec, help="the codec; by default tokenizer/best.pt beside --out")
     group.add_argument("--script", type=flags.path, help="the script of that tokenizer, if it is not found")
     group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own; --vae then only decodes")
     group.add_argument("--height", type=integer(1, 8192), help="of a frame for a VAE; a tokenizer has its own")
@@ -155,6 +156,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
     group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
+    group.add_argument("--past_actions", action=Switch, help="mlp also sees those that led to the current frame")
     group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
 
     group = parser.add_argument_group("diffusion")
@@ -176,7 +178,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--error", choices=["mse", "l1"], help="l1 is swayed less by rare large errors")
     group.add_argument("--ema", type=real(0, 1), help="decay of an average of the weights; 0 keeps none")
 
-    group = parser.add_argument_group("outcomes", "State, reward and success, as far as the data have them.")
+    group = parser.add_argument_group("outcomes", "State, reward, success and the end, as far as the data have them.")
     group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
     group.add_argument("--outcome_steps", type=integer(), help="that fit their network, up to --max_steps; 0 has none")
 
@@ -303,7 +305,8 @@ class MLP(Denoiser):
         self.register_buffer("change_std", torch.ones(()))
         self.register_buffer("limit", torch.ones(()))  # of a latent's size; our tokenizer's are within ±1
         self.latent_embed = Linear(numbers * (2 + args.num_history) + 1, width)
-        self.action_embed = Linear(args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
+        self.acted = 2 if args.past_actions else 1  # frames whose actions it sees. A force shows a frame late
+        self.action_embed = Linear(self.acted * args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
         self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
         self.head = zeroed(Linear(width, 2 * numbers))
 
@@ -327,7 +330,7 @@ class MLP(Denoiser):
         c_in = (sigma**2 + 1).rsqrt()
         # The noisy change fades with σ, so that one sampling step from a high σ hardly depends on its noise.
         latents = torch.cat([c_in * x, current.flatten(1), history.flatten(1), c_in], 1)
-        actions = torch.cat([batch["actions"][:, -1].flatten(1), batch["skip"][:, None] - 1.0], 1)
+        actions = torch.cat([batch["actions"][:, -self.acted :].flatten(1), batch["skip"][:, None] - 1.0], 1)
         cond = self.action_embed(actions) + self.context(batch)[:, 0]
         hidden = self.latent_embed(latents) + cond * batch["keep"][:, None]
         for block in self.blocks:
@@ -614,7 +617,7 @@ class WorldModel(Simulator):
     >>> world = WorldModel.load("out/ctrlworld/best.pt")
     >>> world.reset(frames, "push the block to the left")  # (B, V, 3, H, W) uint8
     >>> frames = world.step(actions)  # (B, n × world.actions_per_latent, A) → (B, n, V, 3, H, W) uint8
-    >>> world.state, world.reward, world.success  # (B, S), (B,) and (B,), or None where the data had no such thing
+    >>> world.state, world.reward, world.success, world.end  # (B, S) and three (B,), or None where the data lack it
     >>> world.novelty  # (B,). Above 1, the step was unlike all in the data, and the model is guessing
     """
 

@@ -6,8 +6,8 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from sources.base import READER, Episode, Files, Source, stamp, walk
-from sources.formats import hub
 from sources.formats.arrays import Arrays
+from sources.formats.collected import Collected
 from sources.formats.ctrlworld import CtrlWorld
 from sources.formats.lance_tables import Lance
 from sources.formats.lerobot import LeRobot
@@ -27,11 +27,12 @@ from sources.worlds.push import Push, PushKeys
 from sources.worlds.push_demos import PushDemos
 from sources.worlds.tworoom import TwoRoom
 from sources.worlds.world import World
+from support import hub
 from support.errors import InputError, raise_if_passing, require
 
 __all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_as_asked", "open_source"]
 
-FORMATS: list[type[Source]] = [LeRobot, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
+FORMATS: list[type[Source]] = [LeRobot, Collected, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
 WORLDS: dict[str, type[Push | TwoRoom | Maze | Physics]] = {
     "push": Push,
     "push_keys": PushKeys,

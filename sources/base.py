@@ -47,6 +47,7 @@ class Episode:
     notes: list[str] = field(default_factory=list)
     solved: np.ndarray | None = None  # (length,): whether the task is done in each frame, if the dataset says when
     first_reward: float = 0.0  # of an action that led to frame 0
+    terminated: bool | None = None  # whether the world ended it, and not a time limit or the recorder
 
 
 @dataclass
@@ -82,6 +83,8 @@ class Source:
     has_clocks = False  # whether each episode has a rate of its own
     code = ""  # a digest of the code that makes it, if it has no files
     holds = "video"  # or "scenes"
+    time_limit = 0  # steps after which its world truncates an episode, if it says
+    tells_ends = False  # whether its episodes say if they were `terminated`
     has_latents = False  # whether it comes with its own
     is_threadsafe = True  # whether several threads may read its episodes
     suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case

@@ -46,6 +46,7 @@ class Embodiment(TypedDict):
     worst_reward: NotRequired[float]  # of any frame
     success: NotRequired[float]  # the share of frames that show one
     failures: NotRequired[int]  # training episodes that show none
+    end: NotRequired[float]  # the share of frames in which the world ends an episode, if it ever does
 
 
 def embodiment_of(window: data.Window) -> str:
@@ -157,6 +158,9 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
         embodiment["success"] = float(np.nanmean(successes))
         labels = [rows("success", [window]) for window in episodes]
         embodiment["failures"] = sum(bool(np.isfinite(own).any() and not (own > 0.5).any()) for own in labels)
+    ends = rows("end", episodes)
+    if (ends > 0).any():
+        embodiment["end"] = float(np.nanmean(ends))
 
 
 def state_width(embodiment: Embodiment) -> int:
@@ -164,7 +168,7 @@ def state_width(embodiment: Embodiment) -> int:
 
 
 def has_outcomes(embodiments: dict[str, Embodiment]) -> bool:
-    return any(embodiment.keys() & {"state", "reward", "success"} for embodiment in embodiments.values())
+    return any(embodiment.keys() & {"state", "reward", "success", "end"} for embodiment in embodiments.values())
 
 
 def find_embodiments(

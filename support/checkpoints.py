@@ -11,11 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support import upgrade
+from support import hub, packed, upgrade
 from support.errors import InputError, require
-from support.files import atomic, load_pt
+from support.files import ROOT, atomic, load_pt
 
 FORMAT = 1
+DEMO = ROOT / "tools/demo.pt"  # a trained model of world:push, which tools/demo.py makes
 
 
 @dataclass
@@ -24,6 +25,7 @@ class Script:
 
     name: str  # the bare file name, if it is known
     text: str
+    edits: list[str] = field(default_factory=list)  # in a copy of flatworld, the files of models that were changed
 
 
 @dataclass
@@ -83,6 +85,8 @@ class Checkpoint:
         if self.script:
             saved["script"] = self.script.text
             saved["script_name"] = self.script.name
+            if self.script.edits:
+                saved["script_edits"] = self.script.edits
         taken = sorted(saved.keys() & self.extra.keys())
         require(not taken, f"a checkpoint already has {', '.join(taken)}: give the trainer's own entry another name")
         return saved | self.extra
@@ -93,7 +97,7 @@ class Checkpoint:
         rest.pop("format", None)
         script = None
         if "script" in rest:
-            script = Script(rest.pop("script_name"), rest.pop("script"))
+            script = Script(rest.pop("script_name"), rest.pop("script"), rest.pop("script_edits", []))
         run = rest.pop("run", {})
         return cls(
             kind=rest.pop("kind"),
@@ -113,6 +117,40 @@ class Checkpoint:
 # ----------------------------------------------------------------------------------------------------------- reading
 
 
+def files_in(path: Path, kind: str = "") -> list[Path]:
+    """`path` is a checkpoint, a shared model's folder, a run's, or the one above a run of this `kind`."""
+    places = [path, path / packed.FILE, path / "best.pt", path / "latest.pt"]
+    return [place for place in [*places, path / kind / "best.pt", path / kind / "latest.pt"] if place.is_file()]
+
+
+def find(name: str | Path, kind: str = "") -> Path:
+    """The file of a model that is named by one of those, as hf:OWNER/NAME, or as `demo`."""
+    if str(name).startswith("hf:"):
+        return hub.download(str(name), "model", packed.FILE)[0]
+    path = Path(name).expanduser()
+    if found := files_in(path, kind):
+        return found[0]
+    if str(name) == "demo":
+        return DEMO
+    require(not path.is_dir(), f"{path} holds no flatworld model: it has no {packed.FILE}, best.pt or latest.pt")
+    return path
+
+
+def find_codec(name: str) -> str:
+    """As `find` does, but any other folder or name is left to diffusers."""
+    is_ours = name.startswith("hf:") or name == "demo" or files_in(Path(name).expanduser())
+    return str(find(name)) if is_ours else name
+
+
+def is_shared(file: Path) -> bool:
+    return file.suffix == ".safetensors"
+
+
+def load_any(file: Path, mmap: bool = False, verify: bool = False) -> Any:
+    """What a model's file holds, whether it is ours or another project's."""
+    return packed.read(file) if is_shared(file) else load_pt(file, mmap, verify)
+
+
 def check(saved: Any, path: str | Path, kind: str | None = None) -> Checkpoint:
     """Refuse what is not one of our checkpoints, or not of this `kind`."""
     ours = isinstance(saved, dict) and saved.keys() >= {"format", "kind", "model", "args"}
@@ -125,12 +163,13 @@ def check(saved: Any, path: str | Path, kind: str | None = None) -> Checkpoint:
 
 
 def load(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> Checkpoint:
-    return check(load_pt(Path(path), mmap, verify), path, kind)
+    file = find(path, kind or "")
+    return check(load_any(file, mmap, verify), file, kind)
 
 
 def read(path: str | Path, kind: str | None = None, verify: bool = False, mmap: bool = False) -> dict[str, Any]:
     """Like `load`, but the dict as it is on disk."""
-    saved = load_pt(Path(path), mmap, verify)
+    saved = load_any(Path(path), mmap, verify)
     check(saved, path, kind)
     return saved
 

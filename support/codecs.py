@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from support import checkpoints, convert, scripts
 from support.checkpoints import Checkpoint, Script
 from support.errors import InputError, first_line, import_extra, require
-from support.files import load_pt
 from support.logger import some_of
 
 VAES = ("AutoencoderKLTemporalDecoder", "AutoencoderKL", "AutoencoderKLWan")
@@ -292,9 +291,10 @@ def has_moved_on(description: dict[str, Any], name: str | None) -> bool:
 
 def load_codec(name: str, size: tuple[int, int], device: torch.device) -> Codec:
     """A tokenizer's checkpoint, a world model's (for the codec in it), or a VAE by hub name or folder."""
+    name = checkpoints.find_codec(name)
     if not (Path(name).is_file() or name.lower().endswith(".pt")):
         return VaeCodec(name, size, device)
-    saved = load_pt(Path(name))
+    saved = checkpoints.load_any(Path(name))
     if isinstance(saved, dict) and "codec" in saved:
         return codec_from(saved["codec"], device, came_in=Path(name))
     return TokenizerCodec.from_checkpoint(convert.tokenizer_checkpoint(saved, name), device)

@@ -10,7 +10,6 @@ from torch import Tensor
 from support import checkpoints, scripts
 from support.checkpoints import Checkpoint
 from support.errors import require
-from support.files import load_pt
 
 # Flags that mean the same to mmbench2 as to us, and its defaults for those that a checkpoint may lack.
 MMBENCH2_FLAGS = ("patch", "d_model", "n_heads", "depth", "n_latents", "d_bottleneck")
@@ -34,7 +33,7 @@ def from_mmbench2(saved: Any) -> dict[str, Any] | None:
 
 
 def read_mmbench2(path: str) -> dict[str, Any] | None:
-    return from_mmbench2(load_pt(Path(path), mmap=True))
+    return from_mmbench2(checkpoints.load_any(Path(path), mmap=True))
 
 
 def mmbench2_weights(path: str) -> dict[str, Tensor] | None:
@@ -68,7 +67,11 @@ def tokenizer_checkpoint(saved: Any, where: str) -> Checkpoint:
 
 
 def load_tokenizer(cls: type, path: str | Path, script: scripts.Choice) -> Any:
-    saved = tokenizer_checkpoint(load_pt(Path(path)), str(path))
+    file = checkpoints.find(path, "tokenizer")
+    stored = checkpoints.load_any(file)
+    if isinstance(stored, dict) and "tokenizer" in stored.get("codec", {}):  # a world model holds its own
+        stored = stored["codec"]["tokenizer"]
+    saved = tokenizer_checkpoint(stored, str(file))
     with scripts.preferring(script):
         model = scripts.class_for(cls, saved)(Namespace(**saved.args))
     checkpoints.load_weights(model, saved.model, str(path))
@@ -77,7 +80,7 @@ def load_tokenizer(cls: type, path: str | Path, script: scripts.Choice) -> Any:
 
 def read_ctrlworld(path: str) -> dict[str, Tensor] | None:
     """The weights of a published checkpoint, which is a bare state dict, without its frozen parts. None for ours."""
-    saved = load_pt(Path(path), mmap=True)
+    saved = checkpoints.load_any(Path(path), mmap=True)
     if not isinstance(saved, dict) or "format" in saved:
         return None
     weights = {str(name).removeprefix("module."): weight for name, weight in saved.items()}

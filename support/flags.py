@@ -6,6 +6,7 @@ import json
 import math
 import os
 import re
+import shlex
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -55,6 +56,25 @@ def function(text: str) -> str:
 def folder_or_name(text: str) -> str:
     """A local path if there is one, and otherwise a name on the Hugging Face hub."""
     return path(text) if os.path.exists(path(text)) else text
+
+
+def model(text: str) -> str:
+    return path(str(checkpoints.find(text)))
+
+
+def codec(text: str) -> str:
+    return folder_or_name(checkpoints.find_codec(text))
+
+
+def imports_a_module(source: str) -> bool:
+    return bool(re.match(r"gym:[^:]*:(?![0-9]+$)", source))
+
+
+def require_asked_for(sources: Sequence[str]) -> None:
+    """Of datasets that a checkpoint or a config names, and not the user."""
+    for name in filter(imports_a_module, sources):
+        remedy = f"If you trust it, add --data {shlex.join(sources)}"
+        raise InputError(f"this model's data are {name}, and opening them would run that module. {remedy}")
 
 
 def auto_or_path(text: str) -> str:
@@ -207,7 +227,7 @@ def add_run_flags(parser: ArgumentParser) -> None:
     group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
     group.add_argument("--resume", type=auto_or_path, default="auto", help="a checkpoint; auto continues from --out")
     group.add_argument("--accept_data_changes", action=Switch, help="resume though episodes came, went or changed")
-    group.add_argument("--init", type=path, help="start from this checkpoint's weights")
+    group.add_argument("--init", type=model, help="start from these weights: a checkpoint, a folder or hf:OWNER/NAME")
     group.add_argument("--eval_only", action=Switch, help="evaluate the checkpoint, and write under eval/")
     group.add_argument("--cache_only", action=Switch, help="build the caches that this run needs, and stop")
     group.add_argument("--smoke", action=Switch, help="two steps, a short evaluation and a save, on little data")
@@ -482,6 +502,8 @@ def parse(
     stored = stored_flags(given | {"out": out}, kind)
     stored = {name: value for name, value in stored.items() if name in plain and value is not None}
     asked = stored | given | {"out": out}
+    if "data" not in typed:
+        require_asked_for(asked.get("data", []))
     asked.setdefault("preset", "tiny" if ranks.is_laptop(given.get("device", "auto")) else "small")
 
     args = Args(**plain | asked)

@@ -9,7 +9,7 @@ from typing import Any
 import filelock
 import torch
 
-from support import checkpoints, logger, ranks
+from support import checkpoints, logger, ranks, scripts
 from support.checkpoints import Checkpoint, Progress, Script
 from support.errors import InputError, first_line, require
 from support.files import ROOT, claim, digest, make_folder, to_json, write_text
@@ -36,7 +36,7 @@ class RunFolder:
         """Claim --out, before any long work."""
         self.args = args
         self.path = Path(args.out, "eval") if args.eval_only else Path(args.out)
-        self.script = Script(args.trainer.name, args.trainer.read_text(encoding="utf-8"))
+        self.script = Script(args.trainer.name, args.trainer.read_text(encoding="utf-8"), scripts.edits())
         self.on_disk: tuple[int, int] | None = None  # latest.pt's step, and the step of its last evaluation
         self.saved_step = 0  # up to which no work would be lost
         self.saved_at = time.monotonic()
@@ -74,6 +74,7 @@ class RunFolder:
         if self.resume_from is None:
             return None
         saved = checkpoints.load(self.resume_from, mmap=device.type != "cpu")  # a node's ranks then share its pages
+        require(saved.optimizer, f"{self.resume_from} has only weights, so it cannot be resumed: give it as --init")
         if self.resume_from == self.path / "latest.pt":
             self.on_disk = saved.step, saved.progress.evaluated
         if not ranks.on_first((self.path / "best.pt").exists):  # as after --resume from another folder

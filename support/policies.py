@@ -33,6 +33,7 @@ class Question(NamedTuple):
     instruction: str
     state: np.ndarray | None  # (S,) in raw units
     recorded: np.ndarray | None = None  # (n, A): what was done from this moment on, in the episode of its start
+    taken: np.ndarray | None = None  # (n, A): what was done since its last answer, if that may differ from the answer
 
 
 class Policy:

@@ -4,6 +4,7 @@ A checkpoint or a run's folder may come from anyone, so code that is in one runs
 """
 
 import ast
+import importlib
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -16,8 +17,10 @@ from typing import Any
 from support import logger, upgrade
 from support.checkpoints import Checkpoint, Script, is_run_folder
 from support.errors import InputError, require
-from support.files import ROOT, digest
+from support.files import ROOT, digest, read_json
 
+COPIED = "copied.json"  # in a copy of flatworld: its `model_digests` when it was laid out
+PACKAGE = __name__.removesuffix("support.scripts")  # "flatworld." in the library, and empty in the scripts
 Choice = str | Path | Sequence[str | Path] | None
 preferred: dict[str, Path] = {}  # by kind, the scripts that the user has named
 
@@ -32,6 +35,41 @@ class Declaration:
 
 def text_of(path: Path) -> str:
     return path.read_text(encoding="utf-8", errors="replace")
+
+
+def model_digests(root: Path) -> dict[str, str]:
+    """Of the files that decide what a checkpoint's weights compute."""
+    stocks = [root / f"train_{kind}.py" for kind in ("tokenizer", "ctrlworld", "jepa", "moe")]
+    files = [root / "model.py", *stocks, *sorted(root.glob("parts/**/*.py"))]
+    return {str(file.relative_to(root)): digest(text_of(file)) for file in files if file.is_file()}
+
+
+def edits() -> list[str]:
+    """Those of them that were changed, if this is a copy of flatworld."""
+    if not (ROOT / COPIED).is_file():
+        return []
+    before = read_json(ROOT / COPIED)
+    return [name for name, now in model_digests(ROOT).items() if before.get(name) != now]
+
+
+def is_users(checkpoint: Checkpoint) -> bool:
+    """Whether its trainer is a copy, under another name or in a copy of flatworld."""
+    script = checkpoint.script
+    if script is None or Path(script.name).name != script.name or not script.name.endswith(".py"):
+        return False
+    return script.name != stock(checkpoint.kind).name or script.name in script.edits
+
+
+def require_edits(checkpoint: Checkpoint, script: Script, path: Path) -> None:
+    """Weights that fit may still compute something else with the stock code."""
+    others = [name for name in script.edits if name != script.name and not name.startswith("train_")]
+    lacks_script = script.name in script.edits and path == stock(checkpoint.kind)
+    if (others or lacks_script) and not (ROOT / COPIED).is_file():
+        remedy = "Run `bash run.sh` or Python in that copy's folder"
+        raise InputError(
+            f"the {checkpoint.kind} model in {checkpoint.path} was trained in a copy of flatworld, with edits to "
+            f"{', '.join(script.edits)}. {remedy}{'' if others else ', or name its script with --script FILE'}."
+        )
 
 
 def declaration_in(path: Path) -> Declaration | None:
@@ -114,6 +152,8 @@ def find(checkpoint: Checkpoint) -> Path:
         return stock(checkpoint.kind)
     else:
         path = find_by_name(checkpoint, script)
+    if script:
+        require_edits(checkpoint, script, path)
     unchanged = script is not None and text_of(path) == script.text
     state = "is as it was in training" if unchanged else "has changed since training"
     logger.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
@@ -122,6 +162,8 @@ def find(checkpoint: Checkpoint) -> Path:
 
 def import_script(path: Path) -> ModuleType:
     """Import a script by its path, which does not run its `main`."""
+    if PACKAGE and path.parent == ROOT:
+        return importlib.import_module(PACKAGE + path.stem)
     name = path.stem if path.parent == ROOT else f"{path.stem}_{digest([str(path), text_of(path)])}"
     for module in (sys.modules.get(name), sys.modules["__main__"]):
         if module and Path(getattr(module, "__file__", None) or "").resolve() == path:
@@ -129,6 +171,8 @@ def import_script(path: Path) -> ModuleType:
     module = ModuleType(name)
     module.__file__ = str(path)
     sys.modules.setdefault(name, module)  # dataclasses look their module up
+    vars(module)["__builtins__"] = globals()["__builtins__"]  # so that it imports our modules as this one does
+    before = list(sys.path)
     if str(path.parent) not in sys.path:
         sys.path.append(str(path.parent))  # for the user's helpers beside it
     try:
@@ -137,6 +181,9 @@ def import_script(path: Path) -> ModuleType:
         if sys.modules[name] is module:
             del sys.modules[name]
         raise
+    finally:
+        if PACKAGE:  # a library leaves it as it was
+            sys.path[:] = before
     return module
 
 

@@ -4,6 +4,7 @@ import re
 import threading
 import zlib
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -36,7 +37,9 @@ class TextEncoder:
         transformers = import_extra("transformers")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
-        config, subfolder = pretrained(transformers.AutoConfig.from_pretrained, name, "text_encoder", "--text_encoder")
+        read_config = partial(transformers.AutoConfig.from_pretrained, trust_remote_code=False)
+        read_tokenizer = partial(transformers.AutoTokenizer.from_pretrained, trust_remote_code=False)
+        config, subfolder = pretrained(read_config, name, "text_encoder", "--text_encoder")
         require(config.model_type in CLASSES, f"--text_encoder {name} is a {config.model_type}, not CLIP, T5 or umT5")
         self.is_clip = config.model_type in ("clip", "clip_text_model")
         kind = getattr(transformers, CLASSES[config.model_type])
@@ -45,7 +48,7 @@ class TextEncoder:
             config = config.text_config
         self.model = whole_model(kind, name, subfolder, "--text_encoder", config=config)
         folder = "tokenizer" if subfolder else ""
-        self.tokenizer, _ = pretrained(transformers.AutoTokenizer.from_pretrained, name, folder, "--text_encoder")
+        self.tokenizer, _ = pretrained(read_tokenizer, name, folder, "--text_encoder")
         self.identity = f"{kind.__name__} {weights_digest(self.model, sorted(self.tokenizer.get_vocab().items()))}"
         self.width: int = config.projection_dim if self.is_clip else config.d_model
         self.device = device

@@ -18,7 +18,7 @@ STOCK_TRAINERS = ("f2a4aaa3d045b33c", "e97802c60df0da4b", "e1c9f9c259f602aa", "b
 ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "backbone": {
         "keep_detail": 0.0, "beta2": 0.95, "redraw": False, "max_epochs": 0, "success_reads_motion": True,
-        "text_moves": True,
+        "text_moves": True, "past_actions": False,
     },
     "geometry": {
         "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
@@ -55,6 +55,14 @@ def checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
         is_stock = hashlib.sha256(json.dumps(saved["script"]).encode()).hexdigest().startswith(STOCK_TRAINERS)
         saved["script_name"] = f"train_{saved['kind']}.py" if is_stock else ""
     return saved
+
+
+def agent(saved: dict[str, Any]) -> dict[str, Any]:
+    """Format 1 read latents, counted one frame's, and kept no critic."""
+    if saved["format"] > 1:
+        return saved
+    numbers, *sizes = saved["sizes"]
+    return saved | {"sizes": [2 * numbers, *sizes], "args": saved["args"] | {"reads": "latents"}}
 
 
 def refuse_old_trainer(path: Path) -> None:

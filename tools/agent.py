@@ -7,7 +7,6 @@ the model. As in SHAC (Xu et al., arXiv 2204.07137), each short rollout goes on 
 """
 
 import copy
-import math
 import tempfile
 import time
 from argparse import Namespace
@@ -23,7 +22,7 @@ import data
 from model import Linear, SwiGLU, zeroed
 from optim import MuonAdamW, cosine, update_average
 from sources.embodiments import usual_actions
-from support import checkpoints, cpu, flags, policies, ranks, text
+from support import checkpoints, cpu, flags, policies, ranks, text, upgrade
 from support.errors import InputError, require, run_main
 from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
@@ -31,19 +30,20 @@ from support.logger import progress, say
 from support.policies import Policy, Question
 from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film
 from tools.scores import row_of, table
-from tools.starts import Start, add_model_flags, open_for_one_robot, results_folder, training_episodes
+from tools.starts import Start, add_model_flags, find_checkpoint, open_for_one_robot, results_folder, training_episodes
 from train_ctrlworld import WorldModel
 
-FORMAT = 1
+FORMAT = 2
+STARTS = 4096  # frames that imagined episodes begin from
 JUDGED = 8000  # frames that --success is asked about
 
 
 class Network(nn.Module):
-    """From the last two frames' latents and the instruction, `outputs` numbers."""
+    """From what is seen and the instruction, `outputs` numbers."""
 
-    def __init__(self, numbers: int, text_width: int, width: int, outputs: int) -> None:
+    def __init__(self, inputs: int, text_width: int, width: int, outputs: int) -> None:
         super().__init__()
-        self.latent_embed = Linear(2 * numbers, width)
+        self.latent_embed = Linear(inputs, width)
         words = nn.EmbeddingBag(text.BUCKETS, width, mode="sum", padding_idx=0)
         self.text_embed = Linear(text_width, width) if text_width else words
         nn.init.zeros_(self.text_embed.weight)
@@ -51,14 +51,17 @@ class Network(nn.Module):
         self.head = zeroed(Linear(width, outputs))
 
     def forward(self, seen: Tensor, instruction: Tensor) -> Tensor:
-        """`seen` is (..., B, 2 × numbers), and `instruction` is `text_embed` of each episode's text, (B, width)."""
+        """`seen` is (..., B, inputs), and `instruction` is `text_embed` of each episode's text, (B, width)."""
         x = self.latent_embed(seen) + instruction
         for block in self.blocks:
             x = x + block(F.layer_norm(x, x.shape[-1:]))
         return self.head(x)
 
 
-def features(previous: Tensor, current: Tensor) -> Tensor:
+def features(previous: Tensor, current: Tensor, state: Tensor, reads: str) -> Tensor:
+    """The last two frames' latents, or the state that the model has read off all the frames so far."""
+    if reads == "state":
+        return state
     return torch.cat([current.flatten(1), (current - previous).flatten(1)], 1)
 
 
@@ -74,59 +77,91 @@ class AgentPolicy(Policy):
 
     def __init__(self, saved: dict[str, Any], model: WorldModel) -> None:
         self.model = model
-        self.embodiment = model.embodiments[saved["embodiment"]]
+        self.name = saved["embodiment"]
+        self.embodiment = model.embodiments[self.name]
+        self.reads = saved["args"]["reads"]
         self.actor = Network(*saved["sizes"]).to(model.device)
         checkpoints.load_weights(self.actor, saved["actor"], "the agent")
+        model.conditions([""], self.name)
 
     @classmethod
-    def load(cls, path: Path, model: WorldModel, embodiment: str) -> "AgentPolicy":
-        saved = load_pt(path / "agent.pt" if path.is_dir() else path)
-        require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
-        require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
-        is_its_own = saved["sees"] == view_of(model, embodiment)
-        require(is_its_own, f"{path} was trained in a model with another codec, robot or statistics")
+    def load(cls, path: Path, model: WorldModel | None = None, run: str | None = None) -> "AgentPolicy":
+        """It sees through `model`, or that of `run`, or else the one that it was trained in."""
+        saved = read_agent(path)
+        model = model or WorldModel.load(find_checkpoint(run or saved["args"]["run"]))
+        require_fit(saved, model, path)
         return cls(saved, model)
 
     def reset(self, count: int) -> None:
-        self.previous: Tensor | None = None
+        self.past: Tensor | None = None
 
     @torch.no_grad()
     def act(self, questions: list[Question]) -> list[Any]:
-        if self.previous is None:
+        if self.past is None:
             self.batch = self.model.conditions([question.instruction for question in questions])
-        past, _ = self.model.perceive(np.stack([question.frames for question in questions]), self.batch)
-        seen = features(past[:, -1] if self.previous is None else self.previous, past[:, -1])
+        past = self.model.perceive(np.stack([question.frames for question in questions]), self.batch)
+        if self.past is None:
+            self.past = past
+            self.state = self.model.state_of(past, None, self.batch)
+        elif self.reads == "state":
+            taken = [own if q.taken is None else q.taken for q, own in zip(questions, self.answers)]
+            self.state = self.model.follow(self.past, self.state, past[:, -1:], np.array(taken), self.batch)
+        seen = features(self.past[:, -1], past[:, -1], self.state, self.reads)
         outputs = self.actor(seen, self.actor.text_embed(self.batch["text"])).cpu().numpy()
-        self.previous = past[:, -1]
+        self.past = past
         if "choices" in self.embodiment:
-            return [self.embodiment["choices"][choice] for choice in outputs.argmax(1)]
-        low, high = usual_actions(self.embodiment)
-        return list(low + (np.tanh(outputs) + 1) / 2 * (high - low))
+            actions = np.array(self.embodiment["choices"], np.float32)[outputs.argmax(1)]
+        else:
+            low, high = usual_actions(self.embodiment)
+            actions = low + (np.tanh(outputs) + 1) / 2 * (high - low)
+        self.answers: list[Any] = list(actions[:, None].repeat(self.model.actions_per_latent, 1))
+        return self.answers
 
 
-def view_of(model: WorldModel, embodiment: str) -> str:
+def read_agent(path: Path) -> dict[str, Any]:
+    saved = load_pt(path / "agent.pt" if path.is_dir() else path)
+    require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
+    require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
+    return upgrade.agent(saved)
+
+
+def require_fit(saved: dict[str, Any], model: WorldModel, path: Path) -> None:
+    name = saved["embodiment"]
+    fits = name in model.embodiments and saved["sees"] == view_of(model, name, saved["args"]["reads"])
+    require(fits, f"{path} was trained in a model with another codec, robot or statistics")
+
+
+def view_of(model: WorldModel, embodiment: str, reads: str) -> str:
     """What gives an agent's inputs and outputs their meaning."""
     own: Any = model.embodiments[embodiment]
     low, high = own.get("usual", [own["low"], own["high"]])
-    return to_json([model.latent_identity, embodiment, low, high, own.get("choices")])
+    inputs = own.get("state") if reads == "state" else model.latent_identity
+    return to_json([inputs, embodiment, low, high, own.get("choices")])
 
 
 # ---------------------------------------------------------------------------------------------------------- training
 
 
 @torch.no_grad()
-def encode_starts(model: WorldModel, episodes: list[Start], each: int) -> data.Batch:
-    """The first frame of each training episode and some others, as the model starts from them."""
+def draw_starts(model: WorldModel, episodes: list[Start]) -> data.Batch:
+    """From episodes of latents: one in eight is a first frame, and the others come with their past and their state."""
     rng = np.random.default_rng(0)
-    chosen = [(start, row) for start in episodes for row in [0, *rng.integers(start.window.end, size=each - 1)]]
-    parts = []
-    for first in range(0, len(chosen), 64):
-        some = chosen[first : first + 64]
-        batch = model.conditions([start.instruction for start, _ in some])
-        past, state = model.perceive(np.stack([start.frames(row) for start, row in some]), batch)
-        poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in some])
-        parts.append(batch | model.recall(past[:, -1], poses) | {"past": past, "previous": past[:, -1], "state": state})
-    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+    lengths = np.array([start.window.end - 1 for start in episodes])
+    chosen = [(episodes[place], 0) for place in rng.integers(len(episodes), size=STARTS // 8)]
+    for place in rng.choice(len(episodes), STARTS - len(chosen), p=lengths / lengths.sum()):
+        chosen.append((episodes[place], rng.integers(lengths[place])))
+    batch = model.conditions([start.instruction for start, _ in chosen])
+    frames = []
+    for back in reversed(range(max(2, model.history))):
+        frames.append(model.standardised(np.stack([start.frames(max(0, row - back)) for start, row in chosen]), batch))
+    past = torch.stack(frames[-model.history :], 1)
+    known = np.full((len(chosen), model.state_dim), np.nan)
+    for place, (start, row) in enumerate(chosen):
+        if row and start.window.fact("state_dim") == model.state_dim:
+            known[place] = start.window.cache.state(start.window.episode)[row]
+    state = model.state_of(past, np.where(np.isfinite(known), known, np.nan), batch)
+    poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in chosen])
+    return batch | model.recall(past[:, -1], poses) | {"past": past, "previous": frames[-2], "state": state}
 
 
 def learn_judge(model: WorldModel, episodes: list[Start], judge: Judge) -> None:
@@ -140,7 +175,7 @@ def learn_judge(model: WorldModel, episodes: list[Start], judge: Judge) -> None:
         labels = [Trial.judged(judge, outcome, start.instruction).success for outcome in outcomes]
         batch = model.conditions([start.instruction] * len(rows))
         with torch.no_grad():
-            past, _ = model.perceive(np.stack([outcome.frames for outcome in outcomes]), batch)
+            past = model.perceive(np.stack([outcome.frames for outcome in outcomes]), batch)
         parts.append(batch | {"latents": past[:, -1], "labels": past.new_tensor(labels)})
     failures = sum(bool(part["labels"].max() <= 0.5) for part in parts)
     require(failures < len(parts), "--success finds none in the training episodes, so there is nothing to learn from")
@@ -155,22 +190,25 @@ def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tenso
     return outcomes["success"].sigmoid() + args.shaping * F.logsigmoid(outcomes["success"])
 
 
-def worst_reward(rewards: Tensor, model: WorldModel, args: Namespace) -> Tensor:
-    """In the units of `reward_in`: the worst in the data, or of each episode's (T, B) if that is lower."""
-    embodiment = model.embodiments[args.embodiment]
-    mean, deviation = embodiment["reward"] if args.objective == "reward" else (model.worst_reward, 1)
-    return rewards.detach().amin(0).clamp_max((model.worst_reward - mean) / deviation)
+def in_units(reward: float, model: WorldModel, args: Namespace) -> float:
+    """A reward of the data's, in the units of `reward_in`."""
+    mean, deviation = model.embodiments[args.embodiment]["reward"] if args.objective == "reward" else (reward, 1)
+    return (reward - mean) / deviation
 
 
-def lambda_returns(rewards: Tensor, values: Tensor, leaves: Tensor, worst: Tensor, args: Namespace) -> Tensor:
+def lambda_returns(steps: data.Batch, values: Tensor, model: WorldModel, args: Namespace) -> Tensor:
     """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
 
-    If a step `leaves` known ground, it and all that follow earn the `worst` reward.
+    After an "end" nothing is earned. If a step "leaves" known ground, it and all that follow earn the worst reward.
     """
+    rewards = steps["reward"]
+    worst = rewards.detach().amin(0).clamp_max(in_units(model.worst_reward, model, args))
+    afterwards = rewards.detach() if args.objective == "success" else torch.full_like(rewards, in_units(0, model, args))
     returns = [values[-1]]
     for step in reversed(range(len(rewards))):
         later = torch.lerp(values[step], returns[-1], args.return_lambda)
-        returns.append(torch.lerp(torch.lerp(rewards[step], later, args.discount), worst, leaves[step]))
+        later = torch.lerp(later, afterwards[step], steps["end"][step])
+        returns.append(torch.lerp(torch.lerp(rewards[step], later, args.discount), worst, steps["leaves"][step]))
     return torch.stack(returns[:0:-1])
 
 
@@ -180,30 +218,25 @@ def without_outliers(gradient: Tensor) -> Tensor:
     return gradient * (3 * norms.median() / norms.clamp_min(1e-20)).clamp_max(1)
 
 
-def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespace) -> Network:
-    actor = Network(*sizes).to(model.device)
-    numbers, text_width, width, _ = sizes
-    critic = Network(numbers, text_width, width, 1).to(model.device)
+def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network, args: Namespace) -> None:
     slow_critic = copy.deepcopy(critic).requires_grad_(False)
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
     is_discrete = bool(model.action_choices)
     episodes = {name: value[: args.batch_size] for name, value in starts.items()}
-    has_left = torch.zeros(args.batch_size, dtype=torch.bool, device=model.device)
+    is_over = torch.ones(args.batch_size, dtype=torch.bool, device=model.device)
     for step in progress(range(args.max_steps), desc="agent"):
-        # Episodes start anew at random, so that they last --frames on average, and when they have left known ground.
+        # Episodes start anew when they are over, and at random, so that they last at most --frames on average.
         drawn = torch.randint(len(starts["past"]), (args.batch_size,), device=model.device)
-        goes_on = torch.rand(args.batch_size, device=model.device) > (args.horizon / args.frames if step else 1)
-        goes_on &= ~has_left
+        goes_on = ~is_over & (torch.rand(args.batch_size, device=model.device) > args.horizon / args.frames)
         for name, value in starts.items():
             mask = goes_on.view(-1, *[1] * (value.ndim - 1))
             episodes[name] = torch.where(mask, episodes[name].detach(), value[drawn]) if step else value[drawn]
 
         # Imagine
         instruction = actor.text_embed(episodes["text"])
-        seen = [features(episodes["previous"], episodes["past"][:, -1])]
-        rewards = []
+        seen = [features(episodes["previous"], episodes["past"][:, -1], episodes["state"], args.reads)]
         outputs = []
-        novelties = []
+        columns: dict[str, list[Tensor]] = {"reward": [], "end": [], "leaves": []}
         for _ in range(args.horizon):
             blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
@@ -211,24 +244,31 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
             wish = outputs[-1][:, None]
             wish.register_hook(without_outliers)
             actions = choose(wish, is_discrete, args.action_noise).expand(held)
-            episodes["previous"] = episodes["past"][:, -1]
+            previous = episodes["previous"] = episodes["past"][:, -1]
             episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
             episodes["state"] = outcomes["state"]
-            seen.append(features(episodes["previous"], episodes["past"][:, -1]))
-            rewards.append(reward_in(outcomes, model, args))
-            meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
-            novelties.append(model.novelty_of(episodes["previous"], episodes["past"][:, -1], meant, episodes))
+            seen.append(features(previous, episodes["past"][:, -1], episodes["state"], args.reads))
+            reward = reward_in(outcomes, model, args)
+            novelty = torch.zeros_like(reward)
+            if args.novelty_limit:
+                meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
+                novelty = model.novelty_of(previous, episodes["past"][:, -1], meant, episodes)
+            columns["reward"].append(reward)
+            columns["end"].append(outcomes["end"].sigmoid() if "end" in model.predicts else torch.zeros_like(reward))
+            columns["leaves"].append((novelty > args.novelty_limit).float())
+        steps = {name: torch.stack(column) for name, column in columns.items()}
+        lasts = (1 - steps["end"].detach()).cumprod(0)  # the chance that an episode is still on, after each step
+        is_over = steps["leaves"].bool().any(0) | (torch.rand_like(lasts[-1]) > lasts[-1])
 
         # The actor climbs the returns, and the critic learns them.
         path = torch.stack(seen)
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
-        leaves = torch.stack(novelties) > (args.novelty_limit or math.inf)
-        has_left = leaves.any(0)
-        earned = torch.stack(rewards)
-        returns = lambda_returns(earned, values, leaves.float(), worst_reward(earned, model, args), args)
-        actor_loss = args.saturation * torch.stack(outputs).square().mean() - returns.mean()
+        returns = lambda_returns(steps, values, model, args)
+        weights = F.pad(lasts[:-1], (0, 0, 1, 0), value=1)
+        actor_loss = args.saturation * torch.stack(outputs).square().mean() - (weights * returns).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
-        (actor_loss + F.mse_loss(guesses, returns.detach())).backward()
+        critic_loss = (weights * (guesses - returns.detach()).square()).mean()
+        (actor_loss + critic_loss).backward()
         for network, optimizer in zip((actor, critic), optimizers):
             optimizer.set_lr(cosine(step, args))
             nn.utils.clip_grad_norm_(network.parameters(), 1.0)
@@ -236,7 +276,6 @@ def train(model: WorldModel, starts: data.Batch, sizes: list[int], args: Namespa
             optimizer.zero_grad()
         update_average(slow_critic, critic, args.critic_ema, step)
     require(all(weight.isfinite().all() for weight in actor.parameters()), "the agent diverged: lower --lr")
-    return actor
 
 
 def save(file: Path, value: Any, rescue: bool = False) -> None:
@@ -258,10 +297,12 @@ def parse_args() -> Namespace:
     parser.add_argument("--out", type=flags.path, help="a new folder; by default agent-SEED/ in the run")
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--seed", type=integer(), default=0, help="decides the weights and every draw")
+    parser.add_argument("--init", type=flags.path, help="an earlier agent's folder, to go on from")
+    parser.add_argument("--reads", choices=["latents", "state"], help="state is the model's own reading of the frames")
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
     parser.add_argument("--novelty_limit", type=real(), default=1.0, help="past it, all earns the worst; 0 has none")
-    parser.add_argument("--frames", type=integer(1), default=25, help="in an episode")
+    parser.add_argument("--frames", type=integer(1), help="in an episode; by default the world's time limit, or 25")
     parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
     parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
 
@@ -292,39 +333,57 @@ def main() -> None:
     require(objectives, f"{checkpoint} predicts no reward or success to learn from: {remedy}")
     args.objective = args.objective or objectives[0]
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
+    before = read_agent(Path(args.init)) if args.init else None
+    args.reads = args.reads or (before["args"]["reads"] if before else "latents")
+    if args.reads == "state" and not model.state_dim:
+        say("the data have no state, so the agent reads the latents")
+        args.reads = "latents"
+    if before:
+        require_fit(before, model, args.init)
+        is_alike = (before["embodiment"], before["args"]["reads"]) == (embodiment, args.reads)
+        require(is_alike, f"{args.init} has --embodiment {before['embodiment']} and --reads {before['args']['reads']}")
+        args.width = before["sizes"][2]
+    cache = held_out[0].window.cache
+    args.frames = args.frames or cache.source.time_limit // cache.stride or 25
+    args.run = str(checkpoint.absolute())
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
     lock = claim(folder, "another agent is being trained in")
     require(not (folder / "agent.pt").exists(), f"{folder} holds an agent already: give another --out or --seed")
 
-    is_in_the_data = args.objective in model.embodiments[embodiment] and not judge
-    episodes = training_episodes(
-        checkpoint, held_out[0], args.train_episodes, args.objective if is_in_the_data else None
-    )
+    episodes = training_episodes(checkpoint, held_out, args.train_episodes, model.codec)
     if judge:
         ranks.seed(model.device, args.seed)
-        learn_judge(model, episodes, judge)
-    starts = encode_starts(model, episodes, each=8)
+        learn_judge(model, training_episodes(checkpoint, held_out, args.train_episodes), judge)
+    elif args.objective in model.embodiments[embodiment]:
+        labels = [getattr(start.window.cache, args.objective)(start.window.episode) for start in episodes]
+        episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
+        require(episodes, f"no training episode has a {args.objective}")
+    starts = draw_starts(model, episodes)
+    inputs = features(starts["previous"], starts["previous"], starts["state"], args.reads).shape[1]
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
-    sizes = [starts["previous"][0].numel(), text_width, args.width, len(model.action_choices or []) or model.action_dim]
-    save(folder / ".agent.pt", Network(*sizes).state_dict())  # a disk that is full says so now, and this keeps room
-    cpu.keep_freed_memory()
+    sizes = [inputs, text_width, args.width, len(model.action_choices or []) or model.action_dim]
     ranks.seed(model.device, args.seed)
+    networks = {"actor": Network(*sizes).to(model.device), "critic": Network(*sizes[:3], 1).to(model.device)}
+    for name in networks.keys() & (before or {}).keys():
+        checkpoints.load_weights(networks[name], (before or {})[name], args.init)
+    saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": embodiment}
+    saved["sees"] = view_of(model, embodiment, args.reads)
+    saved |= {name: network.state_dict() for name, network in networks.items()}  # training changes these in place
+    save(folder / ".agent.pt", saved)  # a disk that is full says so now, and this keeps room
+    cpu.keep_freed_memory()
     began = time.monotonic()
-    actor = train(model, starts, sizes, args)
+    train(model, starts, networks["actor"], networks["critic"], args)
     seconds = time.monotonic() - began
-    saved = {"kind": "agent", "format": FORMAT, "actor": actor.state_dict(), "sizes": sizes, "args": vars(args)}
-    saved |= {"embodiment": embodiment, "sees": view_of(model, embodiment)}
     (folder / ".agent.pt").unlink()
     save(folder / "agent.pt", saved, rescue=True)
     lock.release()
     say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
 
     trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=args.novelty_limit)
-    cache = held_out[0].window.cache
     rows = []
     rivals = {"random": Random(model, embodiment, args.seed), "recorded": Recorded()}
     for name, policy in {"agent": AgentPolicy(saved, model), **rivals}.items():
-        imagined = trial.run(policy, in_true_world=False)
+        imagined = trial.run(policy, in_true_world=False, is_watched=name == "agent" or bool(judge))
         true = trial.run(policy, in_true_world=True) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
         for index, rollout in enumerate(imagined[:4] if name == "agent" else []):

@@ -12,23 +12,13 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from support import checkpoints, flags, video
-from support.checkpoints import Checkpoint
+from support import checkpoints, flags, scripts, video
+from support.checkpoints import DEMO, Checkpoint
 from support.errors import require, run_main
 from support.files import atomic
-from tools.starts import DEMO, Start, find_checkpoint, open_run
+from tools.share import portable
+from tools.starts import Start, find_checkpoint, open_run
 from train_ctrlworld import WorldModel
-
-NO_PLACES = {"out": "out", "cache": "cache", "vae": None, "config": None, "init": None, "lpips_weights": None}
-
-
-def portable(saved: Checkpoint) -> Checkpoint:
-    """The weights and flags alone, with no path of this machine. With no script, it loads with the stock code."""
-    is_stock = saved.script is not None and saved.script.name == f"train_{saved.kind}.py"
-    require(is_stock, f"the demo model needs the stock trainers, and this {saved.kind} model is from a copy")
-    args = {name: NO_PLACES.get(name, value) for name, value in saved.args.items()}
-    identity = {name: value for name, value in saved.identity.items() if name != "episodes"}
-    return Checkpoint(saved.kind, saved.step, saved.model, args, identity=identity)
 
 
 def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -38,20 +28,23 @@ def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def slim(saved: Checkpoint) -> dict[str, Any]:
-    """The averaged weights, made compact, and no kept frames. The codec stays exact, since its weights identify it."""
+    """Made compact, with no kept frames, and no script, so that it loads with the stock code.
+
+    The codec stays exact, since its weights identify it.
+    """
     require(all(name.startswith("world:") for name in saved.args["data"]), "the demo model needs a built-in world")
-    codec = saved.extra["codec"]
-    require("tokenizer" in codec, "the demo model needs our tokenizer as its codec")
-    tokenizer = portable(Checkpoint.from_dict(codec["tokenizer"]))
-    weights = saved.extra.get("ema") or saved.model
+    require("tokenizer" in saved.extra["codec"], "the demo model needs our tokenizer as its codec")
     demo = portable(saved)
-    demo.model = compact(weights)
-    demo.extra = {name: value for name, value in saved.extra.items() if name != "ema"}
+    tokenizer = Checkpoint.from_dict(demo.extra["codec"]["tokenizer"])
+    for each in (demo, tokenizer):
+        require(not scripts.is_users(each), f"the demo model needs the stock trainers, and its {each.kind} is a copy's")
+        each.script = None
+    demo.extra["codec"]["tokenizer"] = tokenizer.to_dict()
+    demo.model = compact(demo.model)
     if "outcomes" in saved.extra:
         demo.extra["outcomes"] = compact(saved.extra["outcomes"])
     if "drawing" in saved.extra:
         demo.extra["drawing"] = saved.extra["drawing"] | {"kept": None}
-    demo.extra["codec"] = codec | {"tokenizer": tokenizer.to_dict()}
     return demo.to_dict()
 
 

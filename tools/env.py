@@ -88,7 +88,7 @@ class Episodes:
         self.is_guessing[rows] = False
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The rewards, and which episodes are terminated, by a success, and which truncated."""
+        """The rewards, and which episodes are terminated, by a success or an end, and which truncated."""
         require(len(self.frames), "call reset before step")
         raw = np.asarray(actions)
         if self.choices is not None:
@@ -100,12 +100,12 @@ class Episodes:
         self.ages += 1
         zeros = np.zeros(self.count)
         rewards = zeros if self.model.reward is None else self.model.reward.double().cpu().numpy()
-        chances = zeros if self.model.success is None else self.model.success.cpu().numpy()
+        chances = [chance.cpu().numpy() for chance in (self.model.success, self.model.end) if chance is not None]
         if self.model.novelty is not None:
             self.novelty = self.model.novelty.double().cpu().numpy()
             self.is_guessing |= self.novelty > self.novelty_limit
         rewards = np.where(self.is_guessing, self.model.worst_reward, rewards)
-        return rewards, (chances > 0.5) & ~self.is_guessing, self.ages >= self.max_frames
+        return rewards, (np.max([zeros, *chances], 0) > 0.5) & ~self.is_guessing, self.ages >= self.max_frames
 
     def observations(self) -> np.ndarray:
         return np.array(video.side_by_side(np.moveaxis(self.frames, 2, -1)))
@@ -197,4 +197,5 @@ class WorldVectorEnv(VectorEnv):
         return tuple(self.episodes.observations()) if self.render_mode else None
 
 
-gymnasium.register("flatworld/World-v0", "tools.env:WorldEnv", vector_entry_point="tools.env:WorldVectorEnv")
+if "flatworld/World-v0" not in gymnasium.registry:  # importing flatworld registers it too
+    gymnasium.register("flatworld/World-v0", "tools.env:WorldEnv", vector_entry_point="tools.env:WorldVectorEnv")

@@ -21,7 +21,7 @@ from support import checkpoints, flags, logger, metrics, video
 from support.dino import DINO, Dino, find_dino
 from support.errors import run_main
 from support.files import make_folder, slug, write_csv
-from tools.starts import Start, add_model_flags, open_run, results_folder
+from tools.starts import Start, add_model_flags, open_run, require_recordings, results_folder
 from train_ctrlworld import WorldModel
 
 LATENTS_AT_ONCE = 16  # which bounds the memory of a long episode
@@ -141,6 +141,7 @@ def main() -> None:
     parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
     args = parser.parse_args()
     checkpoint, model, starts = open_run(args.run, args.device, args.script, 0, args.data, args.cache, args.size)
+    require_recordings(starts, "scoring a replay")
     folder = Path(args.out or results_folder(checkpoint, "replay"))
     make_folder(folder, "--out")
     dino = find_dino(args.dino, model.device)

@@ -58,7 +58,7 @@ class Game:
         self.instruction = instruction
         self.steps = 0
         self.guesses_from: int | None = None  # the step at which the novelty first passed 1
-        self.follows_recording = instruction == start.instruction
+        self.follows_recording = instruction == start.instruction and start.has_recording
         self.cache = start.window.cache
         self.source = self.cache.source
         self.world = self.source if isinstance(self.source, Environment) else None
@@ -80,6 +80,7 @@ class Game:
             "cameras": model.cameras,
             "size": self.cache.size,
             "world": isinstance(self.world, World),  # whose two actions are a velocity in the picture
+            "has_recording": self.start.has_recording,
             "simulated": bool(self.world),
             "seconds_a_step": 1 / self.source.fps,
             "seconds_a_frame": model.actions_per_latent / self.source.fps,
@@ -161,6 +162,7 @@ class Game:
         if self.world:
             success = self.world.success(self.state, self.instruction)
             outcomes = {"state": self.world.observe(self.state), "reward": [reward], "success": [success]}
+            outcomes["end"] = [self.world.ends(self.state)[0]]
         else:
             window = self.start.window
             row = min(window.start + self.steps // self.cache.action_count, window.end - 1)

@@ -24,7 +24,7 @@ from support import checkpoints, flags, ranks, video
 from support.errors import require, run_main
 from support.files import make_folder, write_csv
 from support.logger import progress, say
-from tools.starts import DEMO, add_model_flags, find_checkpoint, spread
+from tools.starts import add_model_flags, datasets_of, find_checkpoint, spread
 from train_ctrlworld import WorldModel
 
 END = -1.0  # in place of a time: it is done by its end
@@ -55,13 +55,11 @@ def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list
     saved = checkpoints.load(checkpoint, mmap=True)
     require("held_out_names" in saved.extra, f"{checkpoint} does not name its episodes: resume its run for a step")
     args = Namespace(**saved.args | {"cache": options.cache or saved.args["cache"]})
-    paths = options.data or args.data
-    require(len(paths) == len(args.data), f"--data needs a path for each of the run's: {', '.join(args.data)}")
     rows = zip(saved.extra["held_out"], saved.extra["held_out_names"])
     held_out = {(row[0], mark) for row, marks in rows for mark in marks if row[2] == 0}  # names and signatures
     episodes = []
     names: Counter[str] = Counter()
-    for dataset, path in enumerate(paths):
+    for dataset, path in enumerate(datasets_of(saved, options.data)):
         source = open_as_asked(path, args, may_run=False)
         source.refuse_to_hold(Path(options.out), "--out")
         names[source.name] += 1
@@ -178,7 +176,8 @@ def main() -> None:
     parser.add_argument("--all_succeed", action=flags.Switch, help="learn that all the unlabelled end in success")
     args = parser.parse_args()
     checkpoint = find_checkpoint(args.run)
-    require(checkpoint != DEMO, "the demo model knows its success already")
+    require(checkpoint != checkpoints.DEMO, "the demo model knows its success already")
+    require(not checkpoints.is_shared(checkpoint), "labels are kept in a run: make one with `ctrlworld --init`")
     args.out = args.out or checkpoint.parent / "labels"
     file = Path(args.out, "success.csv")
     model = WorldModel.load(checkpoint, args.device, script=args.script, size=args.size)

@@ -6,11 +6,11 @@ flatworld copy DIR
 import shutil
 from pathlib import Path
 
-from support import flags
+from support import flags, scripts
 from support.errors import require, run_main
-from support.files import ROOT, make_folder
+from support.files import ROOT, make_folder, to_json, write_text
 
-FILES = ["run.sh", "pyproject.toml", "LICENSE", "data.py", "model.py", "optim.py"]
+FILES = ["run.sh", "pyproject.toml", "LICENSE", "flatworld.py", "data.py", "model.py", "optim.py"]
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
 FOLDERS = ["parts", "sources", "support", "tools"]
 
@@ -23,9 +23,11 @@ def main() -> None:
     require(is_free, f"{target} exists and is not empty")
     make_folder(target, "DIR")
     for name in FILES + TRAINERS:
-        shutil.copy(ROOT / name, target)
+        is_package = name == "flatworld.py" and not (ROOT / name).exists()
+        shutil.copy(ROOT / ("__init__.py" if is_package else name), target / name)
     for name in FOLDERS:
         shutil.copytree(ROOT / name, target / name, ignore=shutil.ignore_patterns("__pycache__", "bench"))
+    write_text(target / scripts.COPIED, to_json(scripts.model_digests(target), indent=2))
     print(f"The scripts are in {target}. Edit them there, and run `bash run.sh`.")
 
 

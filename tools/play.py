@@ -15,7 +15,7 @@ from support.cluster import variable
 from support.errors import InputError, first_line, require, run_main
 from support.files import digest, parse_json, to_json
 from tools.game import Game
-from tools.starts import DEMO, Start, add_model_flags, checkpoints_in, open_run
+from tools.starts import Start, add_model_flags, open_run
 from train_ctrlworld import WorldModel
 
 PAGES = Path(__file__).with_name("pages")
@@ -86,7 +86,7 @@ def page() -> bytes:
 
 
 def name_of(file: Path) -> str:
-    if file == DEMO:
+    if file == checkpoints.DEMO:
         return "the demo model"
     shown = file.relative_to(os.getcwd()) if file.is_relative_to(os.getcwd()) else file
     return f"{shown}, step {checkpoints.load(file, mmap=True).step:,}"
@@ -153,7 +153,7 @@ def main() -> None:
     add_model_flags(parser)
     parser.add_argument("--port", type=flags.integer(0, 65535), default=8765, help="on 127.0.0.1; 0 takes any free one")
     args = parser.parse_args()
-    if not (args.run or variable("DATA_ROOT") or checkpoints_in(flags.output_dir())):
+    if not (args.run or variable("DATA_ROOT") or checkpoints.files_in(flags.output_dir(), "ctrlworld")):
         print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
         args.run = "demo"
     file, model, starts = open_run(

@@ -82,7 +82,7 @@ def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
     if spec == "recorded":
         return Recorded()
     if spec.startswith("agent:"):
-        return AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model, trial.starts[0].embodiment)
+        return AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model)
     return policies.load(spec, trial.model.cameras, trial.model.actions_per_latent, args.policy_python)
 
 
@@ -132,7 +132,7 @@ def score(spec: str, policy: policies.Policy, trial: Trial, videos: Path, args: 
 def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
     """From training starts: a policy that learned from held-out ones could never be ranked on them."""
     first = trial.starts[0]
-    trial = replace(trial, starts=training_episodes(checkpoint, first, args.episodes or 64))
+    trial = replace(trial, starts=training_episodes(checkpoint, trial.starts, args.episodes or 64))
     rollouts = [rollout for policy in opened for rollout in trial.run(policy, in_true_world=False)]
     kept = [rollout for rollout in rollouts if rollout.succeeded == 1 or not args.only_successes]
     cache = first.window.cache

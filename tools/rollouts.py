@@ -27,6 +27,7 @@ class Outcome(NamedTuple):
     reward: float = math.nan
     success: float = math.nan  # a probability
     is_guess: bool = False  # whether this frame, or one before it, was too novel for the model
+    is_end: bool = False  # whether the episode ends with this frame. Those that follow are left out
 
     @property
     def is_success(self) -> bool:
@@ -39,6 +40,10 @@ class Rollout:
     instruction: str
     outcomes: list[Outcome]  # from the start on
     actions: list[np.ndarray] = field(default_factory=list)
+
+    @property
+    def is_over(self) -> bool:
+        return self.outcomes[-1].is_end
 
     @property
     def seems_to_succeed(self) -> float:
@@ -88,7 +93,8 @@ class Imagined:
         self.is_guessing = is_guess[:, -1:]
         states = known.get("state", np.full((count, length), None))
         rewards = np.where(is_guess, self.model.worst_reward, known["reward"]) if "reward" in known else unknown
-        columns = frames, states, rewards / factor, known.get("success", unknown), is_guess.tolist()
+        is_end = (known.get("end", unknown) > 0.5) & ~is_guess
+        columns = frames, states, rewards / factor, known.get("success", unknown), is_guess.tolist(), is_end.tolist()
         return [[Outcome(*values) for values in zip(*episode)] for episode in zip(*columns)]
 
 
@@ -112,7 +118,7 @@ class Simulated:
         vector = self.world.observe(states[-1])
         reward = sum(map(self.world.reward, states))
         success = np.fmax.reduce([self.world.success(state, instruction) for state in states])
-        return Outcome(frames, vector if len(vector) else None, reward, success)
+        return Outcome(frames, vector if len(vector) else None, reward, success, is_end=self.world.ends(states[-1])[0])
 
     def step(self, actions: np.ndarray) -> list[list[Outcome]]:
         blocks = actions.reshape(len(actions), -1, self.cache.stride, actions.shape[2])
@@ -197,7 +203,8 @@ class Trial:
         queues: list[list[np.ndarray]] = [[] for _ in rollouts]
         recordings = [rollout.start.actions() for rollout in rollouts]
         policy.reset(len(rollouts))
-        while (missing := self.frames + 1 - len(rollouts[0].outcomes)) > 0:
+        missing = self.frames
+        while missing > 0 and not all(rollout.is_over for rollout in rollouts):
             questions = []
             for episode, (rollout, recording) in enumerate(zip(rollouts, recordings)):
                 if not queues[episode]:
@@ -211,8 +218,11 @@ class Trial:
             actions = np.array([queue[:count] for queue in queues], np.float32)
             queues = [queue[count:] for queue in queues]
             for rollout, own_actions, outcomes in zip(rollouts, actions, world.step(actions)):
-                rollout.outcomes += outcomes[:missing]
-                rollout.actions += list(own_actions[: count * min(missing, len(outcomes)) // len(outcomes)])
+                for outcome, some in zip(outcomes[:missing], np.array_split(own_actions, len(outcomes))):
+                    if not rollout.is_over:
+                        rollout.outcomes.append(outcome)
+                        rollout.actions += list(some)
+            missing -= len(outcomes)
         return rollouts
 
     @staticmethod
@@ -226,10 +236,10 @@ class Trial:
 
 def film(path: Path, rollouts: list[Rollout], fps: float) -> None:
     """A rollout in the model, perhaps below the same in the true world."""
-    clips = [np.stack([outcome.frames for outcome in rollout.outcomes]) for rollout in rollouts]
+    longest = max(len(rollout.outcomes) for rollout in rollouts)
+    shown = [rollout.outcomes + rollout.outcomes[-1:] * (longest - len(rollout.outcomes)) for rollout in rollouts]
+    clips = [np.stack([outcome.frames for outcome in outcomes]) for outcomes in shown]
     frames = np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1)
     frames = video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :])
-    video.write_mp4(
-        path, video.with_guesses_marked(frames, [each.is_guess for each in rollouts[-1].outcomes], len(clips)), fps
-    )
+    video.write_mp4(path, video.with_guesses_marked(frames, [each.is_guess for each in shown[-1]], len(clips)), fps)
     say(str(path))

@@ -1,5 +1,6 @@
 """A trained world model, with the held-out episodes that play and policy start from."""
 
+import math
 from argparse import Namespace
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -10,15 +11,17 @@ import numpy as np
 import data
 from sources import Source, open_as_asked
 from sources.embodiments import embodiment_of
+from sources.formats.first_frames import FirstFrames
 from support import checkpoints, flags, openmp
-from support.checkpoints import Checkpoint
+from support.checkpoints import DEMO, Checkpoint
 from support.cluster import variable
+from support.codecs import Codec
 from support.errors import require
+from support.files import digest
 from support.logger import say
 from support.resume import is_read_anew
 from train_ctrlworld import WorldModel
 
-DEMO = Path(__file__).with_name("demo.pt")  # a trained model of world:push, which tools/demo.py makes
 REMEMBERED = 40  # frames before a start that is in the middle of its episode
 
 
@@ -37,6 +40,10 @@ class Start:
         name = f"{cache.source.name} / {cache.label(self.window.fact('item'))}"
         later = self.window.start - self.window.first
         return f"{name}, from frame {later}" if later else name
+
+    @property
+    def has_recording(self) -> bool:
+        return not isinstance(self.window.cache.source, FirstFrames)
 
     def frames(self, row: int) -> np.ndarray:
         """(V, 3, H, W), this many cached frames after the start."""
@@ -84,6 +91,8 @@ def reset_to(
 
 def later_starts(start: Start, count: int) -> list[Start]:
     """It and `count` − 1 more, over the first half of its episode, or of the time until a recorded success."""
+    if count > 1:
+        require_recordings([start], "--starts_per_episode")
     window = start.window
     is_done = window.cache.success(window.episode)[window.start : window.end] > 0.5
     length = int(is_done.argmax()) if is_done.any() else len(is_done) - 1
@@ -92,7 +101,9 @@ def later_starts(start: Start, count: int) -> list[Start]:
 
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:
-    parser.add_argument("run", nargs="?", help="a run's folder, a checkpoint or demo; by default $OUTPUT_DIR/ctrlworld")
+    parser.add_argument(
+        "run", nargs="?", help="a folder, checkpoint, hf:OWNER/NAME or demo; else $OUTPUT_DIR/ctrlworld"
+    )
     parser.add_argument(
         "--size", type=flags.integer(), default=0, help="height at which it draws, up to the camera's own"
     )
@@ -102,25 +113,28 @@ def add_model_flags(parser: flags.ArgumentParser) -> None:
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
 
 
-def checkpoints_in(path: Path) -> list[Path]:
-    """`path` is a checkpoint, a run's folder, or the folder above it."""
-    places = [path, path / "best.pt", path / "latest.pt", path / "ctrlworld/best.pt", path / "ctrlworld/latest.pt"]
-    return [place for place in places if place.is_file()]
-
-
 def find_checkpoint(run: str | None) -> Path:
     path = Path(run) if run else flags.output_dir()
-    found = checkpoints_in(path)
-    if run == "demo" and not found:
-        return DEMO
+    is_there = run == "demo" or str(run).startswith("hf:") or checkpoints.files_in(path.expanduser(), "ctrlworld")
     remedy = "train one with `bash run.sh ctrlworld`, name its folder, or name `demo`"
-    require(found, f"there is no world model in {path}: {remedy}")
-    return found[0]
+    require(is_there, f"there is no world model in {path}: {remedy}")
+    return checkpoints.find(run or path, "ctrlworld")
 
 
 def results_folder(checkpoint: Path, name: str) -> Path:
-    """Where a tool writes by default: in the run's folder. The demo model has none."""
+    """Where a tool writes by default: in the run's folder. The demo model has none, and nor has a shared one."""
+    if checkpoints.is_shared(checkpoint):
+        return flags.output_dir() / f"shared-{digest(str(checkpoint.absolute()))[:6]}" / name
     return (flags.output_dir() / "demo" if checkpoint == DEMO else checkpoint.parent) / name
+
+
+def datasets_of(saved: Checkpoint, paths: list[str] | None) -> list[str]:
+    """`paths` are the user's word for them, as DATA_ROOT may be."""
+    known = saved.args["data"]
+    require(not paths or len(paths) == len(known), f"--data needs a path for each of the run's: {', '.join(known)}")
+    if not paths and known != [variable("DATA_ROOT")]:
+        flags.require_asked_for(known)
+    return paths or known
 
 
 def spread(items: list[Any], count: int) -> list[Any]:
@@ -140,9 +154,12 @@ def held_out_starts(
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
     args = Namespace(**saved.args)
-    args.cache = cache or (file == DEMO and variable("CACHE_DIR")) or args.cache
-    paths = paths or args.data
-    require(len(paths) == len(args.data), f"--data needs a path for each of the run's: {', '.join(args.data)}")
+    is_built_in = all(name.startswith("world:") for name in args.data)
+    if "starts" in saved.extra and not (paths or is_built_in):
+        carried = [carried_starts(own, place, args, size) for place, own in enumerate(saved.extra["starts"])]
+        return [start for own in carried for start in spread(own, limit) if robot in (None, start.embodiment)]
+    args.cache = cache or ((file == DEMO or checkpoints.is_shared(file)) and variable("CACHE_DIR")) or args.cache
+    paths = datasets_of(saved, paths)
     names = saved.extra.get("held_out_names") or [None] * len(saved.extra["held_out"])
     starts = []
     for dataset, path in enumerate(paths):
@@ -155,6 +172,19 @@ def held_out_starts(
             starts += starts_in(source, dataset, spread(rows, limit), args, saved, size)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts
+
+
+def carried_starts(stored: dict[str, Any], dataset: int, args: Namespace, size: tuple[int, int]) -> list[Start]:
+    source = FirstFrames(stored)
+    own = {"cache": source.scratch.name, "frame_stride": stored["stride"], "fit": "stretch", "stream_frames": False}
+    cache = data.EpisodeCache(source, Namespace(**vars(args) | own), size, only=list(range(len(source.names))))
+    windows = data.Windows([cache.prepare()], data.whole_episodes([cache]), 1).episodes()
+    return [Start(replace(window, dataset=dataset), window.fact("embodiment")) for window in windows]
+
+
+def require_recordings(starts: list[Start], purpose: str) -> None:
+    remedy = "a shared model carries only first frames, so give its dataset as --data"
+    require(all(start.has_recording for start in starts), f"{purpose} needs whole episodes: {remedy}")
 
 
 def starts_in(
@@ -206,8 +236,17 @@ def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, WorldModel, l
     return file, model, starts
 
 
-def training_episodes(file: Path, like: Start, count: int, having: str | None = None) -> list[Start]:
-    """Up to `count` of those in a held-out start's dataset that have its embodiment, and a "reward" or a "success"."""
+def training_episodes(file: Path, held_out: list[Start], count: int, codec: Codec | None = None) -> list[Start]:
+    """Up to `count` from the datasets of these starts, with their embodiment. With a `codec`, frames are latents."""
+    require_recordings(held_out, "starting from training frames")
+    examples = {start.window.dataset: start for start in held_out}.values()
+    each = math.ceil(count / len(examples))
+    episodes = [start for like in examples for start in training_episodes_like(file, like, each, codec)]
+    require(episodes, f"no training episode has {held_out[0].embodiment}")
+    return episodes
+
+
+def training_episodes_like(file: Path, like: Start, count: int, codec: Codec | None) -> list[Start]:
     saved = checkpoints.load(file, mmap=True)
     window = like.window
     source = window.cache.source
@@ -217,13 +256,14 @@ def training_episodes(file: Path, like: Start, count: int, having: str | None = 
     signatures = {known[1] for row, known in rows if known and row[2] == 0}  # they may have been renamed since
     items = range(len(source.names))[: window.cache.args.max_episodes or None]
     chosen = spread([item for item in items if held_out.get(source.label(item)) != 0], count)
-    cache = data.EpisodeCache(source, window.cache.args, window.cache.size, only=chosen).prepare()
+    cache = data.EpisodeCache(
+        source, window.cache.args, codec.size if codec else window.cache.size, codec, chosen
+    ).prepare()
     episodes = []
     for episode, name in enumerate(cache.names):
-        own = data.Window(cache, window.dataset, episode, 0, 0, held_out.get(name, cache.lengths[episode]))
-        is_labelled = not having or np.isfinite(getattr(cache, having)(episode)).any()
+        end = held_out[name] // cache.time_factor if name in held_out else cache.lengths[episode]
+        own = data.Window(cache, window.dataset, episode, 0, 0, end)
         is_held_out = cache.signatures[episode] in signatures
-        if embodiment_of(own) == like.embodiment and own.end > 1 and is_labelled and not is_held_out:
+        if embodiment_of(own) == like.embodiment and own.end > 1 and not is_held_out:
             episodes.append(Start(own, like.embodiment))
-    require(episodes, f"no training episode of {source.name} has a {having or 'start for this robot'}")
     return episodes

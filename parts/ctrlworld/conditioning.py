@@ -27,6 +27,7 @@ class Shape(TypedDict):
     text_width: int  # of the frozen encoder's vectors; 0 for hashed words
     embodiments: int
     state_dim: NotRequired[int]
+    ends: NotRequired[bool]  # whether any episode is terminated
     unet: NotRequired[dict[str, Any]]  # svd's configuration, so that a checkpoint loads without the pretrained folder
 
 

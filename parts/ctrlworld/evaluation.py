@@ -13,7 +13,7 @@ import data
 from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import scale_actions
 from parts.ctrlworld.inputs import Inputs
-from parts.ctrlworld.outcomes import Outcomes
+from parts.ctrlworld.outcomes import EVENTS, Outcomes
 from parts.ctrlworld.rollouts import Sampler, decode_views, imagine
 from sources import World
 from sources.embodiments import embodiment_of
@@ -215,15 +215,16 @@ class Evaluator:
         self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
     ) -> None:
         """Squared errors, in standardised units, beside those of the first state and of the training split's means."""
-        rates = [self.reader.embodiments[embodiment_of(window)].get("success", 0.0) for window in windows]
         guesses = {
             "state_mse": predicted["state"],
             "state_mse_copy": batch["state"][:, :1].nan_to_num(),
             "reward_mse": predicted["reward"],
             "reward_mse_mean": torch.zeros_like(predicted["reward"]),
-            "success_brier": predicted["success"].sigmoid(),
-            "success_brier_mean": torch.tensor(rates, device=self.device)[:, None],
         }
+        for event in [name for name in EVENTS if name in predicted]:
+            rates = [self.reader.embodiments[embodiment_of(window)].get(event, 0.0) for window in windows]
+            guesses[f"{event}_brier"] = predicted[event].sigmoid()
+            guesses[f"{event}_brier_mean"] = torch.tensor(rates, device=self.device)[:, None]
         for name, guess in guesses.items():
             truth = batch[name.partition("_")[0]][:, 1:]
             for window, errors, is_known in zip(windows, (guess - truth).square(), truth.isfinite()):

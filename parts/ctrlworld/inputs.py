@@ -61,6 +61,8 @@ def describe_data(
     if start:
         embodiments, knows_any = inherit_embodiments(embodiments, start.extra["embodiments"], train, args)
     shape: Any = find_shape(list(train.caches), embodiments, codec.scale, text_width)
+    if any("end" in embodiment for embodiment in embodiments.values()):
+        shape["ends"] = True
     if start:
         before = start.extra["shape"]
         sizes = ["embodiments", "views", "action_count", "action_dim"] if knows_any else ["embodiments"]

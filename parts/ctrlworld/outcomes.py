@@ -1,4 +1,4 @@
-"""State, reward and success: a small network that reads them off the latents, and its fitting."""
+"""State, reward, success and an episode's end: a small network that reads them off the latents, and its fitting."""
 
 import math
 from argparse import Namespace
@@ -24,6 +24,7 @@ from support.run import Run
 from support.stop import StopRequest
 
 OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
+EVENTS = ("success", "end")
 
 
 def count_facts(args: Namespace, shape: Shape) -> int:
@@ -37,7 +38,7 @@ class Outcomes(Conditioned):
     As in a Kalman filter, each number of the state is a blend of what the frame shows and of the last state moved on
     by the actions. So it can follow what no camera sees. Reward and success follow from that state, and from the
     frames too only if the state does not tell enough: with few successes to learn from, frames are learned by heart.
-    Success reads no action or change: a demonstrator stops when the task is done, and stopping is no success.
+    Success and the end read no action or change: a demonstrator stops when done, and stopping is no success.
     """
 
     reads_frames: Tensor  # for each embodiment, 1 if they do
@@ -59,6 +60,7 @@ class Outcomes(Conditioned):
         self.task_embed = Linear(count_facts(args, shape), width)
         self.task_blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
         self.task_head = zeroed(Linear(width, 2))
+        self.end_head = zeroed(Linear(width, 1)) if shape.get("ends") else None
 
     @property
     def sigmas(self) -> Tensor:
@@ -74,7 +76,7 @@ class Outcomes(Conditioned):
     def forward(self, latents: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> dict[str, Tensor]:
         """From the current frame and n more, the n rows of actions that lead to those, and the current state (B, S).
 
-        Returns the "state" (B, n, S), the "reward" (B, n) and the logit of "success" (B, n).
+        Returns the "state" (B, n, S), the "reward" (B, n) and the logits of "success" and of an "end" (B, n).
         """
         frames = latents.flatten(2)
         context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
@@ -96,18 +98,22 @@ class Outcomes(Conditioned):
         if "jitter" in batch:  # in training
             facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
         facts = facts * (1 + self.sigmas**2).rsqrt()
-        reward, success = self.task(facts, context + x * reads_frames[:, None, None])
+        moving = still = self.task(facts, context + x * reads_frames[:, None, None])
         if not self.success_reads_motion:
             place = F.pad(facts[..., : self.state_dim], (0, facts.shape[-1] - self.state_dim))
             looks = self.latent_embed(F.pad(frames[:, 1:], (0, self.latent_embed.in_features - frames.shape[-1])))
-            _, success = self.task(place, context + looks * reads_frames[:, None, None])
-        return {"state": path[:, 1:], "reward": reward, "success": success}
+            still = self.task(place, context + looks * reads_frames[:, None, None])
+        predicted = {"state": path[:, 1:], "reward": self.task_head(moving)[..., 0]}
+        predicted["success"] = self.task_head(still)[..., 1]
+        if self.end_head:
+            predicted["end"] = self.end_head(still)[..., 0]
+        return predicted
 
-    def task(self, facts: Tensor, features: Tensor) -> tuple[Tensor, ...]:
+    def task(self, facts: Tensor, features: Tensor) -> Tensor:
         x = self.task_embed(facts) + features
         for block in self.task_blocks:
             x = x + block(F.layer_norm(x, x.shape[-1:]))
-        return self.task_head(x).unbind(-1)
+        return x
 
     def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
         """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""
@@ -130,7 +136,7 @@ def read_outcomes(reader: Reader, window: data.Window, rng: np.random.Generator)
 
 
 def outcome_losses(outcomes: Outcomes, model: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
-    """For each window, that of the state, and that of reward and success."""
+    """For each window, that of the state, and that of the rest."""
     latents = model.standardise(batch["latents"], batch["views"]) + batch["noise"] * per_view(batch["views"])
     first = outcomes.begin(latents[:, :1], batch["given"], batch)
     predicted = outcomes(latents, batch["actions"][:, 1:], first, batch)
@@ -140,26 +146,29 @@ def outcome_losses(outcomes: Outcomes, model: Any, batch: data.Batch) -> tuple[T
         return (error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()).flatten(1).mean(1)
 
     state = where_known(partial(F.smooth_l1_loss, beta=0.02), states, batch["state"])
-    reward = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
-    success = where_known(F.binary_cross_entropy_with_logits, predicted["success"], batch["success"][:, 1:])
-    return state, (reward + success) * batch["weight"]
+    task = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
+    for name in EVENTS:
+        if name in predicted:
+            task = task + where_known(F.binary_cross_entropy_with_logits, predicted[name], batch[name][:, 1:])
+    return state, task * batch["weight"]
 
 
 def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.Generator], data.Sample]:
-    """Successes are rare, so half of the windows are drawn from those that have one, and weigh that much less."""
-    with_success = []
+    """Successes and ends are rare, so half of the windows are drawn from those with one, and weigh that much less."""
+    with_event = []
     for stretch, window in enumerate(train.episodes()):
-        is_success = window.cache.success(window.episode)[window.first + 1 : window.end] > 0
-        ahead = np.convolve(is_success, np.ones(OUTCOME_FRAMES - 1))[OUTCOME_FRAMES - 2 :]
-        with_success += [(stretch, offset) for offset in np.flatnonzero(ahead[: train.counts[stretch]]).tolist()]
-    share = len(with_success) / len(train)
+        is_event = (window.cache.success(window.episode) > 0) | (window.cache.end(window.episode) > 0)
+        ahead = np.convolve(is_event[window.first + 1 : window.end], np.ones(OUTCOME_FRAMES - 1))[OUTCOME_FRAMES - 2 :]
+        with_event += [(stretch, offset) for offset in np.flatnonzero(ahead[: train.counts[stretch]]).tolist()]
+    share = len(with_event) / len(train)
 
     def sample(rng: np.random.Generator) -> data.Sample:
         if not share:
             return read_outcomes(reader, train.draw(rng), rng)
-        window = train.window(*with_success[rng.integers(len(with_success))]) if rng.random() < 0.5 else train.draw(rng)
+        window = train.window(*with_event[rng.integers(len(with_event))]) if rng.random() < 0.5 else train.draw(rng)
         drawn = read_outcomes(reader, window, rng)
-        return drawn | {"weight": np.float32(2 / (1 + (drawn["success"][1:] > 0).any() / share))}
+        has_event = any((drawn[name][1:] > 0).any() for name in EVENTS)
+        return drawn | {"weight": np.float32(2 / (1 + has_event / share))}
 
     return sample
 

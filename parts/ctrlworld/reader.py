@@ -49,6 +49,7 @@ class Reader:
             "state": scale_state(window.cache.state(window.episode)[rows], embodiment, self.shape) * inside[:, None],
             "reward": standardised(window.cache.reward(window.episode)[rows], mean, deviation) * inside,
             "success": window.cache.success(window.episode)[rows] * inside,
+            "end": window.cache.end(window.episode)[rows] * inside * (1 if "end" in embodiment else math.nan),
         }
 
     def imagined_rollout(self, frames: int, window: data.Window) -> data.Sample:

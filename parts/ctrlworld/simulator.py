@@ -17,7 +17,7 @@ import data
 from parts.ctrlworld import novelty, rest, success
 from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
 from parts.ctrlworld.drawing import Drawer, size_for
-from parts.ctrlworld.outcomes import Outcomes
+from parts.ctrlworld.outcomes import EVENTS, Outcomes
 from parts.ctrlworld.rollouts import decode_views, imagine
 from sources import discrete
 from sources.embodiments import Embodiment, state_width, turning
@@ -48,6 +48,7 @@ class Simulator:
         self.size: tuple[int, int] = size_for(size, drawing["camera"], self.codec) if size else tuple(drawing["size"])
         self._drawer = Drawer(self.args, self.codec, drawing["kept"], self.size, drawing.get("damping", 0.0))
         self.is_damped = bool(self._drawer.damping)
+        self.history = self.args.num_history * self.args.history_gap + 1  # frames that it looks at
         self.had_lpips = self.codec.had_lpips
         self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
         checkpoints.load_weights(self._model, saved.extra.get("ema") or saved.model, "the checkpoint")
@@ -58,8 +59,7 @@ class Simulator:
             checkpoints.load_weights(self._outcomes, saved.extra["outcomes"], "the checkpoint")
         grounds = saved.extra.get("grounds", {})
         self._grounds = {name: novelty.Ground.restored(stored, device) for name, stored in grounds.items()}
-        folder = Path(saved.path or "").parent
-        self._success, self._labelled = success.load(folder, self.args, self._shape, self.latent_identity, device)
+        self._success, self._labelled = success.load(saved, self.args, self._shape, self.latent_identity, device)
         self._text = None
         if self._shape["text_width"]:
             self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
@@ -96,16 +96,19 @@ class Simulator:
         self.action_choices = self._embodiment.get("choices")  # None, unless the actions are discrete
         self.actions_per_latent = self._embodiment["action_count"]
         self.state_dim = state_width(self._embodiment) if self._outcomes else 0
-        self.predicts = [name for name in ("state", "reward", "success") if self._outcomes and name in self._embodiment]
+        self.predicts = [name for name in ("state", "reward", *EVENTS) if self._outcomes and name in self._embodiment]
         if name in self._labelled and "success" not in self.predicts:
             self.predicts.append("success")
         self.failures = self._labelled.get(name, self._embodiment.get("failures"))  # among its training episodes
         self.worst_reward = self._embodiment.get("worst_reward", 0.0)  # of a frame
+        if "end" in self.predicts:  # after which nothing is earned
+            self.worst_reward = min(self.worst_reward, 0.0)
         self.knows_its_ground = name in self._grounds  # models of version 0.2.0 do not
         self.outcomes: dict[str, Tensor] = {}  # with the novelty, for each latent of the last step: (B, n, ...)
         self.state: Tensor | None = None
         self.reward: Tensor | None = None  # of the last step: its rewards' sum, or with none in the data its success
         self.success: Tensor | None = None  # the highest probability, among the last step's frames, of a done task
+        self.end: Tensor | None = None  # and of the world's having ended the episode
         self.novelty: Tensor | None = None  # the highest among them. Above 1, the model is guessing
 
     def _scaled(self, actions: np.ndarray) -> Tensor:
@@ -156,7 +159,7 @@ class Simulator:
         self._lead_ins = list(real)  # for Wan's decoder
         self._start = fit_all(frames, *self.size, self.args.fit).to(self.device)[:, None] / 255
         self._painted_start = decode_views(self.codec, real)
-        length = self.args.num_history * self.args.history_gap + 1
+        length = self.history
         self._past = repeat(latents, "b 1 ... -> b t ...", t=length)
         self._ahead = self._past[:, :0]  # an unfinished chunk
         self._actions: Tensor | None = None  # those that led to all of these
@@ -245,6 +248,9 @@ class Simulator:
             self.outcomes["success"] = predicted["success"].sigmoid()
             self.success = self.outcomes["success"].amax(1)
             self.reward = self.success
+        if "end" in self.predicts:
+            self.outcomes["end"] = predicted["end"].sigmoid()
+            self.end = self.outcomes["end"].amax(1)
         if "reward" in self.predicts:
             mean, deviation = self._embodiment["reward"]
             self.outcomes["reward"] = predicted["reward"] * deviation + mean
@@ -322,11 +328,16 @@ class Simulator:
 
     # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.
 
-    def perceive(self, frames: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
-        """Frames (B, V, 3, H, W) under these `conditions` → the past (B, T, ...) and the state of a start there."""
+    def perceive(self, frames: Any, batch: data.Batch) -> Tensor:
+        """Frames (B, V, 3, H, W) under these `conditions` → the past (B, T, ...) of a start there."""
         frame = self._model.standardise(self._encode(self._fit(frames)), batch["views"])
-        past = repeat(frame, "b 1 ... -> b t ...", t=self.args.num_history * self.args.history_gap + 1)
-        return past, self._begin(frame, self._given(None, len(frame)), batch)
+        return repeat(frame, "b 1 ... -> b t ...", t=self.history)
+
+    def follow(self, past: Tensor, state: Tensor, frame: Tensor, actions: np.ndarray, batch: data.Batch) -> Tensor:
+        """The state after raw actions (B, actions_per_latent, A) have led from `past` to a true, standardised frame."""
+        return self._predict(torch.cat([past[:, -1:], frame], 1), self._scaled(actions[:, None]), state, batch)[
+            "state"
+        ][:, 0]
 
     def _widened(self, actions: Tensor) -> Tensor:
         """An actor's (B, actions_per_latent, A) → (B, 1, ...), as `scale_actions` has them."""
@@ -343,17 +354,19 @@ class Simulator:
         self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
         actions = self._widened(actions)
         context = past[:, :: self.args.history_gap]
-        inputs = batch | {"actions": actions.expand(-1, context.shape[1] + 1, -1, -1)}
+        inputs = batch | {"actions": torch.cat([batch["acted"].expand(-1, context.shape[1], -1, -1), actions], 1)}
+        batch["acted"] = actions
         frame = self.sample_chunk(self._model, context, torch.randn_like(past[:, -1:]), inputs, self.args)
         predicted = self._predict(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
         return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}
 
     def recall(self, frame: Tensor, poses: np.ndarray) -> data.Batch:
-        """What `novelty_of` needs to know of starts: standardised frames, and the raw actions (B, A) that led there."""
+        """What `dream` and `novelty_of` keep of starts: standardised frames, and the raw actions (B, A) to those."""
+        acted = self._scaled(poses[:, None, None].repeat(self.actions_per_latent, 2))
         if not self.knows_its_ground:
-            return {}
+            return {"acted": acted}
         recent = self._grounds[self._name].recent_at(frame[:, None] * self._model.std + self._model.mean)
-        return {"recent": recent, "acted": self._scaled(poses[:, None, None].repeat(self.actions_per_latent, 2))}
+        return {"acted": acted, "meant": acted, "recent": recent}
 
     @torch.no_grad()
     def novelty_of(self, before: Tensor, after: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
@@ -361,10 +374,14 @@ class Simulator:
         if not self.knows_its_ground:
             return before.new_zeros(len(before))
         latents = torch.stack([before, after], 1) * self._model.std + self._model.mean
-        actions = torch.cat([batch["acted"], self._widened(actions)], 1)
+        actions = torch.cat([batch["meant"], self._widened(actions)], 1)
         far, batch["recent"] = self._grounds[self._name].novelty(latents, actions, batch["recent"])
-        batch["acted"] = actions[:, 1:]
+        batch["meant"] = actions[:, 1:]
         return far[:, 0]
+
+    def state_of(self, past: Tensor, raw: np.ndarray | None, batch: data.Batch) -> Tensor:
+        """At a start: the raw state (B, S), and where that is NaN what the last frame shows."""
+        return self._begin(past[:, -1:], self._given(raw if self.state_dim else None, len(past)), batch)
 
     def standardised(self, latents: np.ndarray, batch: data.Batch) -> Tensor:
         """A cache's (N, V, C, h, w), with a row of `conditions` for each, or one for all."""

@@ -16,6 +16,7 @@ from model import Linear, SwiGLU, zeroed
 from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape
 from support import checkpoints
+from support.checkpoints import Checkpoint
 from support.errors import require
 from support.files import load_pt
 from support.logger import say
@@ -65,13 +66,13 @@ def save(folder: Path, network: Success, latent_identity: str, failures: dict[st
 
 
 def load(
-    folder: Path, args: Namespace, shape: Shape, latent_identity: str, device: torch.device
+    model: Checkpoint, args: Namespace, shape: Shape, latent_identity: str, device: torch.device
 ) -> tuple[Success | None, dict[str, int]]:
-    """What `save` has written there, if anything."""
-    file = folder / FILE
-    if not file.is_file():
+    """What `save` has written beside a checkpoint, or what a shared one carries, if anything."""
+    file = Path(model.path or "").parent / FILE
+    if "success" not in model.extra and not file.is_file():
         return None, {}
-    saved = load_pt(file)
+    saved = model.extra.get("success") or load_pt(file)
     require(isinstance(saved, dict) and saved.get("kind") == "success", f"{file} is not from `run.sh label`")
     require(saved["format"] <= FORMAT, f"{file} is from a later flatworld")
     if saved["sees"] != latent_identity:

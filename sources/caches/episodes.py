@@ -80,6 +80,7 @@ class EpisodeCache(Store):
         self.max_trim = getattr(args, "max_trim", 0)
         self.is_threadsafe = source.is_threadsafe
         self.streams = getattr(args, "stream_frames", False) and self.is_threadsafe and not (codec or only)
+        self.has_ends = bool(codec) and source.tells_ends  # only a world model learns them
         self.time_factor = codec.time_factor if codec else 1  # kept frames in one row of the cache
         self.action_count = self.stride * self.time_factor  # actions that lead to one row
         self.action_widths: dict[str, int] = {}  # by embodiment, of the first episode that was accepted
@@ -112,6 +113,8 @@ class EpisodeCache(Store):
             key["bgr"] = True
         if self.by_time:
             key["stride"] = "by time"
+        if self.has_ends:
+            key["ends"] = True
         root = str(Path(self.args.cache, CHECKED)) if self.borrows else self.args.cache
         super().__init__(root, source.name, key)
         revision = 0
@@ -287,7 +290,8 @@ class EpisodeCache(Store):
             state[: len(episode.state)] = episode.state[:length]
         signature, contents = self.signatures_of(item, episode)
         blank = aligned.blank_cameras()
-        return {
+        ends = {"terminated": episode.terminated} if self.has_ends else {}
+        return ends | {
             "stamp": self.stamp(item, episode),
             "signature": signature,
             "contents": contents,
@@ -430,6 +434,13 @@ class EpisodeCache(Store):
         """(T,): 1 where the task is done, 0 where it is not, and NaN where the dataset does not say."""
         start, end = self.offsets["reward"][episode : episode + 2]
         return self.flat["solved"][start:end]
+
+    def end(self, episode: int) -> np.ndarray:
+        """(T,): 1 in the last frame of an episode that was terminated, else 0. NaN if the dataset does not say."""
+        terminated = self.index["terminated"][episode] if self.has_ends else None
+        end = np.zeros(self.lengths[episode], np.float32)
+        end[-1] = terminated or 0
+        return end * np.nan if terminated is None else end
 
     def held_out(self) -> np.ndarray:
         """As a resumed run had it; else as --held_out or the dataset says; else by each episode's own number."""

@@ -139,8 +139,17 @@ class Tables(Source):
         self.state_keys = self.state_keys or first_named(widths, roles.STATES)
         self.reward_keys = first_named(widths, roles.REWARDS)
         self.success_keys = first_named(widths, roles.SUCCESSES)
+        self.end_keys = first_named(widths, roles.ENDS)
+        self.tells_ends = bool(self.end_keys)
         self.column_names = {key: self.names_in(table, key, width) for key, width in widths.items()}
-        used = {*self.cameras, *self.action_keys, *self.state_keys, *self.reward_keys, *self.success_keys}
+        used = {
+            *self.cameras,
+            *self.action_keys,
+            *self.state_keys,
+            *self.reward_keys,
+            *self.success_keys,
+            *self.end_keys,
+        }
         used.update(self.text_columns(table) if self.instruction(table) else ())
         self.unused_columns = [key for key in table.columns if key not in used and not BOOKKEEPING.fullmatch(key)]
 
@@ -248,6 +257,7 @@ class Tables(Source):
         for key in first_named(table.attributes, ("success",)):
             if successes is None and isinstance(table.attributes[key], (bool, np.bool_)):
                 successes = np.array(table.attributes[key])
+        ends = table.numbers(self.end_keys)
         text = self.instruction(table)
         views = dict(table.media)
         for key, settings in self.readings.items():
@@ -268,6 +278,7 @@ class Tables(Source):
             success=None if successes is None else bool((successes > 0).any()),
             solved=solved_frames(successes, length, follow_their_row=False),
             may_lack=table.may_lack,
+            terminated=None if ends is None else bool((ends[-2:] > 0).any()),  # the last row may only be a frame
         )
 
 

@@ -51,6 +51,23 @@ class Environment(Generated):
         """The state at a step of an episode, whose row in the cache is `recorded`."""
         return recorded
 
+    def start(self, seed: int) -> tuple[State, str, int]:
+        """A new episode's first state, its instruction, and the most steps that it lasts."""
+        episode: Any = self.episode(seed)
+        return episode.state[0], episode.instruction, episode.length - 1
+
+    def ends(self, state: State) -> tuple[bool, bool]:
+        """Whether an episode is terminated in this state, and whether truncated."""
+        return False, False
+
+    def carried_out(self, action: np.ndarray) -> np.ndarray:
+        """The nearest action that it takes."""
+        return action.clip(-1, 1)
+
+    def pictures(self, state: State, side: int) -> np.ndarray:
+        """(V, H, W, 3) uint8, in the cameras' own shape, and at most `side` px long."""
+        return np.stack([np.asarray(self.draw(state, camera, side)) for camera in self.cameras])
+
     def simulator(self, state: State) -> Simulator:
         raise NotImplementedError
 

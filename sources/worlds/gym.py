@@ -12,7 +12,7 @@ import sys
 import threading
 import warnings
 from argparse import Namespace
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -24,6 +24,7 @@ from PIL import Image
 
 from sources import discrete
 from sources.base import Episode, Frame
+from sources.formats.collected import episode_of
 from sources.frames import fit
 from sources.views import View
 from sources.worlds import versions
@@ -82,6 +83,7 @@ def rows_of(moments: list[Moment]) -> dict[str, np.ndarray]:
         "state": np.stack([moment.observation for moment in moments]),
         "reward": np.array([moment.reward for moment in moments[1:]], np.float32),
         "success": np.array([moment.success for moment in moments], np.float32),
+        "terminated": np.array(moments[-1].terminated),
     }
 
 
@@ -109,7 +111,7 @@ def make(name: str) -> Any:
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # pygame needs no screen to draw
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
-    if os.getcwd() not in sys.path:  # for module:Name-v0
+    if ":" in name and os.getcwd() not in sys.path:  # for module:Name-v0
         sys.path.append(os.getcwd())
     import gymnasium
 
@@ -153,6 +155,7 @@ def usual_count(length: float, stride: int) -> int:
 class Gym(Environment):
     format = "Gymnasium"
     is_threadsafe = False  # an OpenGL context belongs to one thread
+    tells_ends = True
 
     def __init__(self, text: str, recorder: Recorder | None = None) -> None:
         found = re.fullmatch(r"gym:(.+?)(?::([0-9]+))?", text)
@@ -176,6 +179,7 @@ class Gym(Environment):
         self.action_dim = len(self.actions.names)
         self.discrete_actions = self.actions.count_values() <= discrete.MOST_DETECTED
         self.fps = float(self.env.metadata.get("render_fps") or 10)
+        self.time_limit = self.env.spec.max_episode_steps or 0
         self.choose_cameras(["pixels"])
         self.choose_actions(["action"])
         self.state_keys = ["observation"] if self.observations.names else []
@@ -346,29 +350,30 @@ class Gym(Environment):
                 frames = self.picture(self.now).transpose(2, 0, 1)[None]
                 (answer,) = self.policy.act([policies.Question(0, frames, "", self.now.observation)])
                 queue = list(policies.checked(answer, self.action_dim))
-            yield self.actions.to_vector(self.actions.from_vector(queue.pop(0)))  # as it is carried out
+            yield self.carried_out(queue.pop(0))
 
     def episode(self, index: int) -> Episode:
         moments = self.record(index)
-        return self.as_episode(Rendered(self, moments), rows_of(moments))
-
-    def as_episode(self, frames: Iterable[Frame], rows: Mapping[str, np.ndarray]) -> Episode:
-        says_success = not np.isnan(rows["success"]).all()
-        return Episode(
-            {"pixels": frames},
-            len(rows["state"]),
-            actions=rows["actions"],
-            state=rows["state"] if self.state_keys else None,
-            embodiment=self.id,
-            reward=rows["reward"],
-            success=bool((rows["success"] > 0).any()) if says_success else None,
-            solved=rows["success"] > 0 if says_success else None,
-        )
+        return episode_of(rows_of(moments), {"pixels": Rendered(self, moments)}, self.id)
 
     # ---------------------------------------------------------------------------------------- plans and policies in it
 
     def state_at(self, index: int, step: int, recorded: np.ndarray) -> Moment:
         return self.record(index)[step]
+
+    def start(self, seed: int) -> tuple[Moment, str, int]:
+        return self.begin(seed), "", self.time_limit or LONGEST
+
+    def ends(self, state: Moment) -> tuple[bool, bool]:
+        return state.terminated, state.truncated
+
+    def carried_out(self, action: np.ndarray) -> np.ndarray:
+        return self.actions.to_vector(self.actions.from_vector(action))
+
+    def pictures(self, state: Moment, side: int) -> np.ndarray:
+        image = Image.fromarray(self.picture(state))
+        image.thumbnail((side, side))
+        return np.asarray(image)[None]
 
     def simulator(self, state: Moment) -> Simulator:
         def step(action: np.ndarray) -> Moment:

@@ -1,25 +1,20 @@
 """An environment that does not repeat an episode exactly. Each is recorded once, frames and all, into the cache."""
 
-import io
 import json
 import statistics
 import tempfile
 import uuid
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import filelock
 import numpy as np
-from PIL import Image
 
 from sources.base import Episode
-from sources.formats.pictures import Pictures, Reading
+from sources.formats.collected import LONGEST_SIDE, Tape, as_png, episode_of, read_tape, views_in, write_tape
 from sources.worlds.environment import Generated
 from sources.worlds.gym import TRIALS, Gym, rows_of, usual_count
-from support.files import atomic, make_folder, read_json, write_text
-
-LONGEST_SIDE = 320  # px, of a stored frame
+from support.files import make_folder, read_json, write_text
 
 
 class Tapes(Generated):
@@ -27,6 +22,7 @@ class Tapes(Generated):
 
     format = "Gymnasium"
     is_threadsafe = False
+    tells_ends = True
 
     def __init__(self, gym: Gym, cache: str | None) -> None:
         super().__init__(gym.path, {}, gym.cameras, gym.action_keys, gym.fps, gym.columns)
@@ -58,31 +54,24 @@ class Tapes(Generated):
     def names(self) -> list[str]:
         return [f"episode_{index:06d}" for index in range(self.count)]
 
-    def record(self, index: int) -> dict[str, Any]:
+    def record(self, index: int) -> Tape:
         gym = self.gym
         moments = []
         pngs = []
         actions = gym.chosen_actions() if gym.recorder else gym.usual_random_actions(index)
         for moment in gym.passing(gym.begin(index), actions):
-            image = Image.fromarray(gym.picture(moment))
-            image.thumbnail((LONGEST_SIDE, LONGEST_SIDE))
-            image.save(png := io.BytesIO(), "png", compress_level=3)
             moments.append(moment)
-            pngs.append(png.getvalue())
+            pngs.append(as_png(gym.pictures(moment, LONGEST_SIDE)[0]))
         return rows_of(moments) | {"pixels": np.array(pngs)}
 
-    def tape(self, index: int) -> dict[str, np.ndarray]:
+    def tape(self, index: int) -> Tape:
         file = self.folder / f"{index:06d}.npz"
         if not file.exists():
             with self.lock:
                 if not file.exists():
-                    columns = self.record(index)
-                    with atomic(file) as temporary, open(temporary, "wb") as opened:
-                        np.savez(opened, **columns)
-        with np.load(file) as columns:
-            return dict(columns)
+                    write_tape(file, self.record(index))
+        return read_tape(file)
 
     def episode(self, index: int) -> Episode:
         tape = self.tape(index)
-        frames = Pictures(self.folder, "pixels", tape["pixels"], range(len(tape["state"])), Reading(), None)
-        return self.gym.as_episode(frames, tape)
+        return episode_of(tape, views_in(tape, self.cameras, self.folder, None), self.gym.id)

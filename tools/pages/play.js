@@ -163,6 +163,7 @@ function outcomeRows() {
   const percent = value => value === null || value === undefined ? "–" : `${Math.round(100 * value)}%`;
   const rows = [];
   if (model.success) rows.push(["task done", percent(model.success[0]), { 0: "no", 1: "yes" }[truth.success?.[0]] ?? "–"]);
+  if (model.end) rows.push(["episode ends", percent(model.end[0]), { 0: "no", 1: "yes" }[truth.end?.[0]] ?? "–"]);
   if (frame.novelty !== null) rows.push(["novelty (over 1 is a guess)", frame.novelty.toFixed(2), ""]);
   if (model.reward) rows.push(["reward", number(model.reward[0]), number(truth.reward?.[0])]);
   model.state?.forEach((value, index) => rows.push([game.state_names[index], number(value), number(truth.state?.[index])]));
@@ -181,8 +182,9 @@ function render() {
   for (const side of ["model", "truth"]) {
     $(side).querySelectorAll("img").forEach((picture, index) => { picture.src = frame[`${side}_views`][index]; });
   }
-  const isStale = !game.simulated && !frame.follows_recording;
-  const reason = steered || overridden ? "you chose other actions" : "it had another instruction";
+  const isStale = !game.simulated && !frame.follows_recording && (game.has_recording || frame.steps > 0);
+  const departure = steered || overridden ? "you chose other actions" : "it had another instruction";
+  const reason = game.has_recording ? departure : "this model came with first frames alone";
   $("truth").classList.toggle("stale", isStale);
   $("truth-name").textContent = game.simulated ? "The true world" : "The recording";
   $("caption").hidden = isStale;

@@ -1,0 +1,26 @@
+#!/usr/bin/env bash
+# Collect, train, imagine, repeat: bash docs/online.sh CartPole-v1 5. The same command resumes. See docs/gym.md.
+set -euo pipefail
+world=gym:${1:?usage: online.sh ENV_ID ROUNDS} rounds=${2:?usage: online.sh ENV_ID ROUNDS} seed=${SEED:-0}
+export OUTPUT_DIR=${OUTPUT_DIR:-out/online-${1//[^A-Za-z0-9]/-}-$seed}
+export DATA_ROOT=$OUTPUT_DIR/episodes CACHE_DIR=${CACHE_DIR:-$OUTPUT_DIR/cache}
+run() { bash "$(dirname "$0")/../run.sh" "$@" --seed "$seed"; }
+figure() { grep -m1 "\"$1\":" "$here/$2" | tr -d ' ,' | cut -d: -f2; }
+brief=(--preset tiny --eval_every 0 --save_every 0 --eval_batches 2 --dino none)
+policy=random last=
+for round in $(seq "$rounds"); do
+    here=$OUTPUT_DIR/round-$round
+    if [ ! -f "$here/true.json" ]; then
+        mkdir -p "$here"
+        run collect "$policy" "$world" "$DATA_ROOT" --until $((4000 * round)) --explore 0.2 --size 128 --json "$here/data.json"
+        [ -n "$last" ] || run tokenizer "${brief[@]}" --max_steps 800
+        run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 600 --past_actions --redraw false
+        [ -f "$here/agent/scores.json" ] || rm -rf "$here/agent"
+        [ -d "$here/agent" ] || run agent "$here" --out "$here/agent" ${last:+--init "$last/agent"} \
+            --reads state --max_steps 300 --discount 0.98 --novelty_limit 0 --episodes 4
+        run collect "agent:$here/agent" "$world" --size 128 --json "$here/true.json"
+    fi
+    rows+="$round,$(figure dataset_steps data.json),$(figure return true.json),$(figure return agent/scores.json)"$'\n'
+    printf 'round,true_steps,true_return,imagined_return\n%s' "$rows" | tee "$OUTPUT_DIR/rounds.csv"
+    policy=agent:$here/agent last=$here
+done

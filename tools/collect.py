@@ -1,0 +1,180 @@
+"""Run a policy in the true world from seeds that are new, and add its episodes to a dataset.
+
+bash run.sh collect random gym:CartPole-v1 episodes --steps 5000
+bash run.sh collect agent:out/ctrlworld/agent-0 gym:CartPole-v1 --episodes 20      only scores it
+
+A policy is `random`, agent:FOLDER, FILE.py:NAME or a LeRobot policy's folder. See docs/gym.md.
+"""
+
+import itertools
+import re
+from argparse import Namespace
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from sources import Environment, open_world
+from sources.formats import collected
+from sources.worlds.gym import Gym
+from support import flags, policies
+from support.errors import require, run_main
+from support.files import claim, read_json, to_json, write_text
+from support.logger import progress, say
+from support.policies import Policy, Question
+from tools.agent import AgentPolicy
+
+
+def parse_args() -> Namespace:
+    parser = flags.ArgumentParser(__doc__, "run.sh collect")
+    parser.add_argument("policy", help="what acts")
+    parser.add_argument("world", help="gym:ID or world:NAME")
+    parser.add_argument("dataset", nargs="?", type=flags.path, help="a new folder, or one that it has filled before")
+    parser.add_argument("--episodes", type=flags.integer(1), help="to add; by default 20, or as many as --steps takes")
+    parser.add_argument("--steps", type=flags.integer(1), help="to add; the last episode is finished")
+    parser.add_argument("--until", type=flags.integer(1), help="add episodes until the dataset has so many steps")
+    parser.add_argument("--explore", type=flags.real(0, 1), default=0.0, help="share of answers that become random")
+    parser.add_argument("--size", type=flags.integer(16), default=collected.LONGEST_SIDE, help="a frame's longer side")
+    parser.add_argument("--seed", type=flags.integer(), default=0, help="with an episode's number, it decides its seed")
+    parser.add_argument("--run", help="an agent's world model; by default the one that it was trained in")
+    parser.add_argument("--policy_python", help="the Python to run the policy in, if it needs other packages")
+    parser.add_argument("--json", type=flags.path, help="write the steps and the returns there")
+    args = parser.parse_intermixed_args()
+    if not (args.episodes or args.steps or args.until):
+        args.episodes = 20
+    require(args.dataset or not args.until, "--until needs a dataset")
+    if args.json:
+        is_free = Path(args.json).parent.is_dir() and args.json.endswith(".json") and not Path(args.json).is_dir()
+        require(is_free, f"--json {args.json} cannot be written: give a .json file in a folder that exists")
+    return args
+
+
+def open_environment(text: str) -> Environment:
+    require(text.startswith(("gym:", "world:")), f"{text} is not gym:ID or world:NAME")
+    world = Gym(text) if text.startswith("gym:") else open_world(text)
+    require(isinstance(world, Environment), f"{text} takes no actions")
+    assert isinstance(world, Environment)
+    world.open()
+    return world
+
+
+def open_policy(world: Environment, args: Namespace) -> Policy | None:
+    """None acts at random."""
+    if args.policy == "random":
+        return None
+    if not args.policy.startswith("agent:"):
+        return policies.load(args.policy, world.cameras, 1, args.policy_python)
+    torch.set_num_threads(1)  # one frame at a time is too little to share
+    agent = AgentPolicy.load(Path(args.policy.removeprefix("agent:")), run=args.run)
+    fits = (agent.model.action_dim, len(agent.model.cameras)) == (world.action_dim, len(world.cameras))
+    require(fits, f"{args.policy} has other actions or cameras than {args.world}")
+    return agent
+
+
+def play(world: Environment, policy: Policy | None, seed: int, args: Namespace) -> dict[str, Any]:
+    """One episode, as a `Tape`. The policy sees the very pictures that are stored."""
+    rng = np.random.default_rng(seed)
+    state, instruction, longest = world.start(seed)
+    simulator = world.simulator(state)
+    states = [state]
+    actions: list[np.ndarray] = []
+    queue: list[np.ndarray] = []
+    taken = None
+    pngs = []
+    if policy:
+        policy.reset(1)
+    while True:
+        is_over = len(actions) == longest or any(world.ends(state))
+        if args.dataset or (policy and not queue):
+            pictures = world.pictures(state, args.size)
+        if args.dataset:
+            pngs.append([collected.as_png(picture) for picture in pictures])
+        if is_over:
+            break
+        if not queue:
+            count = int(rng.integers(1, 2 * world.usual_stride))  # held, or else they would mostly cancel out
+            if policy:
+                question = Question(0, pictures.transpose(0, 3, 1, 2), instruction, world.observe(state), taken=taken)
+                taken = policies.checked(policy.act([question])[0], world.action_dim)
+                count = len(taken)
+            if taken is None or not policy or rng.random() < args.explore:
+                taken = world.random_actions(1, rng).repeat(count, 0)
+            queue = list(taken)
+        actions.append(world.carried_out(queue.pop(0)))
+        state = simulator(actions[-1])
+        states.append(state)
+    return dict(zip(world.cameras, map(np.array, zip(*pngs)))) | {
+        "actions": np.array(actions, np.float32),
+        "state": np.array([world.observe(state) for state in states], np.float32),
+        "reward": np.array([world.reward(state) for state in states[1:]], np.float32),
+        "success": np.array([world.success(state, instruction) for state in states], np.float32),
+        "terminated": world.ends(state)[0],
+        "instruction": instruction,
+        "seed": seed,
+    }
+
+
+def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
+    """The steps of each episode that is there already, by its number."""
+    about = collected.about(world, name, world.id if isinstance(world, Gym) else "")
+    file = folder / collected.ABOUT
+    if not file.exists():
+        is_empty = not any(folder.glob("[!.]*"))
+        require(is_empty, f"{folder} is not empty, and is not from `run.sh collect`: give a new folder")
+        write_text(file, to_json(about, indent=2))
+    before = read_json(file)
+    for key in ("world", "cameras", "action_names", "state_names"):
+        require(before.get(key) == about[key], f"{folder} has the {key} {before.get(key)}, not {about[key]}")
+    steps = {}
+    for tape in folder.glob("episode_*.npz"):
+        if match := re.fullmatch(r"episode_([0-9]+)", tape.stem):
+            steps[int(match[1])] = len(collected.read_tape(tape)["actions"])
+    return steps
+
+
+def seeds(first: int, args: Namespace) -> Iterator[tuple[int, int]]:
+    """Episodes' numbers and seeds. None is one of gym:ID's own, and those that are only scored are no dataset's."""
+    for number in itertools.count(first):
+        drawn = np.random.default_rng([args.seed, number]).integers(2**29)
+        yield number, int(drawn) + 2**29 * (1 if args.dataset else 2)
+
+
+def main() -> None:
+    args = parse_args()
+    world = open_environment(args.world)
+    policy = open_policy(world, args)
+    known: dict[int, int] = {}
+    if args.dataset:
+        lock = claim(Path(args.dataset), "another command is collecting into")  # noqa: F841 (held until the end)
+        known = open_dataset(Path(args.dataset), world, re.sub(":[0-9]+$", "", args.world))
+    before = sum(known.values())
+    most_steps = min(args.steps or np.inf, args.until - before if args.until else np.inf)
+
+    steps = 0
+    returns: list[float] = []
+    successes: list[float] = []
+    for number, seed in progress(seeds(max(known, default=-1) + 1, args), desc="episodes", total=args.episodes):
+        if steps >= most_steps or len(returns) == args.episodes:
+            break
+        tape = play(world, policy, seed, args)
+        if args.dataset:
+            collected.write_tape(Path(args.dataset, f"episode_{number:06d}.npz"), tape)
+        steps += len(tape["actions"])
+        returns.append(float(tape["reward"].sum()))
+        successes.append(float(np.fmax.reduce(tape["success"])))
+
+    scores = {"return": returns, "success": successes}
+    result = {name: float(np.mean(own)) for name, own in scores.items() if own and np.isfinite(own).all()}
+    say(f"{len(returns)} episodes, {steps:,} steps" + "".join(f", mean {k} {v:.4g}" for k, v in result.items()))
+    if args.dataset:
+        say(f"{args.dataset} has {len(known) + len(returns)} episodes, {before + steps:,} steps")
+    if args.json:
+        counts = {"episodes": len(returns), "steps": steps, "dataset_steps": before + steps if args.dataset else None}
+        by_episode = {f"{name}_by_episode": scores[name] for name in result}
+        write_text(Path(args.json), to_json(result | counts | by_episode, indent=2))
+
+
+if __name__ == "__main__":
+    run_main(main)

@@ -110,7 +110,7 @@ RECIPES: dict[str, Any] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions",
+    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions", "state_dynamics",
 )
 # fmt: on
 DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
@@ -180,6 +180,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     group = parser.add_argument_group("outcomes", "State, reward, success and the end, as far as the data have them.")
     group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
+    group.add_argument("--state_dynamics", action=Switch, help="also predict it blind, for `agent --reads state`")
     group.add_argument("--outcome_steps", type=integer(), help="that fit their network, up to --max_steps; 0 has none")
 
     group = parser.add_argument_group("outputs")

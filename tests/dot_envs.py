@@ -48,6 +48,14 @@ class Keys(Dot):
         return [(3, 0), (-3, 0), (0, 3), (0, -3)][action + 1]
 
 
+class Cliff(Keys):
+    """Every step earns 1, until it falls off the left."""
+
+    def step(self, action):
+        place, *_ = super().step(action)
+        return place, 1.0, bool(place[0] < 3), False, {}
+
+
 class Unseeded(Dot):
     def move(self, action):
         return np.random.default_rng().normal(0, 3, 2)
@@ -116,5 +124,5 @@ class WithMode(Dot):
         return {"image": self.render(), "mode": 0}, *rest
 
 
-for kind in (Dot, Keys, Unseeded, Swing, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
+for kind in (Dot, Keys, Cliff, Unseeded, Swing, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)

@@ -1,6 +1,7 @@
 """Running the real command lines, and making small datasets."""
 
 import gc
+import hashlib
 import io
 import json
 import multiprocessing
@@ -13,10 +14,13 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import unquote, urlparse
 
 import numpy as np
 import pytest
@@ -29,6 +33,7 @@ real_data = pytest.mark.skipif(not SHARED.is_dir(), reason=f"the optional real d
 NASTY = "<img src=x onerror=alert(1)>'s"
 # Where a processor has bfloat16, Muon iterates in it, and magnifies differences in rounding a thousandfold.
 IN_FLOAT32 = "from support import ranks; ranks.has_bf16 = lambda device: False"
+COMMIT = "a" * 40  # of all that the stand-in for the hub has
 STAGES = ["tokenizer", "ctrlworld", "jepa", "moe"]
 SMALL = {
     "tokenizer": "--data world:push:6 --arch anchored --H 32 --W 32 --n_latents 4 --d_model 32 --mae_p_max 0.5",
@@ -168,6 +173,45 @@ def download(model):
     if fetched.returncode:
         pytest.skip(f"{model} cannot be downloaded here")
     return fetched.stdout.strip()
+
+
+@contextmanager
+def serving_as_hub(root, kind, home):
+    """A local stand-in for the hub, whose lab/arm has these files. It yields the options of a `run` that asks it."""
+    prefix = "/datasets" if kind == "dataset" else ""
+    files = {str(path.relative_to(root)): path.read_bytes() for path in root.rglob("*") if path.is_file()}
+    listing = [
+        {"type": "file", "path": name, "size": len(raw), "oid": hashlib.sha1(raw).hexdigest()}
+        for name, raw in files.items()
+    ]
+    info = {"id": "lab/arm", "sha": COMMIT, "siblings": [{"rfilename": name} for name in files]}
+
+    class Hub(BaseHTTPRequestHandler):
+        def do_GET(self):
+            path = unquote(urlparse(self.path).path)
+            body = files.get(path.removeprefix(f"{prefix}/lab/arm/resolve/{COMMIT}/"))
+            if path.startswith(f"/api/{kind}s/lab/arm"):
+                body = json.dumps(listing if "/tree/" in path else info).encode()
+            self.send_response(404 if body is None else 200)
+            self.send_header("Content-Length", len(body or b""))
+            self.send_header("ETag", f'"{hashlib.sha1(body or b"").hexdigest()}"')
+            self.send_header("X-Repo-Commit", COMMIT)
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body or b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *words):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as hub:
+        threading.Thread(target=hub.serve_forever, daemon=True).start()
+        env = {"HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}", "HF_HUB_OFFLINE": "0"}
+        env |= {"HF_HOME": str(home / "hf"), "HF_HUB_CACHE": str(home / "hf/hub")}
+        afresh = "import sys; [sys.modules.pop(name) for name in list(sys.modules) if 'huggingface_hub' in name]"
+        yield {"env": env, "prelude": afresh, "cwd": home}  # it reads those variables when it is imported
+        hub.shutdown()
 
 
 def numbered(number, height=32, width=32):

@@ -9,7 +9,7 @@ import torch
 from helpers import lerobot_v2, run, run_sh, write_hdf5
 
 import data
-from tools.starts import DEMO
+from support.checkpoints import DEMO
 from train_ctrlworld import WorldModel
 
 

@@ -102,8 +102,9 @@ def test_an_environment_that_never_repeats_is_recorded_once_for_every_cache(cach
     for frame, (x, y) in zip(first.frames(1), first.state(1).astype(int)):
         assert frame[0, :, y : y + 6, x : x + 6].min() == 255
     (home / "p.py").write_text(RIGHT)
-    train("ctrlworld", "w", "--data=gym:dot_envs:Unseeded-v0:6", "--gym_policy=p.py:act", cwd=home)
-    assert "true return" not in run("tools/policy.py", "recorded", "w", "--frames=2", cwd=home).text
+    data = "--data=gym:dot_envs:Unseeded-v0:6"
+    train("ctrlworld", "w", data, "--gym_policy=p.py:act", cwd=home)
+    assert "true return" not in run("tools/policy.py", "recorded", "w", "--frames=2", data, cwd=home).text
 
 
 def test_a_goal_is_not_reached_by_the_discrete_part_of_an_observation_alone():
@@ -126,7 +127,7 @@ def test_a_random_policy_is_recorded_once_and_only_the_command_line_runs_it(home
     assert len(recordings) == 6
     assert all(actions.shape == (30, 3) and (actions[:, 0] == 3).all() for actions in recordings)
     assert {"state_mse", "reward_mse", "success_brier"} <= summary(home / "out/ctrlworld-smoke")["eval"].keys()
-    done = run("tools/policy.py", "recorded", "out/ctrlworld-smoke", "--frames=8", "--videos=0", cwd=home)
+    done = run("tools/policy.py", "recorded", "out/ctrlworld-smoke", "--frames=8", "--videos=0", words[0], cwd=home)
     assert "100% (" in done.text and "true return" in done.text and "was loaded" not in done.text
     done = run("train_jepa.py", "--config=out/tokenizer-smoke/config.json", cwd=home, status=None)
     assert "counts only on the command line" in done.text and "was loaded" not in done.text
@@ -166,7 +167,7 @@ def test_a_plans_length_is_known_where_the_data_chose_the_stride(train, tmp_path
 def test_a_trained_model_passes_gymnasiums_checker(world_model, train, home):
     check_env(gymnasium.make("tools.env:flatworld/World-v0", run=world_model).unwrapped)
     train("ctrlworld", home / "keys", "--data=gym:dot_envs:Keys-v0:6", cwd=home)
-    env = WorldEnv(home / "keys", max_frames=2)
+    env = WorldEnv(home / "keys", data=["gym:dot_envs:Keys-v0:6"], max_frames=2)
     assert env.action_space == spaces.Discrete(4)
     check_env(env, skip_render_check=True)
     env.reset(seed=0)

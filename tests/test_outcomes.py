@@ -9,8 +9,9 @@ import torch
 from helpers import constants, lerobot_v2, summary, v2_files, write_info, write_parquet
 
 from sources import open_source
+from support.checkpoints import DEMO
 from support.errors import InputError
-from tools.starts import DEMO, held_out_starts, reset_to
+from tools.starts import held_out_starts, reset_to
 from train_ctrlworld import WorldModel
 
 NAN = math.nan

@@ -13,9 +13,9 @@ from playwright.sync_api import expect
 
 
 @contextmanager
-def serving(folder, port=0):
+def serving(folder, port=0, *words):
     """With no run named, as the README has it."""
-    server = start_run_sh("play", f"--port={port}", cwd=folder, OUTPUT_DIR=folder)
+    server = start_run_sh("play", f"--port={port}", *words, cwd=folder, OUTPUT_DIR=folder)
     try:
         yield int(next(found[1] for line in server.stdout if (found := re.search(r"127.0.0.1:(\d+)", line))))
     finally:
@@ -212,7 +212,7 @@ def test_a_finger_that_scrolls_moves_no_slider(train, tmp_path):
 def test_discrete_actions_have_keys_and_the_reward_stands_beside_the_true_one(train, tmp_path):
     shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
     train("ctrlworld", tmp_path / "ctrlworld", "--data=gym:dot_envs:Keys-v0:6", "--frame_stride=1", cwd=tmp_path)
-    with browser_page() as page, serving(tmp_path) as port:
+    with browser_page() as page, serving(tmp_path, 0, "--data=gym:dot_envs:Keys-v0:6") as port:
         opened(page, port)
         expect(page.locator("#choices kbd")).to_have_text(["1", "2", "3", "4"])
         x = true_state(page, "observation[0]")

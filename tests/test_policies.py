@@ -178,7 +178,7 @@ def test_an_agent_learns_discrete_actions_from_a_reward(train, tmp_path):
     words = ["--data=gym:dot_envs:Keys-v0:40", "--max_steps=150", "--batch_size=12", "--log_every=0"]
     shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
     train("ctrlworld", tmp_path / "w", *words, cwd=tmp_path)
-    words = ["--max_steps=60", "--batch_size=16", "--frames=8", "--horizon=3", "--width=32"]
+    words = ["--max_steps=60", "--batch_size=16", "--frames=8", "--horizon=3", "--width=32", words[0]]
     run("tools/agent.py", tmp_path / "w", *words, cwd=tmp_path)
     agent, random, _ = json.loads((tmp_path / "w/agent-0/scores.json").read_text())["policies"]
     assert agent["true_return"] > 1.5 * random["true_return"]

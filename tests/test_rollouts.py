@@ -16,8 +16,9 @@ from optim import update_average
 from parts.ctrlworld.drawing import with_detail
 from sources import open_source
 from support import checkpoints
+from support.checkpoints import DEMO
 from support.dino import Dino
-from tools.starts import DEMO, open_run
+from tools.starts import open_run
 from train_ctrlworld import WorldModel
 from train_tokenizer import PointEncoder, Tokenizer, motion_weights
 
@@ -173,7 +174,9 @@ def test_push_keys_ends_with_games_that_begin_late():
 def test_a_rollout_that_has_gone_astray_stays_within_the_codecs_range():
     world = WorldModel.load(DEMO)
     batch = world.conditions([""])
-    past, state = world.perceive(open_source("world:push:1").render(STATE, 64, 64)[None], batch)
+    past = world.perceive(open_source("world:push:1").render(STATE, 64, 64)[None], batch)
+    batch |= world.recall(past[:, -1], np.zeros((1, 2)))
+    state = world.state_of(past, None, batch)
     past, _ = world.dream(past + 1000, state, torch.zeros(1, world.actions_per_latent, 2), batch)
     latents = past[:, -1] * world._model.std + world._model.mean
     assert latents.abs().max().item() == pytest.approx(1, abs=1e-4)

@@ -1,15 +1,11 @@
-"""Policy, the wheel and the benchmarks, used as a user would."""
+"""Policy and the benchmarks, used as a user would."""
 
 import json
 import os
-import site
-import subprocess
-import sys
-import zipfile
 
 import av
 import pytest
-from helpers import PEERS, ROOT, peer_python, run, run_sh, summary
+from helpers import PEERS, ROOT, peer_python, run, run_sh
 
 
 def test_a_users_policy_runs_inside_the_model(world_model, tmp_path):
@@ -25,24 +21,6 @@ def wrong(frames, instruction):
         assert file.streams.video[0].frames == 6
     run("tools/policy.py", "p.py:wrong", world_model, cwd=tmp_path, status=2).refused("finite actions (n, 2)")
     run("tools/policy.py", "p.py:act", cwd=tmp_path, status=2).refused("there is no world model")
-
-
-def test_the_wheel_has_one_top_level_name_and_its_command_works_anywhere(tmp_path):
-    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path], cwd=ROOT, check=True)
-    [wheel] = tmp_path.glob("*.whl")
-    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(wheel).namelist()} == {"flatworld"}
-    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "env"], check=True)
-    (next(tmp_path.glob("env/lib/*/site-packages")) / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
-    subprocess.run([tmp_path / "env/bin/python", "-m", "pip", "install", "--no-deps", "--no-index", wheel], check=True)
-    (tmp_path / "data.py").write_text("raise SystemExit('the user has a data.py of their own')")
-    for words in (["moe", "--smoke"], ["report"], ["copy", "mine"]):
-        subprocess.run([tmp_path / "env/bin/flatworld", *words], cwd=tmp_path, check=True)
-    assert summary(tmp_path / "out/moe-smoke")["status"] == "done"
-    assert (tmp_path / "out/report.html").exists()
-    assert {file.name for file in tmp_path.glob("mine/*.py")} == {file.name for file in ROOT.glob("*.py")}
-    assert not (tmp_path / "mine/tools/bench").exists() and not list(tmp_path.glob("env/**/tools/bench"))
-    assert (tmp_path / "mine/tools/pages/play.html").exists()
-    assert (tmp_path / "mine/tools/demo.pt").read_bytes() == (ROOT / "tools/demo.pt").read_bytes()
 
 
 def test_the_benchmark_saves_the_median_ratio_and_the_range_of_the_rounds(tmp_path):

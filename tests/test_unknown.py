@@ -170,12 +170,18 @@ def test_an_agent_learns_from_a_users_function(folder, tmp_path):
     assert recorded["success"] > random["success"] == 0
 
 
-def test_no_reward_after_leaving_known_ground_reaches_an_agent():
-    args = Namespace(discount=0.9, return_lambda=0.8)
-    leaves = torch.tensor([0.0, 1, 0, 0])[:, None]
-    rewards = torch.tensor([0.0, 100, 100, 100])[:, None]
-    returns = lambda_returns(rewards, torch.tensor([-1.0, 100, 100, 100])[:, None], leaves, torch.tensor(-1.0), args)
-    assert returns[:2, 0].tolist() == pytest.approx([-0.9, -1])
+@pytest.mark.parametrize(("event", "expected"), [("leaves", [-0.9, -1]), ("end", [0.9 * (0.8 * 8.2 - 0.2), 8.2])])
+def test_no_reward_after_leaving_known_ground_or_after_an_end_reaches_an_agent(event, expected):
+    args = Namespace(discount=0.9, return_lambda=0.8, objective="reward", embodiment="arm")
+    model = Namespace(worst_reward=1, embodiments={"arm": {"reward": [2, 1]}})  # so nothing is −2, and the worst −1
+    steps = {
+        "reward": torch.tensor([0.0, 100, 100, 100])[:, None],
+        "leaves": torch.zeros(4, 1),
+        "end": torch.zeros(4, 1),
+    }
+    steps[event][1] = 1
+    returns = lambda_returns(steps, torch.tensor([-1.0, 100, 100, 100])[:, None], model, args)
+    assert returns[:2, 0].tolist() == pytest.approx(expected)
 
 
 def test_labels_are_filled_in_beside_videos_and_a_bad_row_is_refused_by_its_line(folder):

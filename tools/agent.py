@@ -245,12 +245,15 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
             wish.register_hook(without_outliers)
             actions = choose(wish, is_discrete, args.action_noise).expand(held)
             previous = episodes["previous"] = episodes["past"][:, -1]
-            episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
+            if args.reads == "state":
+                outcomes = model.dream_blind(episodes["state"], actions, episodes)
+            else:
+                episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
             episodes["state"] = outcomes["state"]
             seen.append(features(previous, episodes["past"][:, -1], episodes["state"], args.reads))
             reward = reward_in(outcomes, model, args)
             novelty = torch.zeros_like(reward)
-            if args.novelty_limit:
+            if args.novelty_limit and args.reads == "latents":
                 meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
                 novelty = model.novelty_of(previous, episodes["past"][:, -1], meant, episodes)
             columns["reward"].append(reward)
@@ -338,6 +341,12 @@ def main() -> None:
     if args.reads == "state" and not model.state_dim:
         say("the data have no state, so the agent reads the latents")
         args.reads = "latents"
+    if args.reads == "state":
+        require(model.args.state_dynamics, "--reads state needs a model that was trained with --state_dynamics")
+        require(
+            args.objective in model.embodiments[embodiment] and not judge,
+            "--reads state needs the data's own reward or success",
+        )
     if before:
         require_fit(before, model, args.init)
         is_alike = (before["embodiment"], before["args"]["reads"]) == (embodiment, args.reads)

@@ -19,9 +19,11 @@ def environment() -> dict[str, str]:
     return dict(os.environ, PYTHONPATH=os.pathsep.join(paths), PYTHONUNBUFFERED="1")
 
 
-def call(*words: Any) -> None:
-    done = subprocess.run(list(map(str, words)), env=environment(), capture_output=True, text=True)
+def call(*words: Any, **variables: str) -> str:
+    """Returns what it printed."""
+    done = subprocess.run(list(map(str, words)), env=environment() | variables, capture_output=True, text=True)
     require(not done.returncode, f"{' '.join(map(str, words[:4]))} failed:\n{(done.stdout + done.stderr)[-2000:]}")
+    return done.stdout
 
 
 def peer_python(packages: list[str], root: str | Path, name: str = "") -> str:

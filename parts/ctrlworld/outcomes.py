@@ -32,6 +32,22 @@ def count_facts(args: Namespace, shape: Shape) -> int:
     return 2 * max(1, shape["state_dim"]) + math.prod(action_shape(args, shape))
 
 
+class Dynamics(nn.Module):
+    """From a state and actions, the state's change. On little data it is far more exact than latents are."""
+
+    def __init__(self, inputs: int, width: int, outputs: int) -> None:
+        super().__init__()
+        self.embed = Linear(inputs, width)
+        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.head = zeroed(Linear(width, outputs))
+
+    def forward(self, inputs: Tensor, context: Tensor) -> Tensor:
+        x = self.embed(inputs) + context
+        for block in self.blocks:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        return self.head(x)
+
+
 class Outcomes(Conditioned):
     """State, reward and success, read off the latents. States and rewards are standardised, and NaN where unknown.
 
@@ -61,6 +77,8 @@ class Outcomes(Conditioned):
         self.task_blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
         self.task_head = zeroed(Linear(width, 2))
         self.end_head = zeroed(Linear(width, 1)) if shape.get("ends") else None
+        inputs = self.state_dim + math.prod(self.action_shape)
+        self.dynamics = Dynamics(inputs, width, self.state_dim) if args.state_dynamics else None
 
     @property
     def sigmas(self) -> Tensor:
@@ -94,20 +112,35 @@ class Outcomes(Conditioned):
         path = torch.stack(states, 1)
 
         reads_frames = batch["reads_frames"] if "reads_frames" in batch else self.reads_frames[batch["embodiment"]]
+        gate = reads_frames[:, None, None]
+        looks = self.latent_embed(F.pad(frames[:, 1:], (0, self.latent_embed.in_features - frames.shape[-1])))
+        return self.judge(path, actions, context + x * gate, context + looks * gate, batch)
+
+    def judge(self, path: Tensor, actions: Tensor, motion: Tensor, looks: Tensor, batch: data.Batch) -> data.Batch:
+        """The outcomes along a path of states, with features of the frames' `motion`, and of their `looks` alone."""
         facts = torch.cat([path[:, 1:], path.diff(dim=1), actions.flatten(2)], -1)
         if "jitter" in batch:  # in training
             facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
         facts = facts * (1 + self.sigmas**2).rsqrt()
-        moving = still = self.task(facts, context + x * reads_frames[:, None, None])
+        moving = still = self.task(facts, motion)
         if not self.success_reads_motion:
-            place = F.pad(facts[..., : self.state_dim], (0, facts.shape[-1] - self.state_dim))
-            looks = self.latent_embed(F.pad(frames[:, 1:], (0, self.latent_embed.in_features - frames.shape[-1])))
-            still = self.task(place, context + looks * reads_frames[:, None, None])
+            still = self.task(F.pad(facts[..., : self.state_dim], (0, facts.shape[-1] - self.state_dim)), looks)
         predicted = {"state": path[:, 1:], "reward": self.task_head(moving)[..., 0]}
         predicted["success"] = self.task_head(still)[..., 1]
         if self.end_head:
             predicted["end"] = self.end_head(still)[..., 0]
         return predicted
+
+    def moved(self, states: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
+        """The state (B, n, S) that each of these leads to under its actions, with no frame to look at."""
+        assert self.dynamics
+        return states + self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
+
+    def blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
+        """As `forward`, for one step, from the state alone."""
+        path = torch.cat([state[:, None], self.moved(state[:, None], actions, batch)], 1)
+        context = 5 * self.context(batch)
+        return self.judge(path, actions, context, context, batch)
 
     def task(self, facts: Tensor, features: Tensor) -> Tensor:
         x = self.task_embed(facts) + features
@@ -145,7 +178,14 @@ def outcome_losses(outcomes: Outcomes, model: Any, batch: data.Batch) -> tuple[T
     def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
         return (error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()).flatten(1).mean(1)
 
-    state = where_known(partial(F.smooth_l1_loss, beta=0.02), states, batch["state"])
+    state_error = partial(F.smooth_l1_loss, beta=0.02)
+    state = where_known(state_error, states, batch["state"])
+    if outcomes.dynamics:
+        before = batch["state"][:, :-1]
+        after = torch.where(before.isfinite(), batch["state"][:, 1:], math.nan)
+        state = state + where_known(
+            state_error, outcomes.moved(before.nan_to_num(), batch["actions"][:, 1:], batch), after
+        )
     task = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
     for name in EVENTS:
         if name in predicted:

@@ -360,6 +360,11 @@ class Simulator:
         predicted = self._predict(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
         return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}
 
+    def dream_blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
+        """The outcomes of `dream`, from the state alone, by --state_dynamics."""
+        assert self._outcomes
+        return {name: value[:, 0] for name, value in self._outcomes.blind(state, self._widened(actions), batch).items()}
+
     def recall(self, frame: Tensor, poses: np.ndarray) -> data.Batch:
         """What `dream` and `novelty_of` keep of starts: standardised frames, and the raw actions (B, A) to those."""
         acted = self._scaled(poses[:, None, None].repeat(self.actions_per_latent, 2))

@@ -20,6 +20,7 @@ from support import flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import make_folder, to_json, write_text
+from tools.bench import online
 from tools.bench.races import referee
 from tools.bench.runs import trained
 from tools.peers import environment, peer_python
@@ -27,6 +28,7 @@ from tools.starts import open_run
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step", "time_to_rollout", "time_to_plan"]
+LONG = {"online": online.measure}  # these train for long, and run only if they are named
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -113,6 +115,8 @@ def world_step(args: Namespace) -> dict[str, Any]:
 
 
 def measure(key: str, args: Namespace) -> dict[str, Any]:
+    if key in LONG:
+        return LONG[key](args)
     if key in referee.PEERS:
         return referee.race(key, args)
     if key == "world_step":
@@ -147,7 +151,7 @@ def describe(key: str, result: dict[str, Any]) -> str:
 
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh bench")
-    parser.add_argument("keys", nargs="*", help=f"by default all: {' '.join(KEYS)}")
+    parser.add_argument("keys", nargs="*", help=f"by default {' '.join(KEYS)}; or {' '.join(LONG)}")
     parser.add_argument("--json", type=flags.path, help="save the results here")
     parser.add_argument("--data", type=flags.source, default=variable("DATA_ROOT") or "world:push", help="the dataset")
     parser.add_argument("--device", default="auto", help="for both sides")
@@ -155,7 +159,8 @@ def parse_args() -> Namespace:
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
     parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="of our side in the time_to_ keys")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online, and of our side in time_to_")
+    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
     parser.add_argument("--test_cases", type=flags.integer(1), default=100, help="rollouts or goals that they score")
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
@@ -166,7 +171,7 @@ def parse_args() -> Namespace:
     parser.set_defaults(preset=variable("PRESET") or None)
     args = parser.parse_args()
     for key in args.keys:
-        require(key in KEYS, f"{key} is not a benchmark: they are {' '.join(KEYS)}")
+        require(key in [*KEYS, *LONG], f"{key} is not a benchmark: they are {' '.join([*KEYS, *LONG])}")
     require(not args.json or Path(args.json).parent.is_dir(), f"--json {args.json}: its folder does not exist")
     return args
 

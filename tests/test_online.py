@@ -1,0 +1,147 @@
+"""Collect, train, imagine, repeat: datasets that grow, episodes that end, and agents that go on."""
+
+import csv
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import gymnasium
+import h5py
+import numpy as np
+import pytest
+import torch
+from helpers import ROOT, run, summary
+
+from sources import open_source
+from tools.env import WorldEnv
+
+LEFT = "def act(frames, instruction, state):\n    assert frames.shape == (1, 3, 43, 64)\n    return [0]"
+
+
+def collect(*words, **options):
+    return run("tools/collect.py", *words, **options)
+
+
+def test_a_dataset_grows_by_true_episodes_from_new_seeds_and_keeps_its_old_ones(tmp_path, cached):
+    folder = tmp_path / "episodes"
+    collect("random", "gym:CartPole-v1", folder, "--steps=50", "--size=64")
+    old = {file: file.read_bytes() for file in folder.iterdir()}
+    (tmp_path / "p.py").write_text(LEFT)
+    words = ["p.py:act", "gym:CartPole-v1", folder, "--until=150", "--size=64", "--json=r.json"]
+    collect(*words, cwd=tmp_path)
+    assert all(file.read_bytes() == raw for file, raw in old.items())
+    assert "0 episodes, 0 steps" in collect(*words, cwd=tmp_path).text
+
+    tapes = [np.load(file) for file in sorted(folder.glob("*.npz"))]
+    assert len({int(tape["seed"]) for tape in tapes}) == len(tapes) and not tapes[-1]["actions"].any()
+    steps = [len(tape["actions"]) for tape in tapes]
+    assert sum(steps[:-1]) < 150 <= sum(steps) == json.loads((tmp_path / "r.json").read_text())["dataset_steps"]
+    cache = cached(folder, frame_stride=0, fit="stretch")
+    env = gymnasium.make("CartPole-v1")
+    for episode, tape in enumerate(tapes):
+        env.reset(seed=int(tape["seed"]))
+        for row in range(1, cache.lengths[episode]):
+            state, reward, terminated, _, _ = env.step(int(cache.actions(episode)[row, 0, 0]))
+            assert (cache.state(episode)[row] == state).all() and cache.reward(episode)[row] == reward
+        assert terminated and cache.source.episode(episode).terminated
+
+    collect("random", "gym:Pendulum-v1", folder, status=2).refused("has the world gym:CartPole-v1")
+    collect("random", "gym:Pendulum-v1", tmp_path, status=2).refused("is not empty")
+    (folder / "episode_000000.npz").write_bytes(old[folder / "episode_000000.npz"][:999])
+    assert "episode_000000.npz is damaged" in run("data.py", "check", folder, status=None).text
+
+
+def test_a_built_in_world_is_collected_with_its_cameras_and_its_instruction(tmp_path):
+    collect("random", "world:push", tmp_path, "--episodes=1", "--size=32")
+    world, source = open_source("world:push"), open_source(str(tmp_path))
+    episode = source.episode(0)
+    assert source.cameras == world.cameras and episode.instruction and not episode.terminated
+    step = world.simulator(episode.state[0])
+    np.testing.assert_allclose([step(action) for action in episode.actions[:5]], episode.state[1:6], atol=1e-3)
+
+
+def test_only_gymnasiums_own_word_marks_an_end(tmp_path):
+    for column, expected in {"terminations": [True, False], "dones": [None, None]}.items():
+        with h5py.File(tmp_path / f"{column}.h5", "w") as file:
+            for number in range(2):
+                file[f"episode_{number}/pixels"] = np.zeros((5, 16, 16, 3), np.uint8)
+                file[f"episode_{number}/actions"] = np.ones((4, 2))
+                file[f"episode_{number}/{column}"] = [False, False, False, number == 0]
+        source = open_source(str(tmp_path / f"{column}.h5"))
+        assert [source.episode(number).terminated for number in range(2)] == expected
+
+
+def test_gym_policy_refuses_what_it_would_do_wrong(tmp_path):
+    (tmp_path / "p.py").write_text(LEFT)
+    two = ["--data", "gym:CartPole-v1:5", "gym:CartPole-v1:9", "--gym_policy=p.py:act"]
+    for words in (two, ["--data=gym:CartPole-v1", "--gym_policy=agent:out/agent-0"]):
+        run("train_jepa.py", *words, cwd=tmp_path, status=2).refused("run.sh collect")
+
+
+def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
+    """Every step earns 1, so the end is all that there is to learn from."""
+    shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
+    world = "gym:dot_envs:Cliff-v0"
+    collect("random", world, "episodes", "--steps=1500", "--json=random.json", cwd=tmp_path)
+    common = ["--data=episodes", "--eval_batches=1", "--log_every=0"]
+    run(
+        "train_tokenizer.py",
+        *common,
+        *["--H", "32", "--W", "32", "--n_latents", "2", "--d_model", "16", "--max_steps", "150"],
+        cwd=tmp_path,
+    )
+    words = "--d_model 48 --depth 2 --max_steps 250 --batch_size 16 --train_chunks 8 --state_dynamics --redraw false"
+    run("train_ctrlworld.py", *common, *words.split(), cwd=tmp_path)
+    scores = summary(tmp_path / "out/ctrlworld")["eval"]
+    assert scores["end_brier"] < scores["end_brier_mean"]
+
+    env = WorldEnv(tmp_path / "out/ctrlworld", novelty_limit=0)
+    for action, ends in {0: False, 1: True}.items():  # right, and left over the edge
+        env.reset(seed=0)
+        assert any(env.step(action)[2] for _ in range(6)) == ends
+
+    words = ["out/ctrlworld", "--batch_size=32", "--width=32", "--episodes=2", "--novelty_limit=0"]
+    run("tools/agent.py", *words, "--reads=state", "--max_steps=60", "--out=first", cwd=tmp_path)
+    agent, random, _ = json.loads((tmp_path / "first/scores.json").read_text())["policies"]
+    assert agent["return"] == pytest.approx(30, abs=1) and random["return"] < 30
+    collect("agent:first", world, "--json=true.json", cwd=tmp_path)
+    assert json.loads((tmp_path / "random.json").read_text())["return"] < 20
+    assert json.loads((tmp_path / "true.json").read_text())["return"] > 28
+
+    run("tools/agent.py", *words, "--init=first", "--max_steps=0", "--out=second", cwd=tmp_path)
+    first, second = (torch.load(tmp_path / name / "agent.pt") for name in ("first", "second"))
+    torch.testing.assert_close([second["actor"], second["critic"]], [first["actor"], first["critic"]])
+    run("tools/agent.py", *words, "--init=first", "--reads=latents", cwd=tmp_path, status=2).refused("--reads state")
+
+
+def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
+    """Its run.sh is replaced by one that gives the same commands far less to do, and fails once."""
+    shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/online.sh", tmp_path / "docs")
+    (tmp_path / "run.sh").write_text(f"""
+        echo "$1" >> commands
+        case "$*" in
+        agent*round-2*) [ -e failed ] || {{ touch failed; exit 1; }} ;;
+        esac
+        case "$*" in
+        collect*round-1/data.json*) less=--until=100 ;;
+        collect*round-2/data.json*) less=--until=150 ;;
+        agent*) less="--max_steps=2 --frames=3" ;;
+        tokenizer* | ctrlworld*) less="--max_steps=2 --batch_size=2" ;;
+        esac
+        exec bash {ROOT}/run.sh "$@" $less""")
+    command = ["bash", "docs/online.sh", "dot_envs:Cliff-v0", "2"]
+    env = dict(os.environ, PYTHON=sys.executable, OUTPUT_DIR="my out")
+    assert [subprocess.run(command, cwd=tmp_path, env=env).returncode for _ in range(3)] == [1, 0, 0]
+    assert (tmp_path / "commands").read_text().split().count("tokenizer") == 1
+    with open(tmp_path / "my out/rounds.csv") as file:
+        rows = list(csv.DictReader(file))
+    assert [list(row) for row in rows] == [["round", "true_steps", "true_return", "imagined_return"]] * 2
+    steps = sum(len(np.load(file)["actions"]) for file in tmp_path.glob("my out/episodes/*.npz"))
+    assert 100 <= int(rows[0]["true_steps"]) < 150 <= int(rows[1]["true_steps"]) == steps
+    true = json.loads((tmp_path / "my out/round-2/true.json").read_text())["return_by_episode"]
+    assert len(true) == 20 and float(rows[1]["true_return"]) == pytest.approx(np.mean(true))
+    assert 0 < float(rows[1]["imagined_return"]) < 4

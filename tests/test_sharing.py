@@ -1,0 +1,132 @@
+"""A model that travels alone: `run.sh share`, and all that takes its folder."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from helpers import ROOT, lerobot_v2, run, serving_as_hub, summary
+
+from support import checkpoints, packed
+from support.errors import InputError
+from tools.env import WorldEnv
+from tools.game import Game
+from tools.starts import open_run
+from train_ctrlworld import WorldModel
+from train_jepa import JEPA
+from train_tokenizer import Tokenizer
+
+pytestmark = pytest.mark.xdist_group("sharing")
+
+
+def replay(name):
+    _, model, starts = open_run(str(name), "cpu")
+    starts[0].reset(model, starts[0].instruction)
+    return model.step(starts[0].actions()[None, : 3 * model.actions_per_latent]), model.success
+
+
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, train):
+    """A labelled model was shared from here, and then its dataset, its cache and its run were removed."""
+    home = tmp_path_factory.mktemp("private")
+    lerobot_v2(home / "arm")
+    train("ctrlworld/mlp", home / "run", "--data", home / "arm", "--cache", home / "cache", "--wandb_entity=secret")
+    run(
+        "tools/label.py", home / "run", "--all_succeed", prelude="from parts.ctrlworld import success as s; s.STEPS = 9"
+    )
+    run("tools/share.py", home / "run", home / "shared")
+    torch.save(replay(home / "run"), home / "replay.pt")
+    shutil.copy(home / "run/summary.json", home)
+    for name in ("arm", "cache", "run"):
+        shutil.rmtree(home / name)
+    return home
+
+
+def test_it_predicts_what_its_run_did_with_no_dataset(home):
+    torch.testing.assert_close(replay(home / "shared"), torch.load(home / "replay.pt"), rtol=0, atol=0)
+    env = WorldEnv(home / "shared")
+    env.reset(seed=0)
+    assert env.step(env.action_space.sample())[0] in env.observation_space
+    game = Game(*open_run(str(home / "shared"), "cpu")[1:])
+    assert not game.reset({"start": 0})["has_recording"] and not game.step({"action": None})["follows_recording"]
+    assert "imagined success" in run("tools/policy.py", "random", "recorded", home / "shared", "--frames=3").text
+    for tool in ("evaluate", "agent"):
+        run(f"tools/{tool}.py", home / "shared", status=2).refused("only first frames", "--data")
+    assert sorted(file.name for file in (home / "shared").iterdir()) == ["README.md", packed.FILE, "starts.png"]
+
+
+def test_it_holds_no_path_and_no_optimizer_and_its_card_says_what_it_does_hold(home, tmp_path_factory):
+    for file in (home / "shared").iterdir():
+        for private in (tmp_path_factory.getbasetemp(), ROOT, home.name, "secret"):
+            assert str(private).encode() not in file.read_bytes(), file
+    names = safetensors.torch.load_file(home / "shared" / packed.FILE)
+    assert "/model/head.weight" in names and not [name for name in names if "optimizer" in name or "ema" in name]
+    card = (home / "shared/README.md").read_text()
+    assert f"{summary(home)['eval']['psnr_copy']:.4g}" in card and "bash run.sh ctrlworld --data=arm" in card
+    assert all(words in card for words in ("first frames of 1 held-out", "training pictures", "median"))
+    run("tools/share.py", "demo", home / "shared", status=2).refused("is not empty")
+
+
+def test_the_hubs_copy_serves_as_a_model_a_codec_and_a_start(home, small, tmp_path):
+    lerobot_v2(tmp_path / "arm")
+    words = ["--data", tmp_path / "arm", "--smoke", "--no_sample_video"]
+    with serving_as_hub(home / "shared", "model", tmp_path) as options:
+        run("tools/policy.py", "random", "hf:lab/arm", "--frames=2", **options)
+        run("train_ctrlworld.py", *words, "--init=hf:lab/arm", "--out=tuned", **options)
+        run("tools/policy.py", "random", "hf:lab/absent", status=2, **options).refused("cannot be downloaded")
+    run("train_ctrlworld.py", *words, "--vae", home / "shared", "--out=new", cwd=tmp_path)
+    codecs = {WorldModel.load(path).codec.identity for path in (home / "shared", tmp_path / "tuned", tmp_path / "new")}
+    assert len(codecs) == 1
+    assert [file.name for file in tmp_path.glob("hf/hub/models--lab--arm/snapshots/*/*")] == [packed.FILE]
+
+
+@pytest.mark.parametrize(("stage", "kind"), [("tokenizer", Tokenizer), ("jepa", JEPA), ("moe", None)])
+def test_every_trainers_model_can_be_shared(stage, kind, train, tmp_path):
+    train(stage, tmp_path / "run")
+    run("tools/share.py", tmp_path / "run", tmp_path / "shared")
+    theirs, ours = checkpoints.load(tmp_path / "run"), checkpoints.load(tmp_path / "shared")
+    torch.testing.assert_close(ours.model, theirs.model, rtol=0, atol=0)
+    assert repr(ours.extra) == repr(theirs.extra)
+    if kind:
+        assert isinstance(kind.load(tmp_path / "shared"), kind)
+    assert "weights from" in train(stage, tmp_path / "tuned", "--init", tmp_path / "shared", "--max_steps=1").text
+
+
+def test_a_damaged_or_foreign_folder_is_named(home, tmp_path):
+    whole = (home / "shared" / packed.FILE).read_bytes()
+    cases = {
+        "cut short": whole[: len(whole) // 2],
+        "checksum is wrong": whole[:-9] + bytes([whole[-9] ^ 1]) + whole[-8:],
+        "another project's": safetensors.torch.save({"weight": torch.ones(2)}),
+        "Git LFS pointer": b"version https://git-lfs.github.com/spec/v1\n",
+    }
+    with pytest.raises(InputError, match="holds no flatworld model"):
+        WorldModel.load(tmp_path)
+    for words, raw in cases.items():
+        (tmp_path / packed.FILE).write_bytes(raw)
+        with pytest.raises(InputError, match=words):
+            WorldModel.load(tmp_path)
+        for flag in ("--init", "--vae"):
+            run("train_ctrlworld.py", flag, tmp_path, "--smoke", status=2).refused(words)
+    with pytest.raises(InputError, match="holds a ctrlworld model"):
+        JEPA.load(home / "shared")
+
+
+def test_a_module_that_a_model_names_runs_only_if_the_user_names_it(train, tmp_path):
+    marking = "\nopen('imported', 'w').close()\n"
+    (tmp_path / "theirs.py").write_text((ROOT / "tests/dot_envs.py").read_text() + marking)
+    data = "--data=gym:theirs:Dot-v0:6"
+    train("ctrlworld/mlp", "run", data, cwd=tmp_path)
+    run("tools/share.py", "run", "shared", data, cwd=tmp_path)
+    (tmp_path / "imported").unlink()
+    commands = [["tools/policy.py", "random", "run"], ["tools/play.py", "run"], ["tools/label.py", "run"]]
+    commands += [["train_ctrlworld.py", "--out=run", "--eval_only"], ["train_ctrlworld.py", "--config=run/config.json"]]
+    for command in commands:
+        run(*command, cwd=tmp_path, status=2).refused("would run that module", "--data gym:theirs:Dot-v0:6")
+    words = ["random", "shared", "--frames=2", "--json=scores.json"]
+    run("tools/policy.py", *words, cwd=tmp_path)
+    assert np.isfinite(json.loads((tmp_path / "scores.json").read_text())["policies"][0]["return"])
+    assert not (tmp_path / "imported").exists()
+    assert "true return" in run("tools/policy.py", *words, data, cwd=tmp_path).text

@@ -14,10 +14,10 @@ for round in $(seq "$rounds"); do
         mkdir -p "$here" && rm -rf "$here/agent"
         run collect "$policy" "$world" "$DATA_ROOT" --until $((2000 + 2000 * round)) --explore 0.2 --size 128 --json "$here/data.json"
         [ -n "$last" ] || run tokenizer "${brief[@]}" --max_steps 600
-        run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 600 --train_chunks 8 \
-            --past_actions --state_dynamics --redraw false
+        run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 400 --train_chunks 8 \
+            --past_actions --state_dynamics --redraw false --no_sample_video
         run agent "$here" --out "$here/agent" ${last:+--init "$last/agent"} \
-            --reads state --max_steps 300 --discount 0.98 --novelty_limit 0 --episodes 4
+            --reads state --max_steps 250 --discount 0.98 --novelty_limit 0 --episodes 20
     fi
     [ -f "$here/true.json" ] || run collect "agent:$here/agent" "$world" --size 128 --json "$here/true.json"
     rows+=$'\n'$round,$(figure dataset_steps data.json),$(figure return true.json),$(figure return agent/scores.json)

@@ -93,22 +93,26 @@ class AgentPolicy(Policy):
         return cls(saved, model)
 
     def reset(self, count: int) -> None:
+        self.batch: data.Batch = {}
         self.past: Tensor | None = None
 
-    @torch.no_grad()
-    def act(self, questions: list[Question]) -> list[Any]:
-        if self.past is None:
-            self.batch = self.model.conditions([question.instruction for question in questions])
+    def look(self, questions: list[Question]) -> Tensor:
+        """The actor's inputs. Of a question it reads only the frames, and what was done since the last."""
         past = self.model.perceive(np.stack([question.frames for question in questions]), self.batch)
         if self.past is None:
             self.past = past
             self.state = self.model.state_of(past, None, self.batch)
         elif self.reads == "state":
-            taken = [own if q.taken is None else q.taken for q, own in zip(questions, self.answers)]
+            taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
             self.state = self.model.follow(self.past, self.state, past[:, -1:], np.array(taken), self.batch)
         seen = features(self.past[:, -1], past[:, -1], self.state, self.reads)
-        outputs = self.actor(seen, self.actor.text_embed(self.batch["text"])).cpu().numpy()
         self.past = past
+        return seen
+
+    @torch.no_grad()
+    def act(self, questions: list[Question]) -> list[Any]:
+        self.batch = self.batch or self.model.conditions([question.instruction for question in questions])
+        outputs = self.actor(self.look(questions), self.actor.text_embed(self.batch["text"])).cpu().numpy()
         if "choices" in self.embodiment:
             actions = np.array(self.embodiment["choices"], np.float32)[outputs.argmax(1)]
         else:
@@ -116,6 +120,13 @@ class AgentPolicy(Policy):
             actions = low + (np.tanh(outputs) + 1) / 2 * (high - low)
         self.answers: list[Any] = list(actions[:, None].repeat(self.model.actions_per_latent, 1))
         return self.answers
+
+
+class StatePolicy(AgentPolicy):
+    """The same actor in the state's own dynamics, where there are no frames to read it off."""
+
+    def look(self, questions: list[Question]) -> Tensor:
+        return self.model.scaled_state(np.array([question.state for question in questions]), len(questions))
 
 
 def read_agent(path: Path) -> dict[str, Any]:
@@ -388,14 +399,21 @@ def main() -> None:
     lock.release()
     say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
 
-    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=args.novelty_limit)
+    is_blind = args.reads == "state"
+    limit = 0 if is_blind else args.novelty_limit
+    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit, is_blind=is_blind)
+    agent = AgentPolicy(saved, model)
     rows = []
-    rivals = {"random": Random(model, embodiment, args.seed), "recorded": Recorded()}
-    for name, policy in {"agent": AgentPolicy(saved, model), **rivals}.items():
-        imagined = trial.run(policy, in_true_world=False, is_watched=name == "agent" or bool(judge))
+    for name, policy in {
+        "agent": agent,
+        "random": Random(model, embodiment, args.seed),
+        "recorded": Recorded(),
+    }.items():
+        dreamer = StatePolicy(saved, model) if policy is agent and is_blind else policy
+        imagined = trial.run(dreamer, in_true_world=False, is_watched=policy is agent or bool(judge))
         true = trial.run(policy, in_true_world=True) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
-        for index, rollout in enumerate(imagined[:4] if name == "agent" else []):
+        for index, rollout in enumerate(imagined[:4] if policy is agent and not is_blind else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
     write_text(folder / "scores.json", to_json({"train_seconds": seconds, "policies": rows}, indent=2))
     say(f"{len(held_out)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")

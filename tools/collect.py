@@ -9,7 +9,6 @@ A policy is `random`, agent:FOLDER, FILE.py:NAME or a LeRobot policy's folder. S
 import itertools
 import re
 from argparse import Namespace
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +24,8 @@ from support.files import claim, read_json, to_json, write_text
 from support.logger import progress, say
 from support.policies import Policy, Question
 from tools.agent import AgentPolicy
+
+AT_ONCE = 10  # episodes of an agent, if their steps are not counted
 
 
 def parse_args() -> Namespace:
@@ -66,54 +67,82 @@ def open_policy(world: Environment, args: Namespace) -> Policy | None:
         return None
     if not args.policy.startswith("agent:"):
         return policies.load(args.policy, world.cameras, 1, args.policy_python)
-    torch.set_num_threads(1)  # one frame at a time is too little to share
+    torch.set_num_threads(1)  # so few frames are too little to share
     agent = AgentPolicy.load(Path(args.policy.removeprefix("agent:")), run=args.run)
     fits = (agent.model.action_dim, len(agent.model.cameras)) == (world.action_dim, len(world.cameras))
     require(fits, f"{args.policy} has other actions or cameras than {args.world}")
     return agent
 
 
-def play(world: Environment, policy: Policy | None, seed: int, args: Namespace) -> dict[str, Any]:
-    """One episode, as a `Tape`. The policy sees the very pictures that are stored."""
-    rng = np.random.default_rng(seed)
-    state, instruction, longest = world.start(seed)
-    simulator = world.simulator(state)
-    states = [state]
-    actions: list[np.ndarray] = []
-    queue: list[np.ndarray] = []
-    taken = None
-    pngs = []
+class Recording:
+    """One episode in the true world. A policy sees the very pictures that are stored."""
+
+    def __init__(self, world: Environment, seed: int, args: Namespace) -> None:
+        self.world = world
+        self.seed = seed
+        self.args = args
+        self.rng = np.random.default_rng(seed)
+        state, self.instruction, self.longest = world.start(seed)
+        self.simulator = world.simulator(state)
+        self.states = [state]
+        self.actions: list[np.ndarray] = []
+        self.taken: np.ndarray | None = None
+        self.pngs: list[list[bytes]] = []
+        self.look()
+
+    @property
+    def is_over(self) -> bool:
+        return len(self.actions) == self.longest or any(self.world.ends(self.states[-1]))
+
+    def look(self) -> None:
+        self.pictures = self.world.pictures(self.states[-1], self.args.size)
+        if self.args.dataset:
+            self.pngs.append([collected.as_png(picture) for picture in self.pictures])
+
+    def question(self, place: int) -> Question:
+        state = self.world.observe(self.states[-1])
+        frames = self.pictures.transpose(0, 3, 1, 2)
+        return Question(place, frames, self.instruction, state if len(state) else None, taken=self.taken)
+
+    def random_actions(self) -> np.ndarray:
+        """Held, or else those between two frames would mostly cancel out."""
+        return self.world.random_actions(1, self.rng).repeat(self.rng.integers(1, 2 * self.world.usual_stride), 0)
+
+    def carry_out(self, answer: Any) -> None:
+        self.taken = policies.checked(answer, self.world.action_dim)
+        if self.rng.random() < self.args.explore:
+            self.taken = self.random_actions()[:1].repeat(len(self.taken), 0)
+        for count, action in enumerate(self.taken, 1):
+            if self.is_over:
+                break
+            self.actions.append(self.world.carried_out(action))
+            self.states.append(self.simulator(self.actions[-1]))
+            if self.args.dataset or count == len(self.taken):
+                self.look()
+
+    def tape(self) -> collected.Tape:
+        world = self.world
+        return dict(zip(world.cameras, map(np.array, zip(*self.pngs)))) | {
+            "actions": np.array(self.actions, np.float32),
+            "state": np.array([world.observe(state) for state in self.states], np.float32),
+            "reward": np.array([world.reward(state) for state in self.states[1:]], np.float32),
+            "success": np.array([world.success(state, self.instruction) for state in self.states], np.float32),
+            "terminated": world.ends(self.states[-1])[0],
+            "instruction": self.instruction,
+            "seed": self.seed,
+        }
+
+
+def play(recordings: list[Recording], policy: Policy | None) -> None:
     if policy:
-        policy.reset(1)
-    while True:
-        is_over = len(actions) == longest or any(world.ends(state))
-        if args.dataset or (policy and not queue):
-            pictures = world.pictures(state, args.size)
-        if args.dataset:
-            pngs.append([collected.as_png(picture) for picture in pictures])
-        if is_over:
-            break
-        if not queue:
-            count = int(rng.integers(1, 2 * world.usual_stride))  # held, or else they would mostly cancel out
-            if policy:
-                question = Question(0, pictures.transpose(0, 3, 1, 2), instruction, world.observe(state), taken=taken)
-                taken = policies.checked(policy.act([question])[0], world.action_dim)
-                count = len(taken)
-            if taken is None or not policy or rng.random() < args.explore:
-                taken = world.random_actions(1, rng).repeat(count, 0)
-            queue = list(taken)
-        actions.append(world.carried_out(queue.pop(0)))
-        state = simulator(actions[-1])
-        states.append(state)
-    return dict(zip(world.cameras, map(np.array, zip(*pngs)))) | {
-        "actions": np.array(actions, np.float32),
-        "state": np.array([world.observe(state) for state in states], np.float32),
-        "reward": np.array([world.reward(state) for state in states[1:]], np.float32),
-        "success": np.array([world.success(state, instruction) for state in states], np.float32),
-        "terminated": world.ends(state)[0],
-        "instruction": instruction,
-        "seed": seed,
-    }
+        policy.reset(len(recordings))
+    while not all(each.is_over for each in recordings):
+        if policy:
+            answers = policy.act([each.question(place) for place, each in enumerate(recordings)])
+        else:
+            answers = [each.random_actions() for each in recordings]
+        for each, answer in zip(recordings, answers):
+            each.carry_out(answer)
 
 
 def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
@@ -134,11 +163,10 @@ def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
     return steps
 
 
-def seeds(first: int, args: Namespace) -> Iterator[tuple[int, int]]:
-    """Episodes' numbers and seeds. None is one of gym:ID's own, and those that are only scored are no dataset's."""
-    for number in itertools.count(first):
-        drawn = np.random.default_rng([args.seed, number]).integers(2**29)
-        yield number, int(drawn) + 2**29 * (1 if args.dataset else 2)
+def seed_of(number: int, args: Namespace) -> int:
+    """None is one of gym:ID's own, and those of episodes that are only scored are no dataset's."""
+    drawn = int(np.random.default_rng([args.seed, number]).integers(2**29))
+    return drawn + 2**29 * (1 if args.dataset else 2)
 
 
 def main() -> None:
@@ -152,18 +180,26 @@ def main() -> None:
     before = sum(known.values())
     most_steps = min(args.steps or np.inf, args.until - before if args.until else np.inf)
 
+    at_once = min(AT_ONCE, args.episodes) if isinstance(policy, AgentPolicy) and most_steps == np.inf else 1
+    worlds = [world, *(world.twin() for _ in range(at_once - 1))]
+    numbers = itertools.count(max(known, default=-1) + 1)
+
     steps = 0
     returns: list[float] = []
     successes: list[float] = []
-    for number, seed in progress(seeds(max(known, default=-1) + 1, args), desc="episodes", total=args.episodes):
-        if steps >= most_steps or len(returns) == args.episodes:
-            break
-        tape = play(world, policy, seed, args)
-        if args.dataset:
-            collected.write_tape(Path(args.dataset, f"episode_{number:06d}.npz"), tape)
-        steps += len(tape["actions"])
-        returns.append(float(tape["reward"].sum()))
-        successes.append(float(np.fmax.reduce(tape["success"])))
+    with progress(desc="episodes", total=args.episodes) as bar:
+        while steps < most_steps and len(returns) != args.episodes:
+            some = worlds[: args.episodes - len(returns)] if args.episodes else worlds
+            recordings = {number: Recording(own, seed_of(number, args), args) for own, number in zip(some, numbers)}
+            play(list(recordings.values()), policy)
+            for number, recording in recordings.items():
+                tape = recording.tape()
+                if args.dataset:
+                    collected.write_tape(Path(args.dataset, f"episode_{number:06d}.npz"), tape)
+                steps += len(tape["actions"])
+                returns.append(float(tape["reward"].sum()))
+                successes.append(float(np.fmax.reduce(tape["success"])))
+                bar.update()
 
     scores = {"return": returns, "success": successes}
     result = {name: float(np.mean(own)) for name, own in scores.items() if own and np.isfinite(own).all()}

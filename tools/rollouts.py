@@ -68,11 +68,12 @@ class Rollout:
 class Imagined:
     """A batch of episodes in the model. Once one's novelty has passed `limit`, its frames earn the worst reward."""
 
-    def __init__(self, model: WorldModel, starts: list[Start], limit: float, draws: bool) -> None:
+    def __init__(self, model: WorldModel, starts: list[Start], limit: float, draws: bool, is_blind: bool) -> None:
         """The model has been reset to these starts."""
         self.model = model
         self.limit = limit or math.inf
-        self.draws = draws
+        self.draws = draws and not is_blind
+        self.advance = model.advance_blind if is_blind else model.advance
         self.is_guessing = np.zeros((len(starts), 1), bool)
         states = model.state
         rows = [None] * len(starts) if states is None else states.cpu().numpy()
@@ -85,7 +86,7 @@ class Imagined:
         if self.draws:
             frames: Any = self.model.step(actions).cpu().numpy()
         else:
-            self.model.advance(actions)
+            self.advance(actions)
             frames = [[first.frames] * length for first in self.first]
         known = {name: value.cpu().numpy().repeat(factor, 1) for name, value in self.model.outcomes.items()}
         unknown = np.full((count, length), math.nan)
@@ -171,6 +172,7 @@ class Trial:
     judge: Judge | None = None
     novelty_limit: float = 1.0  # 0 believes the model everywhere
     true_world: Environment | None = None  # for data that do not come with theirs
+    is_blind: bool = False  # whether the model moves only the state on
 
     @property
     def has_true_world(self) -> bool:
@@ -189,7 +191,7 @@ class Trial:
                 world = Simulated(self.true_world or starts[0].window.cache.source, starts, words)
             else:
                 reset_to(self.model, starts, words, self.seed * len(self.starts) + len(rollouts))
-                world = Imagined(self.model, starts, self.novelty_limit, is_watched)
+                world = Imagined(self.model, starts, self.novelty_limit, is_watched, self.is_blind)
             begun = [Rollout(start, own, [first]) for start, own, first in zip(starts, words, world.first)]
             rollouts += self.roll_out(policy, world, begun)
         if self.judge:

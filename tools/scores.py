@@ -5,7 +5,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from scipy import stats
 
 from support import metrics
 from support.errors import printable
@@ -54,6 +53,8 @@ def row_of(name: str, trial: Trial, imagined: list[Rollout], true: list[Rollout]
 
 def rank_correlation(first: np.ndarray, second: np.ndarray) -> float:
     """Spearman's, with ties sharing their mean rank. NaN if either side is all one value."""
+    from scipy import stats  # which takes a second
+
     return float(stats.spearmanr(first, second).statistic) if np.ptp(first) and np.ptp(second) else math.nan
 
 

@@ -137,10 +137,12 @@ class Outcomes(Conditioned):
         return states + self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
 
     def blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
-        """As `forward`, for one step, from the state alone."""
-        path = torch.cat([state[:, None], self.moved(state[:, None], actions, batch)], 1)
+        """As `forward`, from the state alone."""
+        path = [state[:, None]]
+        for row in actions.split(1, 1):
+            path.append(self.moved(path[-1], row, batch))
         context = 5 * self.context(batch)
-        return self.judge(path, actions, context, context, batch)
+        return self.judge(torch.cat(path, 1), actions, context, context, batch)
 
     def task(self, facts: Tensor, features: Tensor) -> Tensor:
         x = self.task_embed(facts) + features

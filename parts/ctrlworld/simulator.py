@@ -175,7 +175,7 @@ class Simulator:
             resting["motion"] = np.float32(1)
         batch = data.to_device(data.collate([resting | {"seed": seed} for seed in seeds]), self.device)
         batch |= self.conditions(texts)
-        batch["start_state"] = self._given(state, count)
+        batch["start_state"] = self.scaled_state(state, count)
         if self.knows_its_ground:
             batch["recent"] = self._grounds[self._name].recent_at(latents)
         self._state = self._begin(self._model.standardise(latents, batch["views"]), batch["start_state"], batch)
@@ -199,7 +199,7 @@ class Simulator:
         if self._actions is not None:
             self._settle(self._ahead.shape[1])
             self._actions = merged(self._actions, self._actions[rows] if fresh._actions is None else fresh._actions)
-        self._batch.setdefault("start_state", self._given(None, len(self._past)))
+        self._batch.setdefault("start_state", self.scaled_state(None, len(self._past)))
         self._batch = {name: merged(value, fresh._batch[name]) for name, value in self._batch.items()}
         for row, lead_in in zip(rows, fresh._lead_ins):
             self._lead_ins[row] = lead_in
@@ -215,7 +215,8 @@ class Simulator:
             recent = ground.recent_at(latents[:, :1])
             _, self._batch["recent"][row : row + 1] = ground.novelty(latents, self._scaled(actions)[None], recent)
 
-    def _given(self, state: Any, count: int) -> Tensor:
+    def scaled_state(self, state: Any, count: int) -> Tensor:
+        """Raw (count, S), or None for one that is unknown."""
         raw = np.full((count, self.state_dim), np.nan)
         if state is not None:
             require(self.state_dim, "this model takes no state: it was trained without one")
@@ -235,10 +236,8 @@ class Simulator:
             predicted["success"] = self._success(latents[:, 1:], batch)
         return predicted
 
-    def _read_outcomes(self, latents: Tensor, actions: Tensor, raw: np.ndarray) -> None:
-        """From the current frame and the step's, the scaled actions that led to each, and the step's raw ones."""
-        standardised = self._model.standardise(latents, self._batch["views"])
-        predicted = self._predict(standardised, actions[:, 1:], self._state, self._batch)
+    def _keep(self, predicted: data.Batch) -> None:
+        """A step's standardised outcomes, in raw units."""
         self._state = predicted["state"][:, -1]
         self.outcomes = {}
         if "state" in self.predicts:
@@ -255,6 +254,11 @@ class Simulator:
             mean, deviation = self._embodiment["reward"]
             self.outcomes["reward"] = predicted["reward"] * deviation + mean
             self.reward = self.outcomes["reward"].sum(1)
+
+    def _read_outcomes(self, latents: Tensor, actions: Tensor, raw: np.ndarray) -> None:
+        """From the current frame and the step's, the scaled actions that led to each, and the step's raw ones."""
+        standardised = self._model.standardise(latents, self._batch["views"])
+        self._keep(self._predict(standardised, actions[:, 1:], self._state, self._batch))
         if self.knows_its_ground:
             far, self._batch["recent"] = self._grounds[self._name].novelty(latents, actions, self._batch["recent"])
             self.outcomes["novelty"] = far.maximum(far.new_tensor(novelty.beyond_range(raw, self._embodiment).max(2)))
@@ -306,6 +310,12 @@ class Simulator:
         self._actions = all_actions
         self._settle(future.shape[1] - unfinished)
         return latents[:, :, : len(self.cameras)]
+
+    def advance_blind(self, actions: np.ndarray) -> None:
+        """`advance`, for the outcomes alone, by --state_dynamics. The frames stay behind."""
+        assert self._outcomes
+        scaled = self._scaled(actions.reshape(len(actions), -1, self.actions_per_latent, self.action_dim))
+        self._keep(self._outcomes.blind(self._state, scaled, self._batch))
 
     def nearest_frames(self, actions: Any) -> Tensor | None:
         """For actions as `step` takes them, the kept training frames with the nearest ones: a baseline, in [0, 1]."""
@@ -386,7 +396,7 @@ class Simulator:
 
     def state_of(self, past: Tensor, raw: np.ndarray | None, batch: data.Batch) -> Tensor:
         """At a start: the raw state (B, S), and where that is NaN what the last frame shows."""
-        return self._begin(past[:, -1:], self._given(raw if self.state_dim else None, len(past)), batch)
+        return self._begin(past[:, -1:], self.scaled_state(raw if self.state_dim else None, len(past)), batch)
 
     def standardised(self, latents: np.ndarray, batch: data.Batch) -> Tensor:
         """A cache's (N, V, C, h, w), with a row of `conditions` for each, or one for all."""

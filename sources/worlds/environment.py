@@ -56,6 +56,10 @@ class Environment(Generated):
         episode: Any = self.episode(seed)
         return episode.state[0], episode.instruction, episode.length - 1
 
+    def twin(self) -> "Environment":
+        """One whose episodes can go on beside this one's."""
+        return self
+
     def ends(self, state: State) -> tuple[bool, bool]:
         """Whether an episode is terminated in this state, and whether truncated."""
         return False, False

@@ -3,6 +3,7 @@
 An environment's state cannot be saved. So a state here is a seed with the actions since, and playing them restores it.
 """
 
+import copy
 import inspect
 import math
 import os
@@ -363,6 +364,12 @@ class Gym(Environment):
 
     def start(self, seed: int) -> tuple[Moment, str, int]:
         return self.begin(seed), "", self.time_limit or LONGEST
+
+    def twin(self) -> "Gym":
+        other = copy.copy(self)
+        other.env = make(self.id)
+        other.now = None
+        return other
 
     def ends(self, state: Moment) -> tuple[bool, bool]:
         return state.terminated, state.truncated

@@ -93,6 +93,7 @@ SCORES = {
     "loss": Score("Loss", "What training minimises, on held-out windows.", "", True),
     "state_mse": Score("State error", "The squared error of the predicted state, in standard deviations.", "", True),
     "reward_mse": Score("Reward error", "The squared error of the predicted reward, in standard deviations.", "", True),
+    "end_brier": Score("End error", "The squared error of the chance that the episode ends.", "", True),
     "success_brier": Score("Success error", "The squared error of the chance that the task is done.", "", True),
     "whole": Score("Things stay whole", "Episodes that end with a whole block and a whole disc.", "%"),
     "block_iou": Score("Block overlap", "The block's intersection with the true one, over their union."),

@@ -199,8 +199,9 @@ def peek(path: Path) -> Checkpoint | None:
     for file in files:
         try:
             return load(file, mmap=True)
-        except InputError:
-            continue  # the run names the damage when it comes to load it
+        except InputError:  # the run names the damage when it comes to load it
+            if is_shared(file):
+                raise
     return None
 
 

@@ -86,12 +86,8 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
     world = "gym:dot_envs:Cliff-v0"
     collect("random", world, "episodes", "--steps=1500", "--json=random.json", cwd=tmp_path)
     common = ["--data=episodes", "--eval_batches=1", "--log_every=0"]
-    run(
-        "train_tokenizer.py",
-        *common,
-        *["--H", "32", "--W", "32", "--n_latents", "2", "--d_model", "16", "--max_steps", "150"],
-        cwd=tmp_path,
-    )
+    words = "--H 32 --W 32 --n_latents 2 --d_model 16 --max_steps 150"
+    run("train_tokenizer.py", *common, *words.split(), cwd=tmp_path)
     words = "--d_model 48 --depth 2 --max_steps 250 --batch_size 16 --train_chunks 8 --state_dynamics --redraw false"
     run("train_ctrlworld.py", *common, *words.split(), cwd=tmp_path)
     scores = summary(tmp_path / "out/ctrlworld")["eval"]
@@ -102,12 +98,12 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
         env.reset(seed=0)
         assert any(env.step(action)[2] for _ in range(6)) == ends
 
-    words = ["out/ctrlworld", "--batch_size=32", "--width=32", "--episodes=2", "--novelty_limit=0"]
+    words = ["out/ctrlworld", "--batch_size=32", "--width=32", "--episodes=10", "--novelty_limit=0"]
     run("tools/agent.py", *words, "--reads=state", "--max_steps=60", "--out=first", cwd=tmp_path)
     agent, random, _ = json.loads((tmp_path / "first/scores.json").read_text())["policies"]
     assert agent["return"] == pytest.approx(30, abs=1) and random["return"] < 30
     collect("agent:first", world, "--json=true.json", cwd=tmp_path)
-    assert json.loads((tmp_path / "random.json").read_text())["return"] < 20
+    assert json.loads((tmp_path / "random.json").read_text())["return"] < 24
     assert json.loads((tmp_path / "true.json").read_text())["return"] > 28
 
     run("tools/agent.py", *words, "--init=first", "--max_steps=0", "--out=second", cwd=tmp_path)

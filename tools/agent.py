@@ -383,7 +383,10 @@ def main() -> None:
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [inputs, text_width, args.width, len(model.action_choices or []) or model.action_dim]
     ranks.seed(model.device, args.seed)
-    networks = {"actor": Network(*sizes).to(model.device), "critic": Network(*sizes[:3], 1).to(model.device)}
+    networks = {
+        "actor": Network(*sizes).to(model.device),
+        "critic": Network(inputs, text_width, args.width, 1).to(model.device),
+    }
     for name in networks.keys() & (before or {}).keys():
         checkpoints.load_weights(networks[name], (before or {})[name], args.init)
     saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": embodiment}

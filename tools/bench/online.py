@@ -61,7 +61,8 @@ def ppo_return(name: str, steps: int, seed: int) -> float:
     model = PPO("CnnPolicy", VecNormalize(stacked, norm_obs=False), seed=seed, device="cpu")
     model.learn(steps // env.world.stride)  # it rounds that up to whole rollouts
     stacked.seed(seed + 10**6)
-    return float(evaluate_policy(model, stacked, 20, warn=False)[0])
+    returns, _ = evaluate_policy(model, stacked, 20, return_episode_rewards=True, warn=False)
+    return float(np.mean(returns))
 
 
 def one_seed(name: str, seed: int, args: Namespace) -> dict[str, float]:

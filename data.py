@@ -58,6 +58,9 @@ def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = (
         reason = source.lacks(needs)
         require(not reason, f"this trainer cannot use {path}: {reason}")
         source.refuse_to_hold(Path(args.cache), "--cache")
+        if getattr(args, "stream_frames", False) and not source.survives_fork:
+            require(not getattr(args, "worker_processes", None), f"{path} cannot be streamed with --worker_processes")
+            args.worker_processes = False
         if "out" in args:
             source.refuse_to_hold(Path(args.out), "--out")
         sources.append(source)

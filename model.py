@@ -249,7 +249,23 @@ def to_poincare(x: Tensor, c: Tensor) -> Tensor:
     return x[..., 1:] / (x[..., :1] + c.rsqrt())
 
 
-def lorentz_distance(u: Tensor, v: Tensor, c: Tensor) -> Tensor:
+def squared_gaps(u: Tensor, v: Tensor) -> Tensor:
+    return (u - v).square().sum(-1)
+
+
+def pairwise_squared_gaps(u: Tensor, v: Tensor) -> Tensor:
+    """The same for (..., N, 1, D) and (..., 1, M, D), but with no tensor of N × M × D.
+
+    The expanded square cancels for near points, so it is taken in float64, where there is that.
+    """
+    exact = torch.float32 if u.is_mps else torch.float64
+    rows = u[..., 0, :].to(exact)
+    columns = v[..., 0, :, :].to(exact).mT
+    squares = rows.square().sum(-1, keepdim=True) + columns.square().sum(-2, keepdim=True)
+    return (squares - 2 * rows @ columns).clamp_min(0).to(u.dtype)
+
+
+def lorentz_distance(u: Tensor, v: Tensor, c: Tensor, gaps: Callable[..., Tensor] = squared_gaps) -> Tensor:
     """Between exp_map(u) and exp_map(v). With norms a and b, scaled by √c, and directions p and q:
 
     sinh²(√c d / 2) = sinh²((a − b) / 2) + sinh a · sinh b · |p − q|² / 4
@@ -260,17 +276,20 @@ def lorentz_distance(u: Tensor, v: Tensor, c: Tensor) -> Tensor:
     norm_v = safe_norm(v)
     a = c.sqrt() * norm_u[..., 0]
     b = c.sqrt() * norm_v[..., 0]
-    apart = (u / norm_u - v / norm_v).square().sum(-1)
     # The origin has no direction. There the flat term takes over, which has the right slope.
     near_origin = torch.minimum(a, b) < 1e-6
-    curved = ((a - b) / 2).sinh().square() + a.sinh() * b.sinh() * apart / 4
-    flat = (c.sqrt() * safe_norm(u - v)[..., 0] / 2).sinh().square()
+    curved = ((a - b) / 2).sinh().square() + a.sinh() * b.sinh() * gaps(u / norm_u, v / norm_v) / 4
+    flat = (c.sqrt() * (gaps(u, v) + 1e-20).sqrt() / 2).sinh().square()
     return 2 * (torch.where(near_origin, flat, curved) + 1e-20).sqrt().asinh() / c.sqrt()
 
 
-def pairwise_lorentz_distance(u: Tensor, v: Tensor, c: Tensor) -> Tensor:
-    """(N, D), (M, D) → (N, M)."""
-    return lorentz_distance(u[:, None], v[None], c)
+def pairwise_distance(u: Tensor, v: Tensor, c: Tensor | None) -> Tensor:
+    """(..., N, D), (..., M, D) → (..., N, M). With no curvature it is Euclidean."""
+    u = wide(u)[..., None, :]
+    v = wide(v)[..., None, :, :]
+    if c is None:
+        return (pairwise_squared_gaps(u, v) + 1e-20).sqrt()
+    return lorentz_distance(u, v, c, pairwise_squared_gaps)
 
 
 def cone_violations(

@@ -62,13 +62,14 @@ class MuonAdamW(torch.optim.Optimizer):
         args: Namespace,
         not_hidden: tuple[str, ...] = (),
         betas: tuple[float, float] = (0.9, 0.95),
+        decay_vectors: bool = False,
     ) -> None:
         groups: dict[tuple[bool, bool], list[Tensor]] = defaultdict(list)
         for name, parameter in model.named_parameters():
             if parameter.requires_grad:
                 is_matrix = parameter.ndim >= 2
                 is_hidden = is_matrix and not any(part in name for part in not_hidden)
-                groups[is_hidden and args.optimizer == "muon", is_matrix].append(parameter)
+                groups[is_hidden and args.optimizer == "muon", is_matrix or decay_vectors].append(parameter)
         settings = [{"params": group, "muon": muon, "decays": decays} for (muon, decays), group in groups.items()]
         super().__init__(settings, {"lr": args.lr, "fused": True})
         # These are not in the state, so that a resumed run may change them.

@@ -34,6 +34,8 @@ if [ -n "$env_file" ]; then
     trap - EXIT ERR
 fi
 
+export DATA_ROOT=${DATA_ROOT:-${TREX_DATA_ROOT:-}} CACHE_DIR=${CACHE_DIR:-${FACT_CACHE_DIR:-}}
+
 arguments=("$@")
 target=
 case ${1:-} in

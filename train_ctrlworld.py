@@ -1,6 +1,6 @@
 """Ctrl-World (arXiv 2510.10125): latent video diffusion over all of a robot's cameras, given its actions.
 
-The denoiser suits the codec. On the default tokenizer's points it is a small MLP, and on any other latents a diffusion
+The denoiser suits the codec. On the `tiny` tokenizer's points it is a small MLP, and on any other latents a diffusion
 transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published.
 
 python train_ctrlworld.py --data /my/episodes --vae out/tokenizer/best.pt
@@ -67,8 +67,8 @@ RECIPES: dict[str, Any] = {
     "warmup_steps":    ((30, 500, 2000),           (30, 500, 2000),           0),
     "grad_checkpoint": (False,                     (False, False, True),      True),
     "num_workers":     ((1, 8, 8),                 (1, 4, 4),                 (1, 4, 4)),
-    "height":          ((64, 128, 192),            (64, 128, 192),            192),
-    "width":           ((64, 128, 320),            (64, 128, 320),            320),
+    "height":          ((160, 192, 192),           (160, 192, 192),           192),  # a VAE is garish on less
+    "width":           ((192, 256, 320),           (192, 256, 320),           320),
     "d_model":         ((160, 384, 1024),          (96, 384, 1024),           NA),
     "n_heads":         (NA,                        (2, 6, 16),                NA),
     "depth":           ((4, 6, 16),                (3, 8, 16),                NA),
@@ -102,6 +102,8 @@ RECIPES: dict[str, Any] = {
     "max_skip":        (1,                         (1, 1, 2),                 2),  # future ones', at most
     "history_repeat":  (0.05,                      (0.05, 0.15, 0.15),        0.15),  # windows with no past
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
+    "decay_vectors":   (False,                     False,                     True),  # and not only matrices
+    "keep_first":      (0,                         0,                         2),  # of a rollout's past frames
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
     "keep_detail":     (0.0,                       0.0,                       0.0),  # how older models were drawn
@@ -127,6 +129,8 @@ def parse_args(argv: list[str] | None = None) -> Args:
         "max_skip",
         "history_repeat",
         "beta2",
+        "decay_vectors",
+        "keep_first",
         "outcome_width",
         "eval_frames",
         "keep_detail",
@@ -450,6 +454,9 @@ class SVD(Denoiser):
         self.unet = unet
         self.scale = shape["latent_scale"]
         self.action_encoder = nn.ModuleDict({"action_encode": mlp(shape["action_dim"], width, width, width)})
+        for layer in self.action_encoder.get_submodule("action_encode").children():
+            if isinstance(layer, Linear):
+                nn.init.kaiming_normal_(layer.weight)
         self.register_buffer("mean", torch.zeros(()), persistent=False)
         self.register_buffer("std", torch.ones(()), persistent=False)
         self.register_buffer("added_ids", torch.tensor([[7.0, 127.0, 0.0]]), persistent=False)  # fps, motion, noise
@@ -663,7 +670,7 @@ def main() -> int:
     model = make_denoiser(args, inputs.shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
     if args.backbone != "svd" and not run.saved:
         model.fit_statistics(*example_pairs(inputs.train, inputs.shape["views"]))
-    optimizer = MuonAdamW(model, args, NOT_HIDDEN, betas=(0.9, args.beta2))
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN, (0.9, args.beta2), args.decay_vectors)
     guard = NanGuard(args.precision)
     run.restore(model, optimizer, guard, DATA_SHAPED, inputs.initial_weights(model))
     averaged = model  # this is what is evaluated and used
@@ -675,7 +682,8 @@ def main() -> int:
 
     run.begin(model)
     outcomes = open_outcomes(inputs, model, run)
-    if codec.decodes and run.step == 0 and not args.smoke and not run.stop.signal:
+    if codec.decodes and run.step == 0 and not run.stop.signal:
+        run.sample("codec", evaluator.round_trip)
         evaluator.check_ceiling()
     with evaluating(model):
         run.count_flops(partial(diffusion_loss, model, model, batches.example(), args))

@@ -34,6 +34,7 @@ from model import (
     lorentz_distance,
     mlp,
     modulate,
+    pairwise_distance,
     run_layer,
     safe_norm,
     to_poincare,
@@ -207,12 +208,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
     group.add_argument("--cem_iterations", type=integer(1), help="rounds")
     group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
-    group.add_argument(
-        "--cem_correlation",
-        type=real(0, 1),
-        default=0.0,
-        help="of the noise on one action and the next; near 1 if actions are places to go to",
-    )
+    group.add_argument("--cem_correlation", type=real(0, 1), help="of the noise on a row of actions; the data choose")
     group.add_argument("--whiten_cost", action=Switch, help="a direction's unit is its usual change between frames")
     group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
     group.add_argument("--cost_min", type=real(), help="of the least one")
@@ -693,21 +689,22 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
     count = len(guesses)
     guesses = guesses.view(count, -1, guesses.shape[-1])
     targets = targets.view_as(guesses)
-    labels = torch.arange(count, device=guesses.device)[:, None].expand(guesses.shape[:2])
+    labels = torch.arange(count, device=guesses.device).expand(guesses.shape[1], -1)  # (K, N)
+
+    def distances(rows: Tensor, columns: Tensor) -> Tensor:
+        return pairwise_distance(rows.transpose(0, 1), columns.transpose(0, 1), model.c if model.hyperbolic else None)
+
     if model.training and ranks.size() > 1:
-        all_targets = ranks.concat_with_grad(targets)
-        all_guesses = ranks.concat_with_grad(guesses)
-        to_targets = model.distance(guesses[:, None], all_targets)
-        to_guesses = model.distance(targets[:, None], all_guesses)
+        to_targets = distances(guesses, ranks.concat_with_grad(targets))
+        to_guesses = distances(targets, ranks.concat_with_grad(guesses))
         labels = labels + ranks.rank() * count
     else:
-        to_targets = model.distance(guesses[:, None], targets)  # (N, N, K)
-        to_guesses = to_targets.transpose(0, 1)
-    logits = torch.cat([to_targets, to_guesses]) / -model.args.temperature
-    logits = rearrange(logits, "rows columns k -> (rows k) columns")
+        to_targets = distances(guesses, targets)  # (K, N, N)
+        to_guesses = to_targets.mT
+    logits = torch.cat([to_targets, to_guesses]).flatten(0, 1) / -model.args.temperature
     loss = F.cross_entropy(logits, labels.repeat(2, 1).flatten(), label_smoothing=model.args.label_smoothing)
-    positive = to_targets.gather(1, labels[:, None]).mean()
-    negative = (to_targets.sum(1).mean() - positive) / max(1, to_targets.shape[1] - 1)
+    positive = to_targets.gather(2, labels[..., None]).mean()
+    negative = (to_targets.sum(2).mean() - positive) / max(1, to_targets.shape[2] - 1)
     return loss, {"positive_distance": positive, "negative_distance": negative}
 
 

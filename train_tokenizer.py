@@ -1,7 +1,7 @@
-"""A video tokenizer. By default its latents are points in the picture, which a small U-Net finds and another paints.
+"""A video tokenizer. At `tiny` its latents are points in the picture, which a small U-Net finds and another paints.
 For sharp pictures, `draw` then moves the pixels of real frames to where that painting has them.
 
-`--arch anchored` and `--preset full` are Dreamer 4's (arXiv 2509.24527): a causal transformer, trained by masked
+At `small` and `full` it is Dreamer 4's (arXiv 2509.24527), `--arch anchored`: a causal transformer, trained by masked
 autoencoding. `--arch mmbench2` is that repository's version of it, exactly.
 
 python train_tokenizer.py --data /my/episodes
@@ -76,6 +76,9 @@ RECIPES: dict[str, Any] = {
     "save_every":      ((500, 2000, 10_000),      (500, 2000, 10_000)),
     "viz_every":       ((0, 2000, 5000),          (0, 2000, 5000)),
     "viz_max_T":       ((2, 4, 4),                (2, 4, 4)),
+    # Constants, which have no flag
+    "beta2":           (0.95,                     (0.95, 0.95, 0.999)),  # AdamW's
+    "decay_vectors":   (False,                    (False, False, True)),  # and not only matrices
 }
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
@@ -90,6 +93,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
     parser.set_defaults(data=["world:push_keys:600"], eval_batches=32)
+    parser.constants = ("beta2", "decay_vectors")
 
     group = parser.add_argument_group("data")
     group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
@@ -108,7 +112,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument(
         "--arch",
         choices=["points", "anchored", "mmbench2"],
-        help="by default points, and anchored at --preset full",
+        help="by default points at --preset tiny, and else anchored",
     )
     group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
     group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
@@ -152,7 +156,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
 
 def choose_recipe(args: Args) -> str:
-    arch = args.arch or ("anchored" if args.preset == "full" else "points")
+    arch = args.arch or ("points" if args.preset == "tiny" else "anchored")
     return "--arch points" if arch == "points" else "--arch anchored"
 
 
@@ -175,6 +179,7 @@ def check_args(args: Args) -> None:
         )
     else:
         require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
+    require(args.task_weighting != "targeted" or args.targeted_tasks, "targeted weighting needs --targeted_tasks")
     require(args.mae_p_min <= args.mae_p_max, "--mae_p_min is above --mae_p_max")
     if args.arch == "anchored":
         rows, columns = patch_grid(args)
@@ -752,7 +757,7 @@ def main() -> int:
     model = Tokenizer(args).to(device)
     model.encoder.recompute = args.grad_checkpoint
     model.decoder.recompute = args.grad_checkpoint
-    optimizer = MuonAdamW(model, args, NOT_HIDDEN)
+    optimizer = MuonAdamW(model, args, NOT_HIDDEN, (0.9, args.beta2), args.decay_vectors)
     guard = NanGuard(args.precision)
     rms = RunningRMS(run.saved.extra["rms"] if run.saved else {})
     published = convert.mmbench2_weights(args.init) if args.init and not run.saved else None

@@ -87,6 +87,7 @@ class Source:
     tells_ends = False  # whether its episodes say if they were `terminated`
     has_latents = False  # whether it comes with its own
     is_threadsafe = True  # whether several threads may read its episodes
+    survives_fork = True  # whether a forked process may read it
     suffixes: ClassVar[tuple[str, ...]] = ("",)  # of the files that matter, in lower case
 
     @staticmethod

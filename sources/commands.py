@@ -112,7 +112,7 @@ def choose_cache(source: Source, args: Namespace) -> EpisodeCache | SceneCache |
         return SceneCache(source, args)
     if args.command == "text":
         encoder = TextEncoder(args.text_encoder, ranks.pick_device(args.device))
-        return TextCache(instructions(source, args.max_episodes), encoder.identity, args, encoder)
+        return TextCache(instructions(source, args.max_episodes), encoder.identity, args, lambda: encoder)
     if args.command == "latents":
         with scripts.preferring(args.script):
             codec = load_codec(args.vae, (args.height, args.width), ranks.pick_device(args.device))

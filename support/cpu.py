@@ -57,7 +57,9 @@ def grouped_linear(x: Tensor, weights: Tensor, counts: Tensor) -> Tensor:
     if torch.is_autocast_enabled(x.device.type):  # which grouped_mm ignores
         x = x.to(torch.get_autocast_dtype(x.device.type))
     weights = weights.to(x.dtype)
-    if x.is_cpu or (x.is_cuda and x.dtype == torch.bfloat16 and ranks.has_bf16(x.device)):
+    # Asking the device would break a compiled graph, and torch compiles no bf16 for a GPU that lacks it.
+    is_bf16 = x.is_cuda and x.dtype == torch.bfloat16
+    if x.is_cpu or (is_bf16 and (torch.compiler.is_compiling() or ranks.has_bf16(x.device))):
         grouped_mm = F.grouped_mm if x.dtype == torch.bfloat16 else torch.compiler.disable(F.grouped_mm)
         return grouped_mm(x, weights.mT, offs=counts.cumsum(0, dtype=torch.int32))
     return _one_by_one(x, weights, counts)

@@ -20,11 +20,22 @@ from support.errors import InputError, first_line
 from support.files import ROOT
 
 
+def runs_on(build: str, capability: int) -> bool:
+    """Whether code for sm_90, sm_90a or compute_90 runs on a GPU of this capability, such as 86."""
+    kind, _, name = build.partition("_")
+    built_for = int(name.rstrip("af"))
+    if name.endswith("a"):
+        return capability == built_for
+    return capability >= built_for and (kind == "compute" or capability // 10 == built_for // 10)
+
+
 def lacks_kernels() -> bool:
-    """Whether a GPU is older than all that this torch was built for, as a V100 is for CUDA 13."""
-    built_for = [int(name[3:].rstrip("af")) for name in torch.cuda.get_arch_list() if name.startswith("sm_")]
+    """Whether a GPU is too old or too new for this torch, as a V100 is for CUDA 13, and a B200 for CUDA 12.6."""
+    builds = [name for name in torch.cuda.get_arch_list() if name.startswith(("sm_", "compute_"))]  # ROCm has none
     capabilities = map(torch.cuda.get_device_capability, range(torch.cuda.device_count()))
-    return any(10 * major + minor < min(built_for, default=0) for major, minor in capabilities)
+    return any(
+        builds and not any(runs_on(name, 10 * major + minor) for name in builds) for major, minor in capabilities
+    )
 
 
 def require_usable_gpus(device: str) -> None:

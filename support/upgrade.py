@@ -18,8 +18,9 @@ STOCK_TRAINERS = ("f2a4aaa3d045b33c", "e97802c60df0da4b", "e1c9f9c259f602aa", "b
 ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "backbone": {
         "keep_detail": 0.0, "beta2": 0.95, "redraw": False, "max_epochs": 0, "success_reads_motion": True,
-        "text_moves": True, "past_actions": False, "state_dynamics": False,
+        "text_moves": True, "past_actions": False, "state_dynamics": False, "decay_vectors": False, "keep_first": 0,
     },
+    "arch": {"beta2": 0.95, "decay_vectors": False},
     "geometry": {
         "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
         "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu",

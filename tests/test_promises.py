@@ -236,7 +236,7 @@ def test_wandb_continues_one_run_and_its_failure_never_stops_training(train, tmp
     for steps in (2, 4):
         assert "W&B failed" not in train("ctrlworld", tmp_path, *words, f"--max_steps={steps}", env=env).text
     assert len({folder.name.split("-")[-1] for folder in tmp_path.glob("wandb/offline-run-*")}) == 1
-    assert [file.name for file in tmp_path.glob("samples/*")] == ["rollout_0000004.mp4"]
+    assert [file.name for file in tmp_path.glob("samples/*.mp4")] == ["rollout_0000004.mp4"]
     done = train("ctrlworld", tmp_path, *words, prelude="import wandb; wandb.init = lambda **_: 1 / 0")
     assert "W&B failed" in done.text
     assert summary(tmp_path)["step"] == 6

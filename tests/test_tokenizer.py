@@ -127,7 +127,7 @@ def test_a_batch_with_nothing_masked_still_trains(train, tmp_path):
         (["--task_weighting=uniform"], [1 / 3] * 3),
         (["--task_weighting=targeted", "--targeted_tasks=a", "--targeted_alpha=0.8"], [0.8, 0.1, 0.1]),
         (["--task_weighting=targeted", "--targeted_tasks=a,b,c"], [1 / 3] * 3),
-        (["--task_weighting=targeted", "--targeted_tasks=absent"], [1 / 3] * 3),
+        (["--task_weighting=targeted", "--targeted_tasks=b,absent"], [0.25, 0.5, 0.25]),
         ([], [0.1, 0.2, 0.7]),
     ],
 )

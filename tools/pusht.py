@@ -111,16 +111,16 @@ def main() -> None:
     parser = flags.ArgumentParser(__doc__)
     parser.add_argument("run", nargs="?", default=str(flags.output_dir() / "jepa"), help="a run's folder")
     parser.add_argument("--eval_episodes", type=flags.integer(1), default=100, help="goals under each rule")
-    parser.add_argument(
-        "--cem_correlation", type=flags.real(0, 1), default=0.98, help="in place of the run's: actions here are places"
-    )
+    parser.add_argument("--cem_correlation", type=flags.real(0, 1), help="by default the run's, or if that is 0, 0.98")
     parser.add_argument("--device", default="cpu", help="where the model runs")
     parser.add_argument("--peers", type=flags.path, help="where gym-pusht goes; by default peers/ in the run's cache")
     options = parser.parse_args()
     model = JEPA.load(Path(options.run, "best.pt"), options.device)
     args: Any = model.args
     args.eval_episodes = options.eval_episodes
-    args.cem_correlation = options.cem_correlation
+    args.cem_correlation = (
+        (args.cem_correlation or 0.98) if options.cem_correlation is None else options.cem_correlation
+    )
     if not importlib.util.find_spec("gym_pusht"):
         python = peer_python(["gym-pusht"], options.peers or Path(args.cache, "peers"))
         os.execve(python, [python, "-P", "-m", "tools.pusht", *sys.argv[1:]], environment())

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import data
@@ -269,10 +270,23 @@ class Evaluator:
                         scores.add(f"{name}/{measure}", torch.tensor(value))
 
     @torch.no_grad()
+    def round_trip(self) -> np.ndarray:
+        """Held-out frames, above what the codec makes of them."""
+        pairs = []
+        for window in self.val.spread(4):
+            batch = data.to_device(data.collate([self.sample(self.val, window, np.random.default_rng(0))]), self.device)
+            real = batch["views"][0]
+            decoded = F.interpolate(self.decoded_start(batch)[0, 0, real], self.drawer.size, mode="bilinear")
+            pairs.append(torch.stack([self.truth(batch)[0, 0, real], decoded]))
+        return video.labelled(
+            video.grid(video.to_uint8(torch.cat(pairs, 1)[:, :6])), [["truth"], ["through the codec"]]
+        )
+
+    @torch.no_grad()
     def check_ceiling(self) -> None:
         """Say if even a perfect world model would lose to copying the last frame, because the codec loses so much."""
         count = min(32, self.args.eval_batches * self.args.batch_size)
-        for dataset, cache in enumerate(self.val.caches):
+        for dataset, cache in enumerate([] if self.args.smoke else self.val.caches):
             own = data.Windows(self.val.caches, self.val.of_dataset(dataset), self.val.span)
             sample = partial(self.sample, own)
             averages = metrics.Averages()

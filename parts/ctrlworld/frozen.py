@@ -2,7 +2,8 @@
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +48,7 @@ def inherited(kind: str, network_flags: Sequence[str], args: Args) -> dict[str, 
             values[name] = theirs[name]
             if name in args.given and theirs[name] != getattr(args, name):
                 say(f"WARNING: the codec has --{name} {theirs[name]}, and this run {getattr(args, name)}")
-    return values | start
+    return values | start | {name: theirs[name] for name in ("height", "width") if name in theirs}
 
 
 def choose_codec(args: Args, sources: list[Source]) -> None:
@@ -90,16 +91,9 @@ def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> co
     return codec
 
 
-def open_text_encoder(args: Args, device: torch.device) -> tuple[text.TextEncoder | None, str, int]:
-    """The encoder, which only the first rank loads, and on every rank its identity and the width of its vectors."""
+def open_text_encoder(args: Args, device: torch.device) -> tuple[Callable[[], text.TextEncoder], str, int]:
+    """What loads the encoder, its identity, and the width of its vectors. It may be large, so few ranks load it."""
+    load = cache(partial(text.TextEncoder, args.text_encoder, device))
     if not (args.text_encoder and args.text_cond):
-        return None, "none", 0
-    encoder = None
-
-    def load() -> tuple[str, int]:
-        nonlocal encoder
-        encoder = text.TextEncoder(args.text_encoder, device)
-        return encoder.identity, encoder.width
-
-    identity, width = ranks.on_first(load)
-    return encoder, identity, width
+        return load, "none", 0
+    return load, *ranks.on_first(lambda: (load().identity, load().width))

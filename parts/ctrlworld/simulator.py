@@ -331,9 +331,11 @@ class Simulator:
             settled = self._actions[:, self._past.shape[1] - 1 :][:, : count + 1]
             self._batch["motion"] = rest.motions(settled, self._batch)[:, -1]
             self._batch.pop("start_state", None)
-        self._past = torch.cat([self._past, self._ahead[:, :count]], 1)[:, count:]
+        kept = min(1, self.args.keep_first, self.args.num_history)  # then the oldest row stays the first frame
+        past = torch.cat([self._past, self._ahead[:, :count]], 1)
+        self._past = torch.cat([past[:, :kept], past[:, kept + count :]], 1)
         self._ahead = self._ahead[:, count:]
-        self._actions = self._actions[:, count:]
+        self._actions = torch.cat([self._actions[:, :kept], self._actions[:, kept + count :]], 1)
         self._batch["seed"] += count
 
     # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.

@@ -36,6 +36,18 @@ def fit_action_stats(model: Any, train: data.Windows) -> None:
     model.action_stats.copy_(torch.tensor(np.tile(stats, count)))
 
 
+def noise_correlation(train: data.Windows) -> float:
+    """Actions that are places to go to change little from step to step, and white noise would jump about among them."""
+    episodes = data.training_actions(train)
+    changes = np.concatenate([np.diff(actions, axis=0) for actions in episodes])
+    variances = np.concatenate(episodes).var(0)
+    moves = variances > 1e-12
+    if not (len(changes) and moves.any()):
+        return 0.0
+    correlation = 1 - np.median(np.square(changes).mean(0)[moves] / variances[moves]) / 2
+    return min(round(float(correlation), 3), 0.98) if correlation > 0.95 else 0.0
+
+
 def action_choices(
     caches: list[Any], args: Args, saved: Checkpoint | None, known: Checkpoint | None = None
 ) -> Tensor | None:
@@ -81,6 +93,8 @@ class Actions:
         known = init_if_same_robot(args, train, self.width, run.kind) if args.init and not saved else None
         self.is_known = bool(known)
         self.choices = action_choices(list(train.caches), args, saved, known)
+        if args.cem_correlation is None:
+            args.cem_correlation = noise_correlation(train)
 
     def teach(self, model: Any) -> None:
         """Give a new model its statistics and choices, after --init may have brought another dataset's."""

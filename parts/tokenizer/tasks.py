@@ -10,7 +10,7 @@ import data
 from support import metrics
 from support.errors import require
 from support.flags import Args
-from support.logger import say
+from support.logger import say, some_of
 from support.run import Run
 
 # mmbench2's tasks are named PREFIX-TASK, and it reports scores by domain.
@@ -43,11 +43,12 @@ def task_shares(tasks: set[str], args: Args) -> dict[str, float]:
     wanted: set[str] = set()
     for text in args.targeted_tasks:
         wanted.update([text] if text in tasks else text.split(","))
+    require(wanted & tasks, f"none of --targeted_tasks is in the training data, which has {some_of(sorted(tasks))}")
     if wanted - tasks:
         say(f"--targeted_tasks that are not in the training data: {', '.join(sorted(wanted - tasks))}")
     targeted = wanted & tasks
     others = tasks - wanted
-    if targeted and others:
+    if others:
         shares.update(dict.fromkeys(targeted, args.targeted_alpha / len(targeted)))
         shares.update(dict.fromkeys(others, (1 - args.targeted_alpha) / len(others)))
     return shares

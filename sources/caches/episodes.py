@@ -118,7 +118,10 @@ class EpisodeCache(Store):
         root = str(Path(self.args.cache, CHECKED)) if self.borrows else self.args.cache
         super().__init__(root, source.name, key)
         revision = 0
-        while self.is_from_other_code():
+        # The first rank decides for all, since each rounds in its own way.
+        while (
+            ranks.on_first(self.is_from_other_code) if self.codec and ranks.connected() else self.is_from_other_code()
+        ):
             revision += 1
             super().__init__(root, source.name, key | {"code": revision})
         if (self.only or self.borrows) and not self.open():  # these are small, so a read-only cache can do without
@@ -153,7 +156,8 @@ class EpisodeCache(Store):
         if self.codec is None:
             return np.array_equal(np.stack(list(pictures)), rows[chosen])
         now = np.concatenate(list(self.codec.encode_stream(pictures)))
-        return now.shape == rows[chosen].shape and np.allclose(now, rows[chosen], 2e-3, 2e-3, equal_nan=True)
+        tolerance = 2e-3 if ranks.is_laptop(self.codec.device) else 2e-2  # TF32 has 10 bits, and batches choose kernels
+        return now.shape == rows[chosen].shape and np.allclose(now, rows[chosen], tolerance, tolerance, equal_nan=True)
 
     # ------------------------------------------------------------------------------------------------------ building
 

@@ -5,11 +5,10 @@ from argparse import Namespace
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import filelock
 import numpy as np
 
-from support import ranks
-from support.errors import require
-from support.files import digest
+from support.files import digest, make_folder
 from support.store import Store, mapped
 from support.text import TextEncoder
 
@@ -17,7 +16,11 @@ TEXTS_A_FILE = 256
 
 
 class TextCache(Store):
-    def __init__(self, texts: Sequence[str], identity: str, args: Namespace, encoder: TextEncoder | None) -> None:
+    is_threadsafe = False  # several threads would each load the encoder
+
+    def __init__(
+        self, texts: Sequence[str], identity: str, args: Namespace, encoder: Callable[[], TextEncoder]
+    ) -> None:
         self.texts = sorted(set(texts))
         self.encoder = encoder
         self.places = {text: divmod(place, TEXTS_A_FILE) for place, text in enumerate(self.texts)}
@@ -28,15 +31,16 @@ class TextCache(Store):
         return range(math.ceil(len(self.texts) / TEXTS_A_FILE))
 
     def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
-        assert self.encoder
-        add(self.encoder(self.texts[item * TEXTS_A_FILE : (item + 1) * TEXTS_A_FILE]))
+        add(self.encoder()(self.texts[item * TEXTS_A_FILE : (item + 1) * TEXTS_A_FILE]))
         return {}
 
     def prepare(self) -> "TextCache":
-        """Build the cache on the first rank, which alone has the encoder, and open it on all."""
-        ranks.on_first(self.build)
-        require(self.open(), f"{self.folder} is missing on rank {ranks.rank()}: --cache must be on shared storage")
-        self.encoder = None
+        """One rank builds it. The others wait for a lock, since a collective would time out."""
+        if not self.open():
+            make_folder(self.folder, "--cache")
+            with filelock.FileLock(self.folder / "build.lock"):
+                self.build()
+        del self.encoder  # which frees its memory
         return self
 
     def __call__(self, text: str) -> np.ndarray:

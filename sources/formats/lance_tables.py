@@ -38,6 +38,7 @@ class LanceColumn:
 class Lance(Tables):
     format = "lance"
     rewards_are_for_arriving = True
+    survives_fork = False  # its threads do not, and a read would hang
 
     @staticmethod
     def find(files: Files) -> set[str]:

@@ -20,7 +20,7 @@ from support import flags, hardware, ranks
 from support.cluster import variable
 from support.errors import InputError, require, run_main
 from support.files import make_folder, to_json, write_text
-from tools.bench import online
+from tools.bench import online, scoreboards
 from tools.bench.races import referee
 from tools.bench.runs import trained
 from tools.peers import environment, peer_python
@@ -28,13 +28,13 @@ from tools.starts import open_run
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step", "time_to_rollout", "time_to_plan"]
-LONG = {"online": online.measure}  # these train for long, and run only if they are named
+LONG = ["online", "pusht_planning", "pusht_prediction"]  # these train for long, and run only if they are named
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
     "windows": ["lerobot"],
     "streamed_windows": ["lerobot"],
-    "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
+    "plan": scoreboards.PEER,
 }
 
 
@@ -115,10 +115,12 @@ def world_step(args: Namespace) -> dict[str, Any]:
 
 
 def measure(key: str, args: Namespace) -> dict[str, Any]:
+    if key == "online":
+        return online.measure(args)
     if key in LONG:
-        return LONG[key](args)
+        return scoreboards.measure(key, args)
     if key in referee.PEERS:
-        return referee.race(key, args)
+        return referee.race(key, Namespace(**vars(args) | {"test_cases": args.test_cases or 100}))
     if key == "world_step":
         return world_step(args)
     if key == "plan":
@@ -161,7 +163,9 @@ def parse_args() -> Namespace:
     parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20")
     parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online, and of our side in time_to_")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
-    parser.add_argument("--test_cases", type=flags.integer(1), default=100, help="rollouts or goals that they score")
+    parser.add_argument("--test_cases", type=flags.integer(1), help="rollouts or goals; by default the protocol's")
+    parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a pusht_ key's data and steps")
+    parser.add_argument("--lpips_weights", type=flags.path, default=variable("LPIPS_WEIGHTS") or None, help="AlexNet's")
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
     parser.add_argument("--peers", type=flags.path, help="the peers' environments")

@@ -28,7 +28,10 @@ MODELS = {
         "World model",
         "Predicts every camera's next frames from the actions.",
         ("dino", "psnr", "latent_mse"),
-        {"rollout.mp4": "A held-out episode, with a column for each camera: the truth above the prediction."},
+        {
+            "rollout.mp4": "A held-out episode, with a column for each camera: the truth above the prediction.",
+            "codec.png": "Held-out frames, above what the codec makes of them.",
+        },
     ),
     "jepa": Model(
         "JEPA planner",

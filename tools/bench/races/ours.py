@@ -69,8 +69,6 @@ def time_to_rollout(bench: Namespace) -> dict[str, Any]:
 def time_to_plan(bench: Namespace) -> dict[str, Any]:
     task = Goals(bench)
     words = ["--encoder=points", "--eval_episodes=0"]
-    if task.is_pusht:
-        words.append("--cem_correlation=0.98")  # its actions are places
     checkpoint, seconds = train_for_share(train_jepa, bench, *words)
     model = train_jepa.JEPA.load(checkpoint, bench.device)
     result = task.score(lambda pairs, seed: planner.act(model, task.world, pairs, task.args.budget, "none", seed))

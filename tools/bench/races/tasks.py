@@ -15,6 +15,7 @@ from torch import Tensor
 import data
 import train_ctrlworld
 import train_jepa
+import train_tokenizer
 from parts.jepa import evaluation
 from sources import Environment
 from sources.worlds.environment import State
@@ -63,7 +64,8 @@ class Rollouts:
 
     def __init__(self, bench: Namespace) -> None:
         args = flags_of(train_ctrlworld, bench, "--data", bench.data)
-        self.size = args.height, args.width
+        codec = flags_of(train_tokenizer, bench)
+        self.size = codec.height, codec.width
         self.cache = cache_of(args, self.size)
         self.count = bench.test_cases
         self.train, val = data.split([self.cache], 2)

@@ -42,7 +42,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
     parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
     parser.add_argument("--width", "--W", type=integer(1, 8192), default=64, help="likewise")
-    parser.add_argument("--vae", type=flags.folder_or_name, default="out/tokenizer/best.pt", help="latents: the codec")
+    parser.add_argument("--vae", type=flags.codec, default="out/tokenizer/best.pt", help="latents: the codec")
     parser.add_argument("--script", type=flags.path, help="latents: the tokenizer's script, if it is not found")
     parser.add_argument("--text_encoder", type=flags.folder_or_name, help="text: CLIP, T5 or umT5, by name or folder")
     parser.add_argument("--device", default="auto", help="where frozen models run")
@@ -62,7 +62,7 @@ def parse_args() -> Namespace:
         )
         require(is_free, "--preview goes with `check`, and takes a .png file in a folder that exists")
     if args.command == "latents":  # as its world model will have it
-        parser.set_defaults(fit=tokenizer_flags(Path(args.vae)).get("fit", "stretch"))
+        parser.set_defaults(fit=tokenizer_flags(Path(args.vae)).get("fit", "stretch"), height=160, width=192)
     return parser.parse_intermixed_args()
 
 

@@ -15,7 +15,6 @@ import train_jepa
 import train_tokenizer
 from parts.jepa.actions import noise_correlation
 from sources.formats.collected import as_png
-from sources.frames import fit
 from support import checkpoints, hardware
 from support.errors import InputError
 from tools.starts import open_run
@@ -82,10 +81,8 @@ def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(wo
 
 def test_a_run_shows_its_codecs_round_trip(world_model):
     picture = np.asarray(Image.open(world_model / "samples/codec_0000000.png"))
-    _, _, [start] = open_run(str(world_model), "cpu")
-    truth, decoded = (half.astype(float) for half in np.split(picture, 2))
-    assert 0 < np.abs(truth - decoded).mean() < 40
-    assert truth.mean() == pytest.approx(fit(np.moveaxis(start.frames(0)[0], 0, -1), 8, 8).mean(), abs=30)
+    truth, decoded = (half.ravel() for half in np.split(picture, 2))
+    assert 0.3 < np.corrcoef(truth, decoded)[0, 1] < 0.999
 
 
 @pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])

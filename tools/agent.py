@@ -88,7 +88,10 @@ class AgentPolicy(Policy):
     def load(cls, path: Path, model: WorldModel | None = None, run: str | None = None) -> "AgentPolicy":
         """It sees through `model`, or that of `run`, or else the one that it was trained in."""
         saved = read_agent(path)
-        model = model or WorldModel.load(find_checkpoint(run or saved["args"]["run"]))
+        if not (model or run):
+            around = (path if path.is_dir() else path.parent).absolute().parent  # its run, if both have moved
+            run = saved["args"]["run"] if Path(saved["args"]["run"] or "").is_file() else str(around)
+        model = model or WorldModel.load(find_checkpoint(run))
         require_fit(saved, model, path)
         return cls(saved, model)
 

@@ -158,7 +158,9 @@ def held_out_starts(
     if "starts" in saved.extra and not (paths or is_built_in):
         carried = [carried_starts(own, place, args, size) for place, own in enumerate(saved.extra["starts"])]
         return [start for own in carried for start in spread(own, limit) if robot in (None, start.embodiment)]
-    args.cache = cache or ((file == DEMO or checkpoints.is_shared(file)) and variable("CACHE_DIR")) or args.cache
+    if file == DEMO or checkpoints.is_shared(file):  # it has no say in where we write
+        args.cache = variable("CACHE_DIR") or "cache"
+    args.cache = cache or args.cache
     paths = datasets_of(saved, paths)
     names = saved.extra.get("held_out_names") or [None] * len(saved.extra["held_out"])
     starts = []

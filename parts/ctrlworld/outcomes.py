@@ -199,7 +199,9 @@ def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.
     """Successes and ends are rare, so half of the windows are drawn from those with one, and weigh that much less."""
     with_event = []
     for stretch, window in enumerate(train.episodes()):
-        is_event = (window.cache.success(window.episode) > 0) | (window.cache.end(window.episode) > 0)
+        is_event = window.cache.success(window.episode) > 0
+        if reader.shape.get("ends"):
+            is_event |= window.cache.end(window.episode) > 0
         ahead = np.convolve(is_event[window.first + 1 : window.end], np.ones(OUTCOME_FRAMES - 1))[OUTCOME_FRAMES - 2 :]
         with_event += [(stretch, offset) for offset in np.flatnonzero(ahead[: train.counts[stretch]]).tolist()]
     share = len(with_event) / len(train)

@@ -98,7 +98,8 @@ def replay(demo: Demo, seed: int, side: int, stored: int = 0) -> dict[str, Any]:
             actions.append(((target - states[-1][:2]) / REACH).clip(-1, 1))
             states.append(env.step(actions[-1])[0]["state"])
     count = (len(demo.targets) - first) // BLOCK * BLOCK
-    return {"state": np.float32(states[: count + 1]), "actions": np.float32(actions[:count]), "pixels": np.array(pngs)}
+    rows = {"state": states[: count + 1], "actions": actions[:count]}
+    return {name: np.array(own, np.float32) for name, own in rows.items()} | {"pixels": np.array(pngs)}
 
 
 def write_replay(folder: Path, side: int, stored: int, job: tuple[Demo, int]) -> None:

@@ -174,14 +174,15 @@ def card(shared: Checkpoint, command: str, own_scripts: list[str], lacks_frames:
     if needs := needs_of(shared, own_scripts):
         parts += ["It also needs:", code("\n".join(map(printable, needs)))]
     parts += ["## Data", code("\n".join(data)), "## Training"]
-    parts += [f"{shared.step:,} steps, in {shared.progress.train_seconds:,.0f} s.", code(command, "bash"), "## Scores"]
+    seconds = f", in {shared.progress.train_seconds:,.0f} s" if shared.progress.train_seconds else ""
+    parts += [f"{shared.step:,} steps{seconds}.", code(command, "bash"), "## Scores"]
     if scores:
         remark = " They were drawn from training pictures that are left out here." if lacks_frames else ""
         parts.append(
             f"On held-out data, at step {shared.progress.evaluated:,}. A name with a further ending, such as `_copy` "
             f"or `_mean`, is a baseline of the one without. best.pt is chosen by these same data.{remark}"
         )
-    parts.append(code(table) if scores else "It has not been evaluated.")
+    parts.append(code(table) if scores else "Its checkpoint holds none.")
     parts += ["## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]
     return "\n\n".join([*parts, "Any model can also draw, or give away, what it was trained on.\n"])
 

@@ -34,7 +34,7 @@ PEERS = {
     "moe_step": ["transformers"],
     "windows": ["lerobot"],
     "streamed_windows": ["lerobot"],
-    "plan": scoreboards.PEER,
+    "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
 }
 
 

@@ -28,7 +28,7 @@ from tools.peers import call, peer_python
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
 
-PEER = ["stable-worldmodel", "opencv-python-headless", "imageio"]
+PEER = ["stable-worldmodel", "opencv-python-headless", "imageio", "shapely"]
 GOAL_STEPS = 25
 BUDGET = 50
 JEPA_FLAGS = """--encoder points --frame_stride 1 --dense_windows false --height 56 --width 56 --patch 4
@@ -171,7 +171,7 @@ def pusht_prediction(demos: list[Demo], folder: Path, args: Namespace) -> dict[s
 def measure(key: str, args: Namespace) -> dict[str, Any]:
     """Each --effort has a folder of its own, in which a second run only scores again."""
     pusht_data.demos_in(args.data)  # before the peer is installed
-    python = peer_python(PEER, args.peers)
+    python = peer_python(PEER, args.peers, "scoreboards")
     folder = Path(args.out, f"{key}-{args.effort:g}")
     began = time.monotonic()
     call(python, "-P", "-m", "tools.bench.scoreboards", key, folder, json.dumps(vars(args)))

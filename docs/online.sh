@@ -17,7 +17,7 @@ for round in $(seq "$rounds"); do
         run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 400 --train_chunks 8 \
             --past_actions --state_dynamics --redraw false --no_sample_video
         run agent "$here" --out "$here/agent" ${last:+--init "$last/agent"} \
-            --reads state --max_steps 250 --discount 0.98 --novelty_limit 0 --episodes 20
+            --reads state --max_steps 250 --discount 0.98 --episodes 20
     fi
     [ -f "$here/true.json" ] || run collect "agent:$here/agent" "$world" --size 128 --json "$here/true.json"
     rows+=$'\n'$round,$(figure dataset_steps data.json),$(figure return true.json),$(figure return agent/scores.json)

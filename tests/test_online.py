@@ -141,3 +141,15 @@ def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
     true = json.loads((tmp_path / "my out/round-2/true.json").read_text())["return_by_episode"]
     assert len(true) == 20 and float(rows[1]["true_return"]) == pytest.approx(np.mean(true))
     assert 0 < float(rows[1]["imagined_return"]) < 4
+
+
+def test_a_state_that_runs_away_in_its_own_dynamics_does_not_ruin_an_agent(train, tmp_path):
+    train("ctrlworld/mlp", tmp_path, "--state_dynamics")
+    doubling = "from parts.ctrlworld.outcomes import Dynamics; Dynamics.forward = lambda self, x, c: 9 * x[..., :5]"
+    words = [tmp_path, "--reads=state", "--max_steps=12", "--batch_size=4", "--frames=200", "--episodes=1"]
+    no_trial = "\nfrom tools import rollouts; rollouts.Trial.has_true_world = False"
+    for limit in (0, 1):
+        run("tools/agent.py", *words, f"--novelty_limit={limit}", f"--seed={limit}", prelude=doubling + no_trial)
+        assert all(
+            weight.isfinite().all() for weight in torch.load(tmp_path / f"agent-{limit}/agent.pt")["actor"].values()
+        )

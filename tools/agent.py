@@ -237,6 +237,8 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
     is_discrete = bool(model.action_choices)
     episodes = {name: value[: args.batch_size] for name, value in starts.items()}
+    least, most = starts["state"].aminmax(dim=0)  # in the state's own dynamics, known ground is this box
+    margin = ((most - least) / 2).clamp_min(1)
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=model.device)
     for step in progress(range(args.max_steps), desc="agent"):
         # Episodes start anew when they are over, and at random, so that they last at most --frames on average.
@@ -267,7 +269,9 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
             seen.append(features(previous, episodes["past"][:, -1], episodes["state"], args.reads))
             reward = reward_in(outcomes, model, args)
             novelty = torch.zeros_like(reward)
-            if args.novelty_limit and args.reads == "latents":
+            if args.novelty_limit and args.reads == "state":
+                novelty = (torch.maximum(least - episodes["state"], episodes["state"] - most) / margin).amax(1)
+            elif args.novelty_limit:
                 meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
                 novelty = model.novelty_of(previous, episodes["past"][:, -1], meant, episodes)
             columns["reward"].append(reward)

@@ -17,7 +17,7 @@ from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.reader import Reader
-from sources.embodiments import has_outcomes
+from sources.embodiments import FARTHEST, has_outcomes
 from support import checkpoints, metrics, ranks
 from support.logger import say
 from support.run import Run
@@ -134,7 +134,8 @@ class Outcomes(Conditioned):
     def moved(self, states: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
         """The state (B, n, S) that each of these leads to under its actions, with no frame to look at."""
         assert self.dynamics
-        return states + self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
+        change = self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
+        return (states + change).clamp(-FARTHEST, FARTHEST)  # far from the data it may grow without bound
 
     def blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """As `forward`, from the state alone."""

@@ -237,7 +237,8 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
     is_discrete = bool(model.action_choices)
     episodes = {name: value[: args.batch_size] for name, value in starts.items()}
-    least, most = starts["state"].aminmax(dim=0)  # in the state's own dynamics, known ground is this box
+    # In the state's own dynamics, known ground is this box. Outside it, frames are also read less well.
+    least, most = starts["state"].quantile(starts["state"].new_tensor([0.02, 0.98]), 0)
     margin = ((most - least) / 2).clamp_min(1)
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=model.device)
     for step in progress(range(args.max_steps), desc="agent"):
@@ -268,18 +269,20 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
             episodes["state"] = outcomes["state"]
             seen.append(features(previous, episodes["past"][:, -1], episodes["state"], args.reads))
             reward = reward_in(outcomes, model, args)
-            novelty = torch.zeros_like(reward)
-            if args.novelty_limit and args.reads == "state":
-                novelty = (torch.maximum(least - episodes["state"], episodes["state"] - most) / margin).amax(1)
+            leaves = torch.zeros_like(reward)
+            if args.novelty_limit and args.reads == "state":  # by degrees, so that its gradient leads back
+                beyond = torch.maximum(least - episodes["state"], episodes["state"] - most) / margin
+                leaves = (beyond.amax(1) / args.novelty_limit).clamp(0, 1).square()
             elif args.novelty_limit:
                 meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
                 novelty = model.novelty_of(previous, episodes["past"][:, -1], meant, episodes)
+                leaves = (novelty > args.novelty_limit).float()
             columns["reward"].append(reward)
             columns["end"].append(outcomes["end"].sigmoid() if "end" in model.predicts else torch.zeros_like(reward))
-            columns["leaves"].append((novelty > args.novelty_limit).float())
+            columns["leaves"].append(leaves)
         steps = {name: torch.stack(column) for name, column in columns.items()}
         lasts = (1 - steps["end"].detach()).cumprod(0)  # the chance that an episode is still on, after each step
-        is_over = steps["leaves"].bool().any(0) | (torch.rand_like(lasts[-1]) > lasts[-1])
+        is_over = (steps["leaves"] == 1).any(0) | (torch.rand_like(lasts[-1]) > lasts[-1])
 
         # The actor climbs the returns, and the critic learns them.
         path = torch.stack(seen)

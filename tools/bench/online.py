@@ -83,7 +83,7 @@ def one_seed(name: str, seed: int, args: Namespace) -> dict[str, float]:
 def measure(args: Namespace) -> dict[str, Any]:
     result: dict[str, Any] = {"no_ratio": "these are returns"}
     for name in args.envs:
-        rows = [one_seed(name, seed, args) for seed in range(2, args.seeds + 2)]  # 0 and 1 chose the recipe
+        rows = [one_seed(name, seed, args) for seed in range(3, args.seeds + 3)]  # 0 to 2 chose the recipe
         result[name] = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]} | {"by_seed": rows}
     return result
 

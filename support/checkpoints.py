@@ -138,7 +138,9 @@ def find(name: str | Path, kind: str = "") -> Path:
 
 def find_codec(name: str) -> str:
     """As `find` does, but any other folder or name is left to diffusers."""
-    is_ours = name.startswith("hf:") or name == "demo" or files_in(Path(name).expanduser())
+    folder = Path(name).expanduser()
+    is_theirs = (folder / "vae").is_dir() or any(folder.glob("diffusion_pytorch_model*"))
+    is_ours = name.startswith("hf:") or name == "demo" or (files_in(folder) and not is_theirs)
     return str(find(name)) if is_ours else name
 
 

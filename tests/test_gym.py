@@ -129,7 +129,7 @@ def test_a_random_policy_is_recorded_once_and_only_the_command_line_runs_it(home
     assert {"state_mse", "reward_mse", "success_brier"} <= summary(home / "out/ctrlworld-smoke")["eval"].keys()
     done = run("tools/policy.py", "recorded", "out/ctrlworld-smoke", "--frames=8", "--videos=0", words[0], cwd=home)
     assert "100% (" in done.text and "true return" in done.text and "was loaded" not in done.text
-    done = run("train_jepa.py", "--config=out/tokenizer-smoke/config.json", cwd=home, status=None)
+    done = run("train_jepa.py", "--config=out/tokenizer-smoke/config.json", words[0], cwd=home, status=None)
     assert "counts only on the command line" in done.text and "was loaded" not in done.text
 
 
@@ -155,7 +155,9 @@ def test_the_jepa_plans_in_a_users_environment(name, width, home):
     assert np.abs(env.place - start - 6).sum() < 12
 
     (home / "rule.py").write_text("def reached(state, goal):\n    return state[0] == 13 == goal[0] + 100")
-    run("train_jepa.py", "--eval_only", "--goal_rule=rule.py:reached", "--eval_episodes=3", cwd=home)
+    run(
+        "train_jepa.py", *words.split()[:2], "--eval_only", "--goal_rule=rule.py:reached", "--eval_episodes=3", cwd=home
+    )
     assert summary(home / "out/jepa/eval")["eval"]["success"] == 0
 
 

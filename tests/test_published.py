@@ -79,10 +79,10 @@ def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(wo
     assert not contexts[-1][:, -1].equal(contexts[0][:, -1])
 
 
-def test_a_run_shows_its_codecs_round_trip(world_model):
-    picture = np.asarray(Image.open(world_model / "samples/codec_0000000.png"))
-    truth, decoded = (half.ravel() for half in np.split(picture, 2))
-    assert 0.3 < np.corrcoef(truth, decoded)[0, 1] < 0.999
+def test_a_run_shows_its_codecs_round_trip(train, tmp_path):
+    train("ctrlworld/mlp", tmp_path, "--vae=demo", "--smoke")
+    truth, decoded = np.split(np.asarray(Image.open(tmp_path / "samples/codec_0000000.png"), float), 2)
+    assert 0 < np.abs(truth - decoded).mean() < np.abs(truth - truth.mean((0, 1))).mean() / 2
 
 
 @pytest.mark.parametrize("geometry", ["hyperbolic", "euclidean"])

@@ -17,13 +17,14 @@ from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.reader import Reader
-from sources.embodiments import FARTHEST, has_outcomes
+from sources.embodiments import has_outcomes
 from support import checkpoints, metrics, ranks
 from support.logger import say
 from support.run import Run
 from support.stop import StopRequest
 
 OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
+REACH = 100  # deviations from the mean, of a state that is imagined blind
 EVENTS = ("success", "end")
 
 
@@ -135,7 +136,7 @@ class Outcomes(Conditioned):
         """The state (B, n, S) that each of these leads to under its actions, with no frame to look at."""
         assert self.dynamics
         change = self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
-        return (states + change).clamp(-FARTHEST, FARTHEST)  # far from the data it may grow without bound
+        return (states + change).clamp(-REACH, REACH)  # far from the data it may grow without bound
 
     def blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """As `forward`, from the state alone."""

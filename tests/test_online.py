@@ -145,11 +145,15 @@ def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
 
 def test_a_state_that_runs_away_in_its_own_dynamics_does_not_ruin_an_agent(train, tmp_path):
     train("ctrlworld/mlp", tmp_path, "--state_dynamics")
-    doubling = "from parts.ctrlworld.outcomes import Dynamics; Dynamics.forward = lambda self, x, c: 9 * x[..., : self.head.out_features]"
+    doubling = """
+from parts.ctrlworld.outcomes import Dynamics
+from tools.rollouts import Trial
+Dynamics.forward = lambda self, x, context: 9 * x[..., : self.head.out_features]
+Trial.has_true_world = False
+"""
     words = [tmp_path, "--reads=state", "--max_steps=12", "--batch_size=4", "--frames=200", "--episodes=1"]
-    no_trial = "\nfrom tools import rollouts; rollouts.Trial.has_true_world = False"
     for limit in (0, 1):
-        run("tools/agent.py", *words, f"--novelty_limit={limit}", f"--seed={limit}", prelude=doubling + no_trial)
+        run("tools/agent.py", *words, f"--novelty_limit={limit}", f"--seed={limit}", prelude=doubling)
         assert all(
             weight.isfinite().all() for weight in torch.load(tmp_path / f"agent-{limit}/agent.pt")["actor"].values()
         )

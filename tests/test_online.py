@@ -157,3 +157,10 @@ Trial.has_true_world = False
         assert all(
             weight.isfinite().all() for weight in torch.load(tmp_path / f"agent-{limit}/agent.pt")["actor"].values()
         )
+
+
+def test_an_agent_does_not_drive_another_robot_of_its_model(train, tmp_path):
+    train("ctrlworld/mlp", tmp_path, "--data", "world:push:6", "world:push:7")
+    run("tools/agent.py", tmp_path, "--max_steps=0", "--episodes=1", "--frames=1", "--train_episodes=1")
+    words = [f"agent:{tmp_path}/agent-0", tmp_path, "--embodiment=dataset 1, 2 actions"]
+    run("tools/policy.py", *words, status=2).refused("another robot")

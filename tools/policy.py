@@ -82,7 +82,9 @@ def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
     if spec == "recorded":
         return Recorded()
     if spec.startswith("agent:"):
-        return AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model)
+        agent = AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model)
+        require(agent.name == trial.starts[0].embodiment, f"{spec} was trained for another robot, {agent.name}")
+        return agent
     return policies.load(spec, trial.model.cameras, trial.model.actions_per_latent, args.policy_python)
 
 

@@ -684,7 +684,8 @@ def main() -> int:
     outcomes = open_outcomes(inputs, model, run)
     if codec.decodes and run.step == 0 and not run.stop.signal:
         run.sample("codec", evaluator.round_trip)
-        evaluator.check_ceiling()
+        if not args.smoke:
+            evaluator.check_ceiling()
     with evaluating(model):
         run.count_flops(partial(diffusion_loss, model, model, batches.example(), args))
     if args.compile:

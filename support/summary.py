@@ -44,13 +44,17 @@ def write_summary(folder: Path, status: str, step: int, progress: Progress, fact
         say(f"WARNING: cannot write summary.json: {error.strerror}")
 
 
+def score_lines(scores: dict[str, float]) -> list[str]:
+    shown = {name: value for name, value in scores.items() if not name.startswith(FOR_THE_REPORT)}
+    width = max(map(len, shown), default=0)
+    return [f"{name:<{width}}  {value:.4g}" for name, value in shown.items()]
+
+
 def print_results(folder: Path, step: int, progress: Progress) -> None:
     if progress.evaluated == step:
         say(f"held-out scores at step {step}:")
-        scores = {name: value for name, value in progress.eval.items() if not name.startswith(FOR_THE_REPORT)}
-        width = max(map(len, scores), default=0)
-        for name, value in scores.items():
-            say(f"  {name:<{width}}  {value:.4g}")
+        for line in score_lines(progress.eval):
+            say(f"  {line}")
     samples = [file for file in folder.glob("samples/[!.]*") if file.suffix in (".png", ".mp4")]
     if samples:
         say(f"look at {max(samples, key=os.path.getmtime)}")

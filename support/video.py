@@ -1,5 +1,6 @@
 """Frames as pictures and videos."""
 
+import io
 from collections.abc import Sequence
 from fractions import Fraction
 from pathlib import Path
@@ -84,6 +85,13 @@ def with_guesses_marked(frames: np.ndarray, is_guess: Sequence[bool], rows: int)
     pen.text((8, height - 6), words, (0, 0, 0, 255), font, "ld")
     pixels = np.asarray(overlay)
     return np.where(np.reshape(is_guess, (-1, 1, 1, 1)) & (pixels[..., 3:] > 0), pixels[..., :3], frames)
+
+
+def as_png(picture: np.ndarray) -> bytes:
+    """As it is, and quickly."""
+    file = io.BytesIO()
+    Image.fromarray(picture).save(file, "png", compress_level=1)
+    return file.getvalue()
 
 
 def write_png(path: Path, picture: np.ndarray) -> None:

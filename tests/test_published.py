@@ -14,9 +14,9 @@ import train_ctrlworld
 import train_jepa
 import train_tokenizer
 from parts.jepa.actions import noise_correlation
-from sources.formats.collected import as_png
 from support import checkpoints, hardware
 from support.errors import InputError
+from support.video import as_png
 from tools.starts import open_run
 from train_ctrlworld import WorldModel
 

@@ -18,7 +18,7 @@ import torch
 from sources import Environment, open_world
 from sources.formats import collected
 from sources.worlds.gym import Gym
-from support import flags, policies
+from support import flags, policies, video
 from support.errors import require, run_main
 from support.files import claim, read_json, to_json, write_text
 from support.logger import progress, say
@@ -97,7 +97,7 @@ class Recording:
     def look(self) -> None:
         self.pictures = self.world.pictures(self.states[-1], self.args.size)
         if self.args.dataset:
-            self.pngs.append([collected.as_png(picture) for picture in self.pictures])
+            self.pngs.append([video.as_png(picture) for picture in self.pictures])
 
     def question(self, place: int) -> Question:
         state = self.world.observe(self.states[-1])

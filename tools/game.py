@@ -3,13 +3,11 @@
 import base64
 import copy
 import inspect
-import io
 import math
 import re
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from sources import Environment, World, discrete
 from sources.worlds import push
@@ -19,17 +17,15 @@ from tools.starts import Start
 from train_ctrlworld import WorldModel
 
 
-def as_png(picture: np.ndarray) -> str:
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "png", compress_level=1)
-    return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+def as_url(picture: np.ndarray) -> str:
+    return "data:image/png;base64," + base64.b64encode(video.as_png(picture)).decode()
 
 
 def pictures(name: str, views: np.ndarray) -> dict[str, Any]:
     """Views (V, 3, H, W), side by side in one picture, and each in its own."""
     apart = np.moveaxis(views, 1, -1)
     [together] = video.side_by_side(apart[None])
-    return {name: as_png(together), f"{name}_views": [as_png(view) for view in apart]}
+    return {name: as_url(together), f"{name}_views": [as_url(view) for view in apart]}
 
 
 def finite(values: Any) -> list[float | None]:

@@ -22,8 +22,8 @@ from support.checkpoints import Checkpoint, Progress
 from support.errors import InputError, printable, require, run_main
 from support.files import load_pt, make_folder, read_json, write_text
 from support.logger import say
-from support.summary import FOR_THE_REPORT
-from tools.starts import Start, held_out_starts, spread
+from support.summary import score_lines
+from tools.starts import Start, held_out_starts
 from train_ctrlworld import WorldModel
 
 LONGEST = 200  # frames whose recorded actions a start keeps
@@ -93,8 +93,8 @@ def add_starts(shared: Checkpoint, file: Path, args: Namespace) -> list[Start]:
     for robot in dict.fromkeys(row[3] for row in shared.extra["held_out"]):
         for start in held_out_starts(file, model.size, args.starts, args.data, args.cache, robot):
             groups.setdefault((start.window.dataset, robot), []).append(start)
-    shared.extra["starts"] = [pack_starts(spread(group, args.starts)) for group in groups.values()]
-    return [start for group in groups.values() for start in spread(group, args.starts)]
+    shared.extra["starts"] = [pack_starts(group) for group in groups.values()]
+    return [start for group in groups.values() for start in group]
 
 
 def write_preview(file: Path, starts: list[Start]) -> None:
@@ -127,8 +127,7 @@ def command_of(shared: Checkpoint, file: Path) -> str:
     texts = {
         name: [str(item) for item in value] if isinstance(value, list) else value for name, value in values.items()
     }
-    is_stock = not shared.script or shared.script.name == f"train_{shared.kind}.py"
-    target = shared.kind if is_stock or not shared.script else shared.script.name
+    target = shared.script.name if shared.script and shared.script.name != f"train_{shared.kind}.py" else shared.kind
     return shlex.join(["bash", "run.sh", target, *flags.as_words(texts)])
 
 
@@ -156,9 +155,7 @@ def needs_of(shared: Checkpoint, own_scripts: list[str]) -> list[str]:
 
 
 def card(shared: Checkpoint, command: str, own_scripts: list[str], lacks_frames: bool) -> str:
-    scores = {name: value for name, value in shared.progress.eval.items() if not name.startswith(FOR_THE_REPORT)}
-    width = max(map(len, scores), default=0)
-    table = "\n".join(f"{printable(name):<{width}}  {value:.4g}" for name, value in scores.items())
+    scores = printable("\n".join(score_lines(shared.progress.eval)))
     data = [printable(name) for name in shared.args.get("data", [])]
     for name, robot in shared.extra.get("embodiments", {}).items():
         data.append(printable(f"{name}, seen through {', '.join(robot['cameras'])}"))
@@ -182,7 +179,7 @@ def card(shared: Checkpoint, command: str, own_scripts: list[str], lacks_frames:
             f"On held-out data, at step {shared.progress.evaluated:,}. A name with a further ending, such as `_copy` "
             f"or `_mean`, is a baseline of the one without. best.pt is chosen by these same data.{remark}"
         )
-    parts.append(code(table) if scores else "Its checkpoint holds none.")
+    parts.append(code(scores) if scores else "Its checkpoint holds none.")
     parts += ["## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]
     return "\n\n".join([*parts, "Any model can also draw, or give away, what it was trained on.\n"])
 

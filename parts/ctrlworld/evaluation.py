@@ -286,7 +286,7 @@ class Evaluator:
     def check_ceiling(self) -> None:
         """Say if even a perfect world model would lose to copying the last frame, because the codec loses so much."""
         count = min(32, self.args.eval_batches * self.args.batch_size)
-        for dataset, cache in enumerate([] if self.args.smoke else self.val.caches):
+        for dataset, cache in enumerate(self.val.caches):
             own = data.Windows(self.val.caches, self.val.of_dataset(dataset), self.val.span)
             sample = partial(self.sample, own)
             averages = metrics.Averages()

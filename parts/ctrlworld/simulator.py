@@ -347,9 +347,8 @@ class Simulator:
 
     def follow(self, past: Tensor, state: Tensor, frame: Tensor, actions: np.ndarray, batch: data.Batch) -> Tensor:
         """The state after raw actions (B, actions_per_latent, A) have led from `past` to a true, standardised frame."""
-        return self._predict(torch.cat([past[:, -1:], frame], 1), self._scaled(actions[:, None]), state, batch)[
-            "state"
-        ][:, 0]
+        predicted = self._predict(torch.cat([past[:, -1:], frame], 1), self._scaled(actions[:, None]), state, batch)
+        return predicted["state"][:, 0]
 
     def _widened(self, actions: Tensor) -> Tensor:
         """An actor's (B, actions_per_latent, A) → (B, 1, ...), as `scale_actions` has them."""

@@ -1,6 +1,5 @@
 """What `run.sh collect` writes: an npz file for each episode, with a PNG for each frame, beside collected.json."""
 
-import io
 import posixpath
 from collections.abc import Mapping
 from functools import cached_property
@@ -8,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from sources.base import Episode, Files, Source, natural
 from sources.formats.array_files import reading
@@ -20,12 +18,6 @@ ABOUT = "collected.json"
 FORMAT = 1
 LONGEST_SIDE = 320  # px, of a stored frame, by default
 Tape = Mapping[str, Any]  # an episode's arrays: actions, state, reward, success, terminated, instruction, its cameras
-
-
-def as_png(picture: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(picture).save(file, "png", compress_level=1)
-    return file.getvalue()
 
 
 def write_tape(file: Path, tape: Tape) -> None:

@@ -11,10 +11,11 @@ import filelock
 import numpy as np
 
 from sources.base import Episode
-from sources.formats.collected import LONGEST_SIDE, Tape, as_png, episode_of, read_tape, views_in, write_tape
+from sources.formats.collected import LONGEST_SIDE, Tape, episode_of, read_tape, views_in, write_tape
 from sources.worlds.environment import Generated
 from sources.worlds.gym import TRIALS, Gym, rows_of, usual_count
 from support.files import make_folder, read_json, write_text
+from support.video import as_png
 
 
 class Tapes(Generated):

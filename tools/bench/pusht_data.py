@@ -15,7 +15,7 @@ import numpy as np
 from sources import open_source
 from sources.formats import collected
 from sources.frames import fit
-from support import ranks
+from support import ranks, video
 from support.errors import require
 from support.files import make_folder, to_json, write_text
 
@@ -88,7 +88,7 @@ def replay(demo: Demo, seed: int, side: int, stored: int = 0) -> dict[str, Any]:
     drift = np.zeros(2)
     for step in range((len(demo.targets) - first) // BLOCK * BLOCK + 1):
         if stored and step % BLOCK == 0:
-            pngs.append(collected.as_png(fit(env.render(), stored, stored).transpose(1, 2, 0)))
+            pngs.append(video.as_png(fit(env.render(), stored, stored).transpose(1, 2, 0)))
         if first + step < len(demo.targets):
             target = demo.targets[first + step]
             if seed:

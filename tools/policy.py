@@ -134,7 +134,7 @@ def score(spec: str, policy: policies.Policy, trial: Trial, videos: Path, args: 
 def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
     """From training starts: a policy that learned from held-out ones could never be ranked on them."""
     first = trial.starts[0]
-    trial = replace(trial, starts=training_episodes(checkpoint, trial.starts, args.episodes or 64))
+    trial = replace(trial, starts=training_episodes(checkpoint, [first], args.episodes or 64))
     rollouts = [rollout for policy in opened for rollout in trial.run(policy, in_true_world=False)]
     kept = [rollout for rollout in rollouts if rollout.succeeded == 1 or not args.only_successes]
     cache = first.window.cache

@@ -43,7 +43,7 @@ Sample = dict[str, Any]  # arrays and numbers, which `collate` stacks into a Bat
 
 def walk_once(root: Path) -> Files:
     """One rank lists a dataset's files for all: there can be hundreds of thousands, on shared storage."""
-    return ranks.on_first(lambda: walk(root)) if ranks.connected() else walk(root)
+    return ranks.on_first(lambda: walk(root))
 
 
 def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = ("video",)) -> list[Source]:

@@ -47,6 +47,18 @@ class SwiGLU(nn.Module):
         return F.linear(value * F.silu(gate), F.pad(self.fc_out.weight, (0, extra)), self.fc_out.bias)
 
 
+class SwiGLUStack(nn.ModuleList):
+    """A residual MLP, with a norm before each block."""
+
+    def __init__(self, width: int, depth: int) -> None:
+        super().__init__(SwiGLU(width, width, bias=True) for _ in range(depth))
+
+    def forward(self, x: Tensor) -> Tensor:
+        for block in self:
+            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        return x
+
+
 def rope_angles(positions: Tensor, width: int) -> Tensor:
     """(positions, width / 2), with base 10,000."""
     frequencies = 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)

@@ -507,9 +507,12 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     for name in ("latents", "actions"):
         sample[name] = sample[name].reshape(*frames.shape, *sample[name].shape[1:])
     sample["inside"] = frames[:, -1] <= last  # false for a chunk that runs past the episode's end
-    if reader.shape.get("state_dim") and args.state_cond:  # half of the windows that have no history get it
+    is_start = gap * args.num_history == 0
+    if is_start and args.past_actions:  # a rollout does not know what led to its start, and takes its first actions
+        sample["actions"][:: args.unroll, -2] = sample["actions"][:: args.unroll, -1]
+    if reader.shape.get("state_dim") and args.state_cond:  # half of the starts get it
         sample["start_state"] = np.full((chunks, reader.shape["state_dim"]), np.nan, np.float32)
-        if gap * args.num_history == 0 and start % 2 == 0:
+        if is_start and start % 2 == 0:
             sample["start_state"] = reader.labels(window, frames[:, args.num_history])["state"]
     return sample | draw_noise(args, sample["latents"].shape, rng)
 

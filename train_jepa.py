@@ -375,7 +375,8 @@ class Points(nn.Module):
         self.register_buffer("background", torch.zeros(3, args.height, args.width))
 
     def forward(self, pixels: Tensor) -> Tensor:
-        x = self.patch_embed(pixels - self.background).relu_()
+        background = self.background[None].contiguous(memory_format=torch.channels_last)  # as the pixels are
+        x = self.patch_embed(pixels - background).relu_()
         for layer in self.layers:
             x = layer(x).relu_()
         maps = self.to_maps(x).float()
@@ -502,8 +503,8 @@ class JEPA(nn.Module):
         """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
         if video.white_level(pixels) == 1:
             pixels = pixels * 255
-        frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
-        return self.projector(self.encoder(frames / 64 - 2)).view(*pixels.shape[:-3], -1)
+        frames = pixels.reshape(-1, *pixels.shape[-3:]).to(torch.float32, memory_format=torch.channels_last, copy=True)
+        return self.projector(self.encoder(frames.div_(64).sub_(2))).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
         """Raw actions (..., A) → (..., D). A discrete one counts as the nearest choice, and goes in one-hot."""
@@ -724,10 +725,18 @@ def loss_terms(
 
     tangents, norms = model.tangents(embeddings)
 
+    # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
+    rolled = None
+    if args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout:
+        rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
+
     # The predictor always takes one step, as it does in a plan. To look further, it takes several.
-    predicted = embeddings[:, :history]
-    for ahead in range(args.num_preds):
-        predicted = model.predict(predicted, conds[:, ahead : ahead + history])
+    if rolled is not None and history == args.num_preds == 1:
+        predicted = rolled[:, :1]
+    else:
+        predicted = embeddings[:, :history]
+        for ahead in range(args.num_preds):
+            predicted = model.predict(predicted, conds[:, ahead : ahead + history])
     frames = slice(args.num_preds, args.num_preds + history)
     guesses, _ = model.tangents(predicted)
     targets = tangents[:, frames]
@@ -735,9 +744,7 @@ def loss_terms(
     terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, frames].float())}
     terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
 
-    # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
-    if args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout:
-        rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
+    if rolled is not None:
         frames = slice(history, history + args.rollout_steps)
         rolled_tangents, _ = model.tangents(rolled)
         terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, frames].float())

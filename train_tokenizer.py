@@ -530,10 +530,10 @@ def warp(pictures: Tensor, flow: Tensor) -> Tensor:
     return F.grid_sample(pictures, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
 
 
-def flow_between(target: Tensor, source: Tensor) -> Tensor:
+def flow_between(target: Tensor, source: Tensor, sides: tuple[int, ...] = (16, 16, 32, 32)) -> Tensor:
     """The flow that warps `source` to `target`, from coarse to fine, by Lucas and Kanade's least squares."""
     flow = target.new_zeros(len(target), 2, 1, 1)
-    for side in (16, 16, 32, 32):
+    for side in sides:
         wanted = resized(target, side)
         moved = warp(resized(source, side), flow)
         dy, dx = torch.gradient((wanted + moved) / 2, dim=(2, 3))
@@ -554,11 +554,13 @@ def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
     """
     count = frames.shape[1]
     size = frames.shape[3:]
+    is_large = size[0] > 200  # and so shows finer errors
     wanted = resized(painting, 64).repeat_interleave(count, 0)
-    painted = resized(their_paintings.flatten(0, 1), 64)
-    flow = flow_between(resized(wanted, 32), resized(painted, 32))
+    unmoved = resized(their_paintings.flatten(0, 1), 64)
+    sides = (16, 16, 32, 32, 64, 64, 64) if is_large else (16, 16, 32, 32)
+    flow = flow_between(resized(wanted, sides[-1]), resized(unmoved, sides[-1]), sides)
     moved = warp(frames.flatten(0, 1), flow)
-    painted = warp(painted, flow)
+    painted = warp(unmoved, flow)
 
     def difference(a: Tensor, b: Tensor, radius: int) -> Tensor:
         return local_mean((a - b).abs().amax(1), radius).unflatten(0, (-1, count))  # (B, K, 64, 64)
@@ -570,13 +572,17 @@ def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
     overall = lost.mean((2, 3), keepdim=True)
     handicap = 0.01 + 4 * F.relu(overall[:, :1] - 2 * overall[:, 1:])
     painted_error = 0.02 + 1.5 * torch.maximum(lost[:, :1], lost.mean(1, keepdim=True))
-    errors = torch.cat([mismatch[:, :1], mismatch[:, 1:] + handicap, painted_error], 1)
-    weights = (errors + 0.002) ** -3
+    pictures = [resized(painting, size), *moved.unflatten(0, (-1, count)).unbind(1)]
+    errors = [painted_error, mismatch[:, :1], mismatch[:, 1:] + handicap]
+    if is_large:  # a flow drags along what lies beside a moving thing, so the start frame also takes part as it is
+        pictures.append(frames[:, 0])
+        errors.append(difference(wanted, unmoved, 2)[:, :1])
+    weights = (torch.cat(errors, 1) + 0.002) ** -3
     weights = resized(weights / weights.sum(1, keepdim=True), size)
-    picture = weights[:, -1:] * resized(painting, size)
-    for weight, frame in zip(weights.split(1, 1), moved.unflatten(0, (-1, count)).unbind(1)):
-        picture = picture.addcmul(weight, frame)
-    return picture
+    blend = torch.zeros_like(pictures[0])
+    for weight, picture in zip(weights.split(1, 1), pictures):
+        blend.addcmul_(weight, picture)
+    return blend
 
 
 # ------------------------------------------------------------------------------------------------------- the tokenizer

@@ -45,6 +45,11 @@ def make_folder(path: Path, flag: str) -> None:
         raise InputError(f"cannot create {path}: {error.strerror}. Give another {flag}.") from error
 
 
+def require_new(folder: Path) -> None:
+    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
+    require(is_free, f"{folder} exists and is not empty, and is never written over: give a new folder")
+
+
 def claim(folder: Path, busy: str) -> filelock.BaseFileLock:
     """Make --out, and keep other commands out of it for as long as the lock is held."""
     make_folder(folder, "--out")

@@ -118,10 +118,6 @@ def end_gloo_threads(groups: list[Any]) -> None:
     groups.clear()
 
 
-def connected() -> bool:
-    return dist.is_initialized()
-
-
 def disconnect() -> None:
     if dist.is_initialized():
         gather(None)  # nobody leaves while another rank still talks
@@ -203,15 +199,16 @@ def gather(value: T) -> list[T]:
 
 
 def on_first(work: Callable[[], T]) -> T:
-    """Do `work` on rank 0. Every rank gets its result, or its refusal."""
+    """Do `work` on rank 0. Every rank gets its result, or its refusal. Ranks that are not connected each do it."""
+    if not dist.is_initialized():
+        return work()
     results: list[Any] = [None]
     if rank() == 0:
         try:
             results[0] = work()
         except InputError as error:
             results[0] = error
-    if dist.is_initialized():
-        dist.broadcast_object_list(results)
+    dist.broadcast_object_list(results)
     if isinstance(results[0], InputError):
         raise results[0]
     return results[0]

@@ -31,6 +31,18 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
     assert skips == {1, 2}
 
 
+def test_a_start_is_trained_with_the_past_actions_that_a_rollout_gives_it(tmp_path, cached):
+    train = data.split([cached(lerobot_v2(tmp_path / "d", episodes=4, length=60, width=1), frame_stride=1)], 2)[0]
+    words = ["--backbone=mlp", "--past_actions", "--num_history=0", "--train_chunks=4", "--unroll=2"]
+    embodiments = {"dataset 0, 1 actions": {"id": 0, "low": [-256], "high": [256]}}
+    reader = Reader(
+        train_ctrlworld.parse_args(words), {"views": 1, "action_count": 1, "action_dim": 1}, embodiments, len
+    )
+    rng = np.random.default_rng(0)
+    actions = train_ctrlworld.read_window(reader, train.draw(rng), rng)["actions"][:, :, 0, 0]
+    assert (np.diff(actions)[:, 0] * 256).round().tolist() == [0, 1, 0, 1]
+
+
 def test_it_learns_a_world_in_which_an_off_by_one_would_show(train, tmp_path):
     actions = np.random.default_rng(0).choice([-1.0, 1.0], (400, 1))  # each sets the next frame's brightness
     pixels = np.broadcast_to((128 + 100 * np.roll(actions, 1))[..., None, None], (400, 32, 32, 3))

@@ -86,3 +86,14 @@ def test_a_model_that_loses_to_copying_is_damped_and_says_so(small, tmp_path):
     scores = summary(tmp_path)["eval"]
     assert scores["undamped/psnr"] < scores["psnr"] > scores["psnr_copy"] - 0.5 and "15% of each" in done.text
     assert WorldModel.load(tmp_path / "best.pt").is_damped
+
+
+def test_in_a_large_picture_a_moving_thing_does_not_drag_what_lies_beside_it():
+    def with_square(left):
+        picture = scene(side=256)
+        picture[..., 64:128, left : left + 64] = 0
+        return picture
+
+    truth = with_square(80)
+    wrong = (drawn(truth, with_square(64)) - truth).abs()
+    assert wrong[..., 144:170, 64:144].mean() < 0.01

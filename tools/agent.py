@@ -19,7 +19,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from model import Linear, SwiGLU, zeroed
+from model import Linear, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine, update_average
 from sources.embodiments import usual_actions
 from support import checkpoints, cpu, flags, policies, ranks, text, upgrade
@@ -47,15 +47,12 @@ class Network(nn.Module):
         words = nn.EmbeddingBag(text.BUCKETS, width, mode="sum", padding_idx=0)
         self.text_embed = Linear(text_width, width) if text_width else words
         nn.init.zeros_(self.text_embed.weight)
-        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(3))
+        self.blocks = SwiGLUStack(width, 3)
         self.head = zeroed(Linear(width, outputs))
 
     def forward(self, seen: Tensor, instruction: Tensor) -> Tensor:
         """`seen` is (..., B, inputs), and `instruction` is `text_embed` of each episode's text, (B, width)."""
-        x = self.latent_embed(seen) + instruction
-        for block in self.blocks:
-            x = x + block(F.layer_norm(x, x.shape[-1:]))
-        return self.head(x)
+        return self.head(self.blocks(self.latent_embed(seen) + instruction))
 
 
 def features(previous: Tensor, current: Tensor, state: Tensor, reads: str) -> Tensor:

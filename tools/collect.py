@@ -159,7 +159,7 @@ def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
     steps = {}
     for tape in folder.glob("episode_*.npz"):
         if match := re.fullmatch(r"episode_([0-9]+)", tape.stem):
-            steps[int(match[1])] = len(collected.read_tape(tape)["actions"])
+            steps[int(match[1])] = collected.count_steps(tape)
     return steps
 
 

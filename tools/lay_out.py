@@ -7,8 +7,8 @@ import shutil
 from pathlib import Path
 
 from support import flags, scripts
-from support.errors import require, run_main
-from support.files import ROOT, make_folder, to_json, write_text
+from support.errors import run_main
+from support.files import ROOT, make_folder, require_new, to_json, write_text
 
 FILES = ["run.sh", "pyproject.toml", "LICENSE", "flatworld.py", "data.py", "model.py", "optim.py"]
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
@@ -19,8 +19,7 @@ def main() -> None:
     parser = flags.ArgumentParser(__doc__, "run.sh copy")
     parser.add_argument("folder", type=flags.path, help="a folder that is empty or does not exist yet")
     target = Path(parser.parse_args().folder)
-    is_free = not target.exists() or (target.is_dir() and not any(target.iterdir()))
-    require(is_free, f"{target} exists and is not empty")
+    require_new(target)
     make_folder(target, "DIR")
     for name in FILES + TRAINERS:
         is_package = name == "flatworld.py" and not (ROOT / name).exists()

@@ -4,7 +4,6 @@ It has the rate and the actions of the dataset that the model was trained on. Th
 so a frame and its state are held for k rows.
 """
 
-import io
 import json
 import math
 import tempfile
@@ -12,11 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from PIL import Image
 
 from sources import Source
-from support.errors import require
-from support.files import make_folder
+from support import video
+from support.files import make_folder, require_new
 from tools.rollouts import Rollout
 
 FILES_A_CHUNK = 1000
@@ -39,19 +37,8 @@ TASKS_FOR_PANDAS = {
 }
 
 
-def require_new(folder: Path) -> None:
-    is_free = not folder.exists() or (folder.is_dir() and not any(folder.iterdir()))
-    require(is_free, f"--save_dataset {folder} exists, and is never written over: give a new folder")
-
-
 def camera_key(camera: str) -> str:
     return camera if camera.startswith("observation.image") else f"observation.images.{camera.replace('/', '.')}"
-
-
-def as_png(frame: np.ndarray) -> bytes:
-    file = io.BytesIO()
-    Image.fromarray(frame.transpose(1, 2, 0)).save(file, "png")
-    return file.getvalue()
 
 
 def numeric_columns(rollout: Rollout, stride: int, fps: float) -> dict[str, np.ndarray]:
@@ -109,7 +96,7 @@ def fill(root: Path, rollouts: list[Rollout], source: Source, stride: int, robot
         tables.append(columns)
         pictures = {}
         for view, camera in enumerate(cameras):
-            files = [as_png(outcome.frames[view]) for outcome in rollout.outcomes]
+            files = [video.as_png(outcome.frames[view].transpose(1, 2, 0)) for outcome in rollout.outcomes]
             pictures[camera] = [{"bytes": files[row // stride], "path": f"frame-{row:06d}.png"} for row in rows[:, 0]]
         chunk, file = divmod(episode, FILES_A_CHUNK)
         stored = pictures | {name: as_column(values) for name, values in columns.items()}

@@ -22,7 +22,7 @@ import data
 from sources.embodiments import Embodiment
 from support import flags, policies
 from support.errors import InputError, first_line, require, run_main
-from support.files import make_folder, slug, to_json, write_text
+from support.files import make_folder, require_new, slug, to_json, write_text
 from support.logger import say
 from support.store import read_note
 from tools import lerobot_export
@@ -72,7 +72,7 @@ def parse_args() -> Namespace:
         is_free = Path(args.json).parent.is_dir() and not (Path(args.json).is_dir() or args.json.endswith(".pt"))
         require(is_free, f"--json {args.json} cannot be written: give a .json file in a folder that exists")
     if args.save_dataset:
-        lerobot_export.require_new(Path(args.save_dataset))
+        require_new(Path(args.save_dataset))
     return args
 
 

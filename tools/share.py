@@ -19,8 +19,8 @@ from PIL import Image
 from parts.ctrlworld import success
 from support import checkpoints, flags, packed, scripts, video
 from support.checkpoints import Checkpoint, Progress
-from support.errors import InputError, printable, require, run_main
-from support.files import load_pt, make_folder, read_json, write_text
+from support.errors import InputError, printable, run_main
+from support.files import load_pt, make_folder, read_json, require_new, write_text
 from support.logger import say
 from support.summary import score_lines
 from tools.starts import Start, held_out_starts
@@ -196,7 +196,7 @@ def main() -> None:
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
     args = parser.parse_args()
     folder = Path(args.folder)
-    require(not folder.exists() or (folder.is_dir() and not any(folder.iterdir())), f"{folder} exists and is not empty")
+    require_new(folder)
     file = checkpoints.find(args.run, "ctrlworld")
     saved = checkpoints.load(file, verify=True)
     shared = portable(saved)

@@ -54,8 +54,8 @@ def size_for(height: int, camera: list[int] | None, codec: codecs.Codec) -> tupl
 
 
 def keep_frames(train: data.Windows, reader: Reader, count: int, size: tuple[int, int]) -> Kept | None:
-    """At most every third frame, from at most 200 episodes, which are decoded again at this size."""
-    windows = data.Windows(train.caches, data.thinned(train.stretches, 200), 1)
+    """At most every third frame. Their episodes are decoded again at this size, so there are few of those."""
+    windows = data.Windows(train.caches, data.thinned(train.stretches, max(200, count // 5)), 1)
     by_episode: dict[tuple[int, int], list[data.Window]] = {}
     for window in windows.spread(min(count, len(windows) // 3 + 1)):
         by_episode.setdefault(window.key, []).append(window)

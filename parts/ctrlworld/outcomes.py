@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from model import Linear, SwiGLU, zeroed
+from model import Linear, SwiGLU, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
 from parts.ctrlworld.inputs import Inputs
@@ -39,14 +39,11 @@ class Dynamics(nn.Module):
     def __init__(self, inputs: int, width: int, outputs: int) -> None:
         super().__init__()
         self.embed = Linear(inputs, width)
-        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.blocks = SwiGLUStack(width, 2)
         self.head = zeroed(Linear(width, outputs))
 
     def forward(self, inputs: Tensor, context: Tensor) -> Tensor:
-        x = self.embed(inputs) + context
-        for block in self.blocks:
-            x = x + block(F.layer_norm(x, x.shape[-1:]))
-        return self.head(x)
+        return self.head(self.blocks(self.embed(inputs) + context))
 
 
 class Outcomes(Conditioned):
@@ -68,14 +65,14 @@ class Outcomes(Conditioned):
         numbers = shape["views"] * math.prod(shape["latent"])
         self.action_shape = action_shape(args, shape)
         self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
-        self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.blocks = SwiGLUStack(width, 2)
         self.state_embed = Linear(2 * self.state_dim, width)
         self.state_block = SwiGLU(width, width, bias=True)
         self.state_head = zeroed(Linear(width, 3 * self.state_dim))
         self.register_buffer("reads_frames", torch.ones(self.embodiment_embed.num_embeddings))
         self.log_noise = nn.Parameter(torch.full((count_facts(args, shape),), -0.2))  # a tenth of ln σ
         self.task_embed = Linear(count_facts(args, shape), width)
-        self.task_blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(2))
+        self.task_blocks = SwiGLUStack(width, 2)
         self.task_head = zeroed(Linear(width, 2))
         self.end_head = zeroed(Linear(width, 1)) if shape.get("ends") else None
         inputs = self.state_dim + math.prod(self.action_shape)
@@ -100,8 +97,7 @@ class Outcomes(Conditioned):
         frames = latents.flatten(2)
         context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
         x = self.latent_embed(torch.cat([frames[:, 1:], frames.diff(dim=1), actions.flatten(2)], -1)) + context
-        for block in self.blocks:
-            x = x + block(F.layer_norm(x, x.shape[-1:]))
+        x = self.blocks(x)
 
         states = [state.nan_to_num()]
         for features in x.unbind(1):
@@ -147,10 +143,7 @@ class Outcomes(Conditioned):
         return self.judge(torch.cat(path, 1), actions, context, context, batch)
 
     def task(self, facts: Tensor, features: Tensor) -> Tensor:
-        x = self.task_embed(facts) + features
-        for block in self.task_blocks:
-            x = x + block(F.layer_norm(x, x.shape[-1:]))
-        return x
+        return self.task_blocks(self.task_embed(facts) + features)
 
     def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
         """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 import data
-from model import Linear, SwiGLU, zeroed
+from model import Linear, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape
 from support import checkpoints
@@ -33,15 +33,13 @@ class Success(Conditioned):
     def __init__(self, args: Namespace, shape: Shape) -> None:
         super().__init__(args, shape, WIDTH)
         self.latent_embed = Linear(shape["views"] * math.prod(shape["latent"]), WIDTH)
-        self.blocks = nn.ModuleList(SwiGLU(WIDTH, WIDTH, bias=True) for _ in range(2))
+        self.blocks = SwiGLUStack(WIDTH, 2)
         self.head = zeroed(Linear(WIDTH, 1))
 
     def forward(self, latents: Tensor, batch: data.Batch) -> Tensor:
         """Standardised latents (B, n, ...) → logits (B, n)."""
         x = self.latent_embed(latents.flatten(2)) + 5 * self.context(batch)
-        for block in self.blocks:
-            x = x + block(F.layer_norm(x, x.shape[-1:]))
-        return self.head(x)[..., 0]
+        return self.head(self.blocks(x))[..., 0]
 
     def fit(self, latents: Tensor, labels: Tensor, batch: data.Batch) -> None:
         """To frames (N, ...) and their chances of success (N,). They get some noise, as imagined ones have."""

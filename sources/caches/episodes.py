@@ -119,9 +119,7 @@ class EpisodeCache(Store):
         super().__init__(root, source.name, key)
         revision = 0
         # The first rank decides for all, since each rounds in its own way.
-        while (
-            ranks.on_first(self.is_from_other_code) if self.codec and ranks.connected() else self.is_from_other_code()
-        ):
+        while self.codec and ranks.on_first(self.is_from_other_code):
             revision += 1
             super().__init__(root, source.name, key | {"code": revision})
         if (self.only or self.borrows) and not self.open():  # these are small, so a read-only cache can do without

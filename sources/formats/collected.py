@@ -30,6 +30,11 @@ def read_tape(file: Path) -> Tape:
         return dict(columns)
 
 
+def count_steps(file: Path) -> int:
+    with reading(file), np.load(file) as columns:
+        return len(columns["actions"])
+
+
 def episode_of(tape: Tape, views: Mapping[str, Any], embodiment: str) -> Episode:
     """NaN stands for a reward or a success that the world does not give."""
     says_success = not np.isnan(tape["success"]).all()

@@ -75,10 +75,12 @@ def carried(place: np.ndarray, then: np.ndarray, now: np.ndarray) -> np.ndarray:
 def replay(demo: Demo, seed: int, side: int, stored: int = 0) -> dict[str, Any]:
     """States and actions at every step, and if `stored` is a size, a PNG at every fifth. Seed 0 has no noise.
 
-    The pusher follows the block where that has drifted, so it keeps touching it as the person did.
+    The pusher follows the block where that has drifted, so it keeps touching it as the person did. In some replays it
+    strays far: a model that has seen no misses lets the block go where people push it, touched or not.
     """
     rng = np.random.default_rng([demo.number, seed])
-    white, slow = rng.uniform(0, [20, 15]) if seed else (0, 0)
+    white = rng.uniform(0, 20)  # px
+    slow = 70 * rng.random() ** 2
     first = int(rng.integers(BLOCK)) if seed else 0
     env = simulator(side)
     put(env, demo.states[first])

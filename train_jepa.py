@@ -90,6 +90,7 @@ RECIPES: dict[str, Any] = {
     "contrastive_weight": (0.05,                       1.0,                        0.0),
     "contrast_rollout":   (False,                      True,                       False),
     "temperature":        (0.2,                        0.15,                       0.2),
+    "coverage_weight":    (NA,                         1.0,                        0.0),
     "cone_weight":        (0.05,                       0.0,                        0.0),
     "rollout_weight":     (0.25,                       4.0,                        0.0),
     "rollout_warmup":     (0,                          (3600, 30_000, 100_000),    0),
@@ -170,6 +171,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--pred_weight", type=real(), help="of a prediction's squared distance")
     group.add_argument("--sigreg_weight", type=real(), help="of SIGReg, which prevents collapse")
     group.add_argument("--contrastive_weight", type=real(), help="of telling a target from the others")
+    group.add_argument("--coverage_weight", type=real(), help="of keeping points on what differs from the background")
     group.add_argument("--cone_weight", type=real(), help="of a later frame leaving its parent's cone")
     group.add_argument("--rollout_weight", type=real(), help="of a rollout's error in embeddings")
     group.add_argument("--rollout_hyp_weight", type=real(), default=0.0, help="of a rollout's squared distance")
@@ -305,6 +307,14 @@ class BatchNorm(nn.BatchNorm1d):
         return rows.view_as(x)
 
 
+def encoder_input(pixels: Tensor) -> Tensor:
+    """(..., 3, H, W), uint8 or in [0, 1] → (N, 3, H, W), between −2 and 2."""
+    if video.white_level(pixels) == 1:
+        pixels = pixels * 255
+    frames = pixels.reshape(-1, *pixels.shape[-3:]).to(torch.float32, memory_format=torch.channels_last, copy=True)
+    return frames.div_(64).sub_(2)
+
+
 def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
     return nn.Sequential(Linear(inputs, hidden), norm(hidden), nn.GELU(), Linear(hidden, outputs))
 
@@ -361,6 +371,11 @@ class ViT(nn.Module):
         return self.norm(x[:, 0])
 
 
+def cell_places(maps: Tensor) -> Tensor:
+    """(cells, 2), between −1 and 1."""
+    return torch.cartesian_prod(*(torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:]))
+
+
 class Points(nn.Module):
     """Where things are: the mean place in each of some softmax maps (Finn et al., arXiv 1509.06113)."""
 
@@ -381,9 +396,15 @@ class Points(nn.Module):
             x = layer(x).relu_()
         maps = self.to_maps(x).float()
         shares = (2 * maps).flatten(2).mT.softmax(1)  # (B, cells, points), as the maps lie in memory
-        places = torch.cartesian_prod(*(torch.linspace(-1, 1, size, device=x.device) for size in maps.shape[2:]))
         with torch.autocast(x.device.type, enabled=False):  # bf16 has only 256 steps from the middle to the edge
-            return (places.T @ shares).flatten(1)
+            return (cell_places(maps).T @ shares).flatten(1)
+
+    def coverage(self, pixels: Tensor, points: Tensor, spread: float = 0.08) -> Tensor:
+        """How unlikely the foreground is, under a Gaussian at each point. Spread over a thing, points show its turn."""
+        foreground = F.avg_pool2d((pixels - self.background[None].contiguous(memory_format=torch.channels_last)).abs_(), self.patch_embed.stride, ceil_mode=True).sum(1)
+        gaps = cell_places(foreground).T[:, None] - points.unflatten(1, (2, -1, 1))  # (B, 2, points, cells)
+        likelihood = (gaps.square().sum(1) / (-2 * spread**2)).logsumexp(1)
+        return -(F.normalize(foreground.flatten(1), 1) * likelihood).sum(1).mean()
 
 
 def predictor_width(args: Namespace) -> int:
@@ -501,10 +522,7 @@ class JEPA(nn.Module):
 
     def encode(self, pixels: Tensor) -> Tensor:
         """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
-        if video.white_level(pixels) == 1:
-            pixels = pixels * 255
-        frames = pixels.reshape(-1, *pixels.shape[-3:]).to(torch.float32, memory_format=torch.channels_last, copy=True)
-        return self.projector(self.encoder(frames.div_(64).sub_(2))).view(*pixels.shape[:-3], -1)
+        return self.projector(self.encoder(encoder_input(pixels))).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
         """Raw actions (..., A) → (..., D). A discrete one counts as the nearest choice, and goes in one-hot."""
@@ -715,7 +733,9 @@ def loss_terms(
     """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
     args = model.args
     history = args.history_size
-    encoded = model.encode(pixels)  # (B, T, D)
+    inputs = encoder_input(pixels)
+    features = model.encoder(inputs)
+    encoded = model.projector(features).unflatten(0, pixels.shape[:2])  # (B, T, D)
     embeddings = encoded
     conds = model.condition(actions)  # (B, T − 1, D)
     if args.rollout_starts > 1:  # each becomes a window of its own, so a frame is encoded once and used several times
@@ -755,6 +775,8 @@ def loss_terms(
             sets = "(starts b) t d -> b (starts t) d"
 
     terms["sigreg"] = sigreg(encoded, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
+    if isinstance(model.encoder, Points) and args.coverage_weight:
+        terms["coverage"] = model.encoder.coverage(inputs, features)
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
     # A window's starts are not each other's negatives. They differ only in what moves fast, which would then take over.
     guesses = rearrange(guesses, sets, starts=args.rollout_starts)

@@ -72,15 +72,15 @@ def carried(place: np.ndarray, then: np.ndarray, now: np.ndarray) -> np.ndarray:
     return now[:2] + rotation @ (place - then[:2])
 
 
-def replay(demo: Demo, seed: int, side: int, stored: int = 0) -> dict[str, Any]:
+def replay(demo: Demo, seed: int, side: int, stored: int = 0, stray: float = 70) -> dict[str, Any]:
     """States and actions at every step, and if `stored` is a size, a PNG at every fifth. Seed 0 has no noise.
 
     The pusher follows the block where that has drifted, so it keeps touching it as the person did. In some replays it
-    strays far: a model that has seen no misses lets the block go where people push it, touched or not.
+    strays by up to `stray` px: a model that has seen no misses lets the block go where people push it, touched or not.
     """
     rng = np.random.default_rng([demo.number, seed])
     white = rng.uniform(0, 20)  # px
-    slow = 70 * rng.random() ** 2
+    slow = stray * rng.random() ** 2
     first = int(rng.integers(BLOCK)) if seed else 0
     env = simulator(side)
     put(env, demo.states[first])
@@ -104,17 +104,17 @@ def replay(demo: Demo, seed: int, side: int, stored: int = 0) -> dict[str, Any]:
     return {name: np.array(own, np.float32) for name, own in rows.items()} | {"pixels": np.array(pngs)}
 
 
-def write_replay(folder: Path, side: int, stored: int, job: tuple[Demo, int]) -> None:
+def write_replay(folder: Path, side: int, stored: int, stray: float, job: tuple[Demo, int]) -> None:
     demo, seed = job
     file = folder / demo.side / f"demo_{demo.number:03d}_{seed:03d}.npz"
     if not file.exists():
-        steps = replay(demo, seed, side, stored)
+        steps = replay(demo, seed, side, stored, stray)
         rows = {"state": steps["state"][::BLOCK], "actions": steps["actions"].reshape(-1, 2 * BLOCK)}
         unknown = np.full(len(rows["state"]), np.nan)
         collected.write_tape(file, steps | rows | {"reward": unknown[1:], "success": unknown})
 
 
-def make_dataset(folder: Path, demos: list[Demo], replays: int, side: int, stored: int) -> None:
+def make_dataset(folder: Path, demos: list[Demo], replays: int, side: int, stored: int, stray: float) -> None:
     """Drawn at `side` px and kept at `stored`. No replay of a test demonstration is in it."""
     jobs = [(demo, seed) for demo in demos for seed in range({"train": replays, "val": 2, "test": 0}[demo.side])]
     for name in ("train", "val"):
@@ -124,4 +124,4 @@ def make_dataset(folder: Path, demos: list[Demo], replays: int, side: int, store
     if not (folder / collected.ABOUT).exists():
         write_text(folder / collected.ABOUT, to_json(about))
     with multiprocessing.get_context("spawn").Pool(ranks.cores()) as pool:
-        pool.map(partial(write_replay, folder, side, stored), jobs, 16)
+        pool.map(partial(write_replay, folder, side, stored, stray), jobs, 16)

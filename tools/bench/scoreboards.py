@@ -106,7 +106,7 @@ def pusht_planning(demos: list[Demo], folder: Path, args: Namespace) -> dict[str
     from stable_worldmodel.policy import PlanConfig, RandomPolicy, WorldModelPolicy
     from stable_worldmodel.solver import CEMSolver
 
-    pusht_data.make_dataset(Path(args.data), demos, math.ceil(50 * args.effort), 224, 56)
+    pusht_data.make_dataset(Path(args.data), demos, math.ceil(50 * args.effort), 224, 56, 70)
     steps = math.ceil(15_000 * args.effort)
     train("jepa", folder / "jepa", args, *JEPA_FLAGS.split(), f"--max_steps={steps}", f"--rollout_warmup={steps}")
 
@@ -131,7 +131,7 @@ def pusht_prediction(demos: list[Demo], folder: Path, args: Namespace) -> dict[s
     lpips = metrics.find_lpips("alex", args.lpips_weights, 256, download=True)
     require(not isinstance(lpips, str), str(lpips))
     assert not isinstance(lpips, str)
-    pusht_data.make_dataset(Path(args.data), demos, math.ceil(20 * args.effort), 256, 256)
+    pusht_data.make_dataset(Path(args.data), demos, math.ceil(20 * args.effort), 256, 256, 25)
     brief = ["--eval_every=0", "--eval_batches=1", "--dino=none"]
     train(
         "tokenizer",

@@ -73,7 +73,7 @@ RECIPES: dict[str, Any] = {
     "encoder_depth":      ((3, 4, 12),                 (1, 2, 4),                  (3, 4, 12)),
     "encoder_heads":      ((2, 3, 3),                  NA,                         (2, 3, 3)),
     "n_points":           (NA,                         (8, 16, 32),                8),
-    "d_model":            ((32, 192, 192),             (8, 16, 32),                (32, 192, 192)),
+    "d_model":            ((32, 192, 192),             (16, 32, 64),               (32, 192, 192)),
     "d_projector":        ((128, 1024, 2048),          (128, 1024, 2048),          (128, 1024, 2048)),
     "predictor":          ("adaln",                    "residual",                 "adaln"),
     "d_predictor":        (0,                          (96, 256, 512),             0),
@@ -90,7 +90,7 @@ RECIPES: dict[str, Any] = {
     "contrastive_weight": (0.05,                       1.0,                        0.0),
     "contrast_rollout":   (False,                      True,                       False),
     "temperature":        (0.2,                        0.15,                       0.2),
-    "coverage_weight":    (NA,                         1.0,                        0.0),
+    "coverage_weight":    (NA,                         80.0,                       0.0),
     "cone_weight":        (0.05,                       0.0,                        0.0),
     "rollout_weight":     (0.25,                       4.0,                        0.0),
     "rollout_warmup":     (0,                          (3600, 30_000, 100_000),    0),
@@ -117,7 +117,7 @@ NETWORK_FLAGS = (
     "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
     "d_predictor", "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature",
     "learn_curvature", "max_tangent_norm", "stabilize", "n_points", "predictor", "head", "whiten_cost",
-    "cnn_activation",
+    "cnn_activation", "past_actions",
 )
 # fmt: on
 
@@ -159,6 +159,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--head_dim", type=integer(1), help="their width")
     group.add_argument("--d_mlp", type=integer(1), help="its MLP's hidden width")
     group.add_argument("--history_size", type=integer(1), help="frames that it sees")
+    group.add_argument("--past_actions", action=Switch, help="it also sees the block before, and so momentum")
     group.add_argument("--head", action=Switch, help="an MLP between embeddings and their distances")
     group.add_argument("--curvature", type=real(1e-3, 50), default=1.0, help="c, where the manifold's curvature is −c")
     group.add_argument("--learn_curvature", action=Switch, help="train it too")
@@ -311,8 +312,8 @@ def encoder_input(pixels: Tensor) -> Tensor:
     """(..., 3, H, W), uint8 or in [0, 1] → (N, 3, H, W), between −2 and 2."""
     if video.white_level(pixels) == 1:
         pixels = pixels * 255
-    frames = pixels.reshape(-1, *pixels.shape[-3:]).to(torch.float32, memory_format=torch.channels_last, copy=True)
-    return frames.div_(64).sub_(2)
+    frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
+    return frames.to(torch.float32, copy=True).div_(64).sub_(2)
 
 
 def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
@@ -399,12 +400,15 @@ class Points(nn.Module):
         with torch.autocast(x.device.type, enabled=False):  # bf16 has only 256 steps from the middle to the edge
             return (cell_places(maps).T @ shares).flatten(1)
 
-    def coverage(self, pixels: Tensor, points: Tensor, spread: float = 0.08) -> Tensor:
-        """How unlikely the foreground is, under a Gaussian at each point. Spread over a thing, points show its turn."""
-        foreground = F.avg_pool2d((pixels - self.background[None].contiguous(memory_format=torch.channels_last)).abs_(), self.patch_embed.stride, ceil_mode=True).sum(1)
-        gaps = cell_places(foreground).T[:, None] - points.unflatten(1, (2, -1, 1))  # (B, 2, points, cells)
-        likelihood = (gaps.square().sum(1) / (-2 * spread**2)).logsumexp(1)
-        return -(F.normalize(foreground.flatten(1), 1) * likelihood).sum(1).mean()
+    def coverage(self, pixels: Tensor, points: Tensor) -> Tensor:
+        """k-means' loss, from the foreground to its nearest point. Spread over a thing, points show how it turns."""
+        patch = self.patch_embed.stride
+        foreground = (F.avg_pool2d(pixels, patch) - F.avg_pool2d(self.background, patch)).abs().sum(1)
+        places = cell_places(foreground)[None]
+        points = points.unflatten(1, (2, -1)).mT  # (B, points, 2)
+        nearest = torch.cdist(places, points.detach()).argmin(2, keepdim=True)
+        gaps = (places - points.take_along_dim(nearest, 1)).square().sum(2)
+        return (F.normalize(foreground.flatten(1), 1) * gaps).sum(1).mean()
 
 
 def predictor_width(args: Namespace) -> int:
@@ -471,6 +475,7 @@ class JEPA(nn.Module):
             self.encoder = cnn(args) if args.encoder == "cnn" else ViT(args)
             self.projector = two_layers(args.encoder_width, args.d_projector, width, BatchNorm)
         inputs = action_width if choices is None else action_width // choices.shape[1] * len(choices)
+        inputs *= 2 if args.past_actions else 1
         self.action_embed = mlp(inputs, inner) if self.is_residual else mlp(inputs, 4 * inner, inner).append(nn.SiLU())
         self.widen = nn.Identity() if inner == width else Linear(width, inner)
         self.frame_embed = learned(args.history_size, inner)
@@ -525,17 +530,19 @@ class JEPA(nn.Module):
         return self.projector(self.encoder(encoder_input(pixels))).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
-        """Raw actions (..., A) → (..., D). A discrete one counts as the nearest choice, and goes in one-hot."""
+        """Raw actions (..., T, A) → (..., T, D). A discrete one counts as the nearest choice, and goes in one-hot."""
         if self.action_choices is not None:
             steps = actions.unflatten(-1, (-1, 1, self.action_choices.shape[1]))
             nearest = (steps - self.action_choices).abs().sum(-1).argmin(-1, keepdim=True)
-            one_hot = nearest == torch.arange(len(self.action_choices), device=actions.device)
-            return self.action_embed(one_hot.flatten(-2).float())
-        mean, deviation, _, _ = self.action_stats
-        scaled = (self.unwrapped(actions) - mean) / deviation
-        if self.action_angles is not None:  # logarithmic past 10 deviations, so that a glitch is no blow
-            scaled = scaled.clamp(-10, 10) + scaled.sign() * (scaled.abs() - 10).relu().log1p()
-        return self.action_embed(scaled)
+            x = (nearest == torch.arange(len(self.action_choices), device=actions.device)).flatten(-2).float()
+        else:
+            mean, deviation, _, _ = self.action_stats
+            x = (self.unwrapped(actions) - mean) / deviation
+            if self.action_angles is not None:  # logarithmic past 10 deviations, so that a glitch is no blow
+                x = x.clamp(-10, 10) + x.sign() * (x.abs() - 10).relu().log1p()
+        if self.args.past_actions:
+            x = torch.cat([x, F.pad(x[..., :-1, :], (0, 0, 1, 0))], -1)
+        return self.action_embed(x)
 
     def unwrapped(self, actions: Tensor) -> Tensor:
         """With each angle within half a period of its middle, where its statistics are."""

@@ -7,6 +7,7 @@ pusht_prediction is nano-world-model's docs/evaluation.md. As a program, this ru
 import io
 import json
 import math
+import shutil
 import sys
 import time
 from argparse import Namespace
@@ -31,8 +32,13 @@ from train_jepa import JEPA
 PEER = ["stable-worldmodel", "opencv-python-headless", "imageio", "shapely"]
 GOAL_STEPS = 25
 BUDGET = 50
-JEPA_FLAGS = """--encoder points --frame_stride 1 --dense_windows false --height 56 --width 56 --patch 4
---encoder_width 24 --d_predictor 128 --d_mlp 256 --depth 3 --total_batch 64 --lr 4e-3 --eval_every 0"""
+JEPA_FLAGS = """--encoder points --frame_stride 1 --dense_windows false --height 56 --width 56 --patch 4 --past_actions
+--encoder_width 32 --encoder_depth 2 --d_predictor 128 --d_mlp 256 --depth 3 --total_batch 64 --lr 3e-3
+--eval_every 0 --save_every 4000"""
+TOKENIZER_FLAGS = "--lpips_weight 0 --eval_every 0 --eval_batches 1 --dino none --save_every 4000"
+WORLD_FLAGS = """--size 256 --kept_frames 15000 --past_actions --num_history 0 --state_cond false --train_chunks 12
+--unroll 3 --batch_size 48 --lr 5e-3 --current_noise 0.1 --outcome_steps 0 --eval_every 0 --eval_batches 1 --dino none
+--no_sample_video --save_every 0"""
 
 
 def test_windows(demos: list[Demo], steps: int, count: int, counts: Any = None) -> list[dict[str, np.ndarray]]:
@@ -106,9 +112,11 @@ def pusht_planning(demos: list[Demo], folder: Path, args: Namespace) -> dict[str
     from stable_worldmodel.policy import PlanConfig, RandomPolicy, WorldModelPolicy
     from stable_worldmodel.solver import CEMSolver
 
-    pusht_data.make_dataset(Path(args.data), demos, math.ceil(50 * args.effort), 224, 56, 70)
-    steps = math.ceil(15_000 * args.effort)
-    train("jepa", folder / "jepa", args, *JEPA_FLAGS.split(), f"--max_steps={steps}", f"--rollout_warmup={steps}")
+    pusht_data.make_dataset(Path(args.data), demos, math.ceil(30 * args.effort), 224, 56, 70)
+    steps = math.ceil(8000 * args.effort)
+    compiles = args.effort >= 0.5 and shutil.which("g++") is not None  # which takes a minute or two
+    words = [f"--max_steps={steps}", f"--rollout_warmup={steps}", f"--compile={compiles}"]
+    train("jepa", folder / "jepa", args, *JEPA_FLAGS.split(), *words)
 
     judge = pusht_data.simulator(224).eval_state
     windows = test_windows(demos, GOAL_STEPS, args.test_cases or 200, lambda start, goal: not judge(goal, start)[0])
@@ -131,18 +139,10 @@ def pusht_prediction(demos: list[Demo], folder: Path, args: Namespace) -> dict[s
     lpips = metrics.find_lpips("alex", args.lpips_weights, 256, download=True)
     require(not isinstance(lpips, str), str(lpips))
     assert not isinstance(lpips, str)
-    pusht_data.make_dataset(Path(args.data), demos, math.ceil(20 * args.effort), 256, 256, 25)
-    brief = ["--eval_every=0", "--eval_batches=1", "--dino=none"]
-    train(
-        "tokenizer",
-        folder / "tokenizer",
-        args,
-        *brief,
-        f"--max_steps={math.ceil(12_000 * args.effort)}",
-        "--lpips_weight=0",
-    )
-    words = [f"--max_steps={math.ceil(12_000 * args.effort)}", "--outcome_steps=0", "--size=256", "--past_actions"]
-    train("ctrlworld", folder / "ctrlworld", args, *brief, *words)
+    pusht_data.make_dataset(Path(args.data), demos, math.ceil(10 * args.effort), 256, 256, 25)
+    steps = f"--max_steps={math.ceil(6000 * args.effort)}"
+    train("tokenizer", folder / "tokenizer", args, *TOKENIZER_FLAGS.split(), steps)
+    train("ctrlworld", folder / "ctrlworld", args, *WORLD_FLAGS.split(), steps, "--vae", folder / "tokenizer")
 
     world = WorldModel.load(folder / "ctrlworld", args.device)
     columns: dict[str, list[Tensor]] = {}

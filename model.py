@@ -26,6 +26,26 @@ class RMSNorm(nn.RMSNorm):
         return cpu.rms_norm(x, self.weight, 1e-6)
 
 
+class BatchNorm(nn.BatchNorm1d):
+    """Over the batch of all ranks, on any device: torch's SyncBatchNorm refuses CPUs."""
+
+    running_mean: Tensor
+    running_var: Tensor
+
+    def forward(self, x: Tensor) -> Tensor:
+        rows = x.float().flatten(0, -2)
+        if not self.training or ranks.size() == 1:
+            rows = F.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias, self.training)
+            return rows.view_as(x)
+        mean = ranks.mean_with_grad(rows.mean(0))
+        variance = ranks.mean_with_grad((rows - mean).square().mean(0))
+        count = len(rows) * ranks.size()
+        self.running_mean.lerp_(mean.detach(), 0.1)
+        self.running_var.lerp_(variance.detach() * count / (count - 1), 0.1)
+        rows = (rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias
+        return rows.view_as(x)
+
+
 class SwiGLU(nn.Module):
     def __init__(self, width: int, hidden: int, bias: bool = False) -> None:
         super().__init__()

@@ -24,6 +24,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 import data
 from model import (
+    BatchNorm,
     Linear,
     SelfAttention,
     cap_norm,
@@ -288,34 +289,6 @@ def window_length(args: Namespace) -> int:
 # actions between two frames, side by side, A numbers in all.
 
 
-class BatchNorm(nn.BatchNorm1d):
-    """Over the batch of all ranks, on any device: torch's SyncBatchNorm refuses CPUs."""
-
-    running_mean: Tensor
-    running_var: Tensor
-
-    def forward(self, x: Tensor) -> Tensor:
-        rows = x.float().flatten(0, -2)
-        if not self.training or ranks.size() == 1:
-            rows = F.batch_norm(rows, self.running_mean, self.running_var, self.weight, self.bias, self.training)
-            return rows.view_as(x)
-        mean = ranks.mean_with_grad(rows.mean(0))
-        variance = ranks.mean_with_grad((rows - mean).square().mean(0))
-        count = len(rows) * ranks.size()
-        self.running_mean.lerp_(mean.detach(), 0.1)
-        self.running_var.lerp_(variance.detach() * count / (count - 1), 0.1)
-        rows = (rows - mean) * (variance + self.eps).rsqrt() * self.weight + self.bias
-        return rows.view_as(x)
-
-
-def encoder_input(pixels: Tensor) -> Tensor:
-    """(..., 3, H, W), uint8 or in [0, 1] → (N, 3, H, W), between −2 and 2."""
-    if video.white_level(pixels) == 1:
-        pixels = pixels * 255
-    frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
-    return frames.to(torch.float32, copy=True).div_(64).sub_(2)
-
-
 def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
     return nn.Sequential(Linear(inputs, hidden), norm(hidden), nn.GELU(), Linear(hidden, outputs))
 
@@ -525,9 +498,16 @@ class JEPA(nn.Module):
         """For points: the training set's median image, (3, H, W) in [0, 1]."""
         self.encoder.get_buffer("background").copy_(image * 255 / 64 - 2)
 
-    def encode(self, pixels: Tensor) -> Tensor:
-        """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
-        return self.projector(self.encoder(encoder_input(pixels))).view(*pixels.shape[:-3], -1)
+    def encode(self, pixels: Tensor, terms: dict[str, Tensor] | None = None) -> Tensor:
+        """(..., 3, H, W), uint8 or in [0, 1] → (..., D). The encoder's own loss is added to `terms`."""
+        if video.white_level(pixels) == 1:
+            pixels = pixels * 255
+        frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
+        frames = frames.to(torch.float32, copy=True).div_(64).sub_(2)
+        features = self.encoder(frames)
+        if terms is not None and isinstance(self.encoder, Points) and self.args.coverage_weight:
+            terms["coverage"] = self.encoder.coverage(frames, features)
+        return self.projector(features).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
         """Raw actions (..., T, A) → (..., T, D). A discrete one counts as the nearest choice, and goes in one-hot."""
@@ -740,9 +720,8 @@ def loss_terms(
     """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
     args = model.args
     history = args.history_size
-    inputs = encoder_input(pixels)
-    features = model.encoder(inputs)
-    encoded = model.projector(features).unflatten(0, pixels.shape[:2])  # (B, T, D)
+    terms: dict[str, Tensor] = {}
+    encoded = model.encode(pixels, terms)  # (B, T, D)
     embeddings = encoded
     conds = model.condition(actions)  # (B, T − 1, D)
     if args.rollout_starts > 1:  # each becomes a window of its own, so a frame is encoded once and used several times
@@ -768,7 +747,7 @@ def loss_terms(
     guesses, _ = model.tangents(predicted)
     targets = tangents[:, frames]
     sets = "(starts b) t d -> (b t) starts d"
-    terms = {"tangent": F.mse_loss(predicted.float(), embeddings[:, frames].float())}
+    terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, frames].float())
     terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
 
     if rolled is not None:
@@ -782,8 +761,6 @@ def loss_terms(
             sets = "(starts b) t d -> b (starts t) d"
 
     terms["sigreg"] = sigreg(encoded, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
-    if isinstance(model.encoder, Points) and args.coverage_weight:
-        terms["coverage"] = model.encoder.coverage(inputs, features)
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
     # A window's starts are not each other's negatives. They differ only in what moves fast, which would then take over.
     guesses = rearrange(guesses, sets, starts=args.rollout_starts)

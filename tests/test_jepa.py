@@ -177,7 +177,7 @@ def test_a_perfect_one_step_predictor_has_no_loss_at_any_num_preds(num_preds):
     """In this world an embedding is a position, and an action is added to it."""
     args = train_jepa.parse_args([f"--num_preds={num_preds}", "--history_size=2"])
     jepa = JEPA(args, args.d_model)
-    jepa.encode = lambda positions: positions
+    jepa.encode = lambda positions, terms: positions
     jepa.condition = lambda actions: actions
     jepa.predict = lambda positions, actions: positions + actions
     positions = torch.randn(4, train_jepa.window_length(args), args.d_model)

@@ -58,7 +58,7 @@ def test_dense_windows_start_at_every_step_keep_their_actions_and_stay_out_of_th
 def test_every_start_of_a_window_is_paired_with_its_own_actions():
     """In this world an embedding is a position, and an action is added to it."""
     model = points_model("--history_size=2")
-    model.encode = lambda positions: positions
+    model.encode = lambda positions, terms: positions
     model.condition = lambda actions: actions
     model.predict = lambda positions, actions: positions + actions
     positions = torch.randn(4, train_jepa.window_length(model.args), model.args.d_model)
@@ -132,3 +132,27 @@ def test_the_push_t_rule_takes_angles_round_the_circle_and_the_pusher_only_if_as
     state = np.array([200, 100, 310, 300, math.tau - 0.1])
     assert PushT(with_pusher=False).reached(state, goal) and not PushT(with_pusher=True).reached(state, goal)
     assert not PushT(with_pusher=False).reached(state - [0, 0, 0, 0, 0.2], goal)
+
+
+def test_coverage_is_the_foregrounds_squared_distance_from_its_nearest_point():
+    encoder = points_model().encoder
+    pixels = torch.zeros(2, 3, 32, 32)  # the second frame is all background
+    pixels[0, :, :2, :2] = 3
+    pixels[0, :, :2, -2:] = -1
+    ys = [-1.0, -1.0, *[1.0] * 6]
+    xs = [-1.0, 0.5, *[0.0] * 6]
+    points = torch.tensor([ys + xs] * 2, requires_grad=True)
+    loss = encoder.coverage(pixels, points)
+    assert loss.item() == pytest.approx(0.25 * 0.5**2 / 2)
+    loss.backward()
+    assert points.grad.nonzero().tolist() == [[0, 9]] and points.grad[0, 9] < 0
+
+
+@pytest.mark.parametrize("past_actions, changed", [(False, [1]), (True, [1, 2])])
+def test_with_past_actions_a_block_also_conditions_the_next_step_and_no_other(past_actions, changed):
+    model = points_model(f"--past_actions={past_actions}")
+    actions = torch.randn(3, 5, 10)
+    others = actions.clone()
+    others[:, 1] += 1
+    differs = (model.condition(actions) != model.condition(others)).any(2).any(0)
+    assert differs.nonzero().flatten().tolist() == changed

@@ -732,17 +732,18 @@ def loss_terms(
     tangents, norms = model.tangents(embeddings)
 
     # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
-    rolled = None
-    if args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout:
-        rolled = model.rollout(embeddings[:, :history], conds[:, : history + args.rollout_steps - 1])
-
-    # The predictor always takes one step, as it does in a plan. To look further, it takes several.
-    if rolled is not None and history == args.num_preds == 1:
+    has_rollout = args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout
+    rollout_conds = conds[:, : history + args.rollout_steps - 1]
+    predicted = embeddings[:, :history]
+    if has_rollout and history == args.num_preds == 1:  # its first step is the prediction
+        rolled = model.rollout(embeddings[:, :history], rollout_conds)
         predicted = rolled[:, :1]
     else:
-        predicted = embeddings[:, :history]
+        # The predictor always takes one step, as it does in a plan. To look further, it takes several.
         for ahead in range(args.num_preds):
             predicted = model.predict(predicted, conds[:, ahead : ahead + history])
+        if has_rollout:
+            rolled = model.rollout(embeddings[:, :history], rollout_conds)
     frames = slice(args.num_preds, args.num_preds + history)
     guesses, _ = model.tangents(predicted)
     targets = tangents[:, frames]
@@ -750,7 +751,7 @@ def loss_terms(
     terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, frames].float())
     terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
 
-    if rolled is not None:
+    if has_rollout:
         frames = slice(history, history + args.rollout_steps)
         rolled_tangents, _ = model.tangents(rolled)
         terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, frames].float())

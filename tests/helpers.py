@@ -117,7 +117,7 @@ def start_run_sh(*words, cwd, **variables):
 
 def finish(process):
     try:
-        text = process.communicate(timeout=900)[0]
+        text = process.communicate(timeout=400)[0]
     finally:
         process.kill()
     return Done([process.returncode], text)

@@ -73,7 +73,8 @@ RECIPES: dict[str, Any] = {
     "n_heads":         (NA,                        (2, 6, 16),                NA),
     "depth":           ((4, 6, 16),                (3, 8, 16),                NA),
     "latent_patch":    (NA,                        0,                         NA),
-    "num_history":     ((1, 3, 6),                 (1, 3, 6),                 6),
+    "num_history":     ((1, 3, 6),                 (2, 3, 6),                 6),
+    "keep_first":      (0,                         1,                         2),
     "num_frames":      (2,                         5,                         5),
     "train_chunks":    ((24, 8, 8),                1,                         1),
     "unroll":          (4,                         1,                         1),
@@ -103,7 +104,6 @@ RECIPES: dict[str, Any] = {
     "history_repeat":  (0.05,                      (0.05, 0.15, 0.15),        0.15),  # windows with no past
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
     "decay_vectors":   (False,                     False,                     True),  # and not only matrices
-    "keep_first":      (0,                         0,                         2),  # of a rollout's past frames
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
     "keep_detail":     (0.0,                       0.0,                       0.0),  # how older models were drawn
@@ -112,7 +112,7 @@ RECIPES: dict[str, Any] = {
 # A checkpoint is used only with the values of these that it was trained with.
 NETWORK_FLAGS = (
     "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions", "state_dynamics",
+    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions", "state_dynamics", "keep_first",
 )
 # fmt: on
 DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
@@ -130,7 +130,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
         "history_repeat",
         "beta2",
         "decay_vectors",
-        "keep_first",
         "outcome_width",
         "eval_frames",
         "keep_detail",
@@ -160,6 +159,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
     group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
+    group.add_argument("--keep_first", type=integer(), help="so many of those are a rollout's first frame")
     group.add_argument("--past_actions", action=Switch, help="mlp also sees those that led to the current frame")
     group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
 
@@ -212,6 +212,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     )
     aliases.apply_reference_flags(args, KIND)
     check_args(args)
+    args.keep_first = min(args.keep_first, max(0, args.num_history - 1))  # the latest one shows how things move
     return args
 
 
@@ -383,6 +384,12 @@ def choose_patch(args: Namespace, h: int, w: int) -> int:
 
 
 class DiT(Denoiser):
+    """With --keep_first, each number that it returns also takes a share of the noisy, current and first frames.
+
+    So what stands still is copied, and need not pass through a narrow token, where a long rollout would wear it away.
+    Ebert et al. (arXiv 1710.05268) copy pixels from the first frame for the same reason.
+    """
+
     def __init__(self, args: Namespace, shape: Shape) -> None:
         super().__init__(args, shape, args.d_model)
         channels, h, w = shape["latent"]
@@ -404,7 +411,8 @@ class DiT(Denoiser):
         self.cond_mlp = mlp(width, width, width)
         self.blocks = nn.ModuleList(Block(width, args.n_heads) for _ in range(args.depth))
         self.final_adaln = zeroed(Linear(width, 2 * width))
-        self.head = zeroed(Linear(width, channels * self.patch**2))
+        outputs = 4 if args.keep_first else 1
+        self.head = zeroed(Linear(width, outputs * channels * self.patch**2))
 
     def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
         latents = pairs[:, 0][views].numpy()
@@ -428,6 +436,7 @@ class DiT(Denoiser):
         past = history.shape[1]
         cond = self.condition(sigma.log() / 4, past, x.shape[1], batch)
         sizes = {"i": self.patch, "j": self.patch, "v": x.shape[2], "h": x.shape[4] // self.patch}
+        copied = [x, current, history[:, :1]]
 
         x = torch.cat([history, x], 1)
         around = rearrange(self.current_embed(current.flatten(0, 2)), "(b v) d h w -> b 1 v (h w) d", b=len(x))
@@ -438,7 +447,10 @@ class DiT(Denoiser):
             x = run_layer(block, self.recompute, x, cond)
         shift, scale = self.final_adaln(cond[:, past:, None]).chunk(2, -1)
         x = self.head(modulate(x[:, past:], shift, scale))
-        return rearrange(x, "b t (v h w) (c i j) -> b t v c (h i) (w j)", **sizes)
+        output, *shares = rearrange(x, "b t (v h w) (n c i j) -> n b t v c (h i) (w j)", c=current.shape[3], **sizes)
+        for share, frame in zip(shares, copied):
+            output = output + share * frame
+        return output
 
 
 class SVD(Denoiser):
@@ -483,6 +495,11 @@ def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> De
 PER_CHUNK = ("latents", "actions", "inside", "noise", "sigma", "context_sigmas", "start_state")
 
 
+def kept_in_training(args: Namespace) -> int:
+    """The published model meets --keep_first only in its rollouts."""
+    return 0 if args.svd_model_path else args.keep_first
+
+
 def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -> data.Sample:
     """Chunks that follow one another, each with its past and current frames, and with its noise.
 
@@ -503,6 +520,9 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     gap = 0 if rng.random() < args.history_repeat else args.history_gap * skip
     offsets = np.concatenate([gap * np.arange(-args.num_history, 0), skip * np.arange(args.num_frames)])
     frames = start + chunk_length * np.arange(chunks)[:, None] + offsets
+    if kept_in_training(args):  # a rollout can have begun at any earlier frame, and half begin at the episode's first
+        elapsed = rng.integers(2 * (start - window.first), endpoint=True) if gap else 0
+        frames[:, : args.keep_first] = start - elapsed
     sample = reader.rows(window, np.minimum(frames, last).ravel(), skip)
     for name in ("latents", "actions"):
         sample[name] = sample[name].reshape(*frames.shape, *sample[name].shape[1:])
@@ -525,6 +545,7 @@ def draw_noise(args: Namespace, shape: tuple[int, ...], rng: np.random.Generator
     """All that is random about the loss of latents of this shape, (chunks, frames, ...)."""
     chunks, frames, *latent_shape = shape
     history_sigmas = rng.normal(0, args.history_noise, (chunks, args.num_history))
+    history_sigmas[:, : kept_in_training(args)] = 0  # a rollout's first frame is a true one
     current_sigmas = rng.uniform(0, args.current_noise, (chunks, 1))
     context_sigmas = np.concatenate([history_sigmas, current_sigmas], 1)
     if args.noise_skew:  # little noise teaches precision, and much of it teaches the way back from a bad state
@@ -586,7 +607,7 @@ def chunk_loss(
     context = context * (context_sigmas**2 + 1).rsqrt()
     if own_frames:
         frames = list(context.unbind(1))
-        for back, frame in enumerate(own_frames[:: -args.history_gap][: past + 1]):
+        for back, frame in enumerate(own_frames[:: -args.history_gap][: past + 1 - kept_in_training(args)]):
             frames[past - back] = frame
         context = torch.stack(frames, 1)
 

@@ -207,7 +207,7 @@ class VaeCodec(Codec):
         config, subfolder = pretrained(diffusers.AutoencoderKL.load_config, name, "vae", "--vae")
         self.kind = config.get("_class_name")
         require(self.kind in VAES, f"--vae {name} is a {self.kind}, and we read {', '.join(VAES)}")
-        model = whole_model(getattr(diffusers, self.kind), name, subfolder, "--vae")
+        model = whole_model(getattr(diffusers, self.kind), name, subfolder, "--vae", low_cpu_mem_usage=False)
         settings = sorted((key, value) for key, value in config.items() if not key.startswith("_"))
         self.identity = f"{self.kind} {weights_digest(model, settings)}"
         self.model = model.to(device).eval().requires_grad_(False)

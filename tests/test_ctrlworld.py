@@ -31,6 +31,25 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
     assert skips == {1, 2}
 
 
+def test_the_kept_first_frame_is_a_clean_earlier_one_of_the_same_episode(tmp_path, cached):
+    train = data.split([cached(lerobot_v2(tmp_path / "d", episodes=4, length=60, width=1), frame_stride=1)], 5)[0]
+    embodiments = {"dataset 0, 1 actions": {"id": 0, "low": [-256], "high": [256]}}
+    args = train_ctrlworld.parse_args(["--backbone=dit", "--train_chunks=2"])
+    reader = Reader(args, {"views": 1, "action_count": 1, "action_dim": 1}, embodiments, len)
+    rng = np.random.default_rng(0)
+    firsts = []
+    for _ in range(200):
+        window = train.draw(rng)
+        sample = train_ctrlworld.read_window(reader, window, rng)
+        first, _, current, *_ = numbers_of(sample["latents"][0, :, 0])
+        assert 60 * window.fact("item") <= first <= current
+        assert numbers_of(sample["latents"][1, :, 0])[0] == first
+        assert (sample["context_sigmas"] == 0).tolist() == [[True, False, False]] * 2
+        firsts.append(first % 60)
+    assert 0.4 < firsts.count(0) / 200 < 0.6
+    assert len(set(firsts)) > 20
+
+
 def test_a_start_is_trained_with_the_past_actions_that_a_rollout_gives_it(tmp_path, cached):
     train = data.split([cached(lerobot_v2(tmp_path / "d", episodes=4, length=60, width=1), frame_stride=1)], 2)[0]
     words = ["--backbone=mlp", "--past_actions", "--num_history=0", "--train_chunks=4", "--unroll=2"]

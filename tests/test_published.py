@@ -64,7 +64,6 @@ def test_the_references_variables_name_the_data_and_the_cache(tmp_path):
 
 def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(world_model):
     _, world, [start] = open_run(str(world_model), "cpu")
-    world.args.keep_first = 1
     contexts = []
 
     def sample_chunk(model, context, *rest):
@@ -77,6 +76,18 @@ def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(wo
         world.advance(np.ones((1, 6 * world.actions_per_latent, 2)))
     assert all(context[:, 0].equal(contexts[0][:, -1]) for context in contexts)
     assert not contexts[-1][:, -1].equal(contexts[0][:, -1])
+
+    contexts.clear()
+    actions = torch.ones(1, world.actions_per_latent, 2)
+    batch = world.conditions([""])
+    past = world.perceive(np.zeros((1, 2, 3, 32, 32), np.uint8), batch)
+    batch |= world.recall(past[:, -1], np.zeros((1, 2)))
+    state = world.state_of(past, None, batch)
+    for _ in range(5):
+        past, _ = world.dream(past, state, actions, batch)
+    assert all(context[:, 0].equal(contexts[0][:, -1]) for context in contexts)
+    assert contexts[-1][:, 1].equal(contexts[-2][:, -1])
+    assert not contexts[-1][:, 1].equal(contexts[0][:, -1])
 
 
 def test_a_run_shows_its_codecs_round_trip(train, tmp_path):

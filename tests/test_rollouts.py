@@ -217,6 +217,21 @@ def test_an_unrolled_chunk_sees_the_models_own_frames_and_sends_its_gradient_thr
     assert model.factor.grad.item() == pytest.approx(2 * 67 * 120 / 6)
 
 
+def test_unrolling_never_replaces_the_kept_first_frame():
+    args = train_ctrlworld.parse_args(["--backbone=mlp", "--num_history=2", "--keep_first=1"])
+    chunk = {
+        "latents": torch.arange(4.0).view(1, 4, 1, 1, 1, 1),
+        "inside": torch.ones(1),
+        "noise": torch.zeros(1, 5, 1, 1, 1, 1),
+        "sigma": torch.ones(1),
+        "context_sigmas": torch.zeros(1, 3),
+        "views": torch.ones(1, 1, dtype=torch.bool),
+    }
+    model = Doubling()
+    train_ctrlworld.chunk_loss(model, model, chunk, args, list(torch.arange(10.0, 14).view(4, 1, 1, 1, 1, 1)))
+    assert model.seen == [[[0, 12, 13]]]
+
+
 def test_the_average_agrees_with_torchs_once_it_is_warm():
     model = torch.nn.Linear(3, 3)
     ours = torch.nn.Linear(3, 3)

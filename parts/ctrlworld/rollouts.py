@@ -27,8 +27,7 @@ def imagine(sample_chunk: Sampler, model: Any, past: Tensor, batch: data.Batch, 
     while timeline.shape[1] < total:
         now = timeline.shape[1] - 1
         context_rows = [now - args.history_gap * back for back in range(args.num_history, -1, -1)]
-        kept = min(args.keep_first, args.num_history)  # the first frame anchors the scene
-        context_rows[:kept] = [0] * kept
+        context_rows[: args.keep_first] = [0] * args.keep_first  # the first frame anchors the scene
         # dit is causal, so it can stop short. svd always makes a whole chunk, and holds the last pose.
         count = args.num_frames - 1 if model.redraws_current else min(args.num_frames - 1, total - 1 - now)
         future_rows = [min(now + ahead, total - 1) for ahead in range(1, count + 1)]

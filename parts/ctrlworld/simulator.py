@@ -331,12 +331,15 @@ class Simulator:
             settled = self._actions[:, self._past.shape[1] - 1 :][:, : count + 1]
             self._batch["motion"] = rest.motions(settled, self._batch)[:, -1]
             self._batch.pop("start_state", None)
-        kept = min(1, self.args.keep_first, self.args.num_history)  # then the oldest row stays the first frame
-        past = torch.cat([self._past, self._ahead[:, :count]], 1)
-        self._past = torch.cat([past[:, :kept], past[:, kept + count :]], 1)
+        self._past = self._forget(torch.cat([self._past, self._ahead[:, :count]], 1), count)
         self._ahead = self._ahead[:, count:]
-        self._actions = torch.cat([self._actions[:, :kept], self._actions[:, kept + count :]], 1)
+        self._actions = self._forget(self._actions, count)
         self._batch["seed"] += count
+
+    def _forget(self, rows: Tensor, count: int) -> Tensor:
+        """Without the oldest so many. With --keep_first, the first one stays."""
+        kept = min(1, self.args.keep_first)
+        return torch.cat([rows[:, :kept], rows[:, kept + count :]], 1)
 
     # An agent learns in standardised latents and scaled actions, with the gradient flowing through the frozen model.
 
@@ -364,12 +367,14 @@ class Simulator:
         require(not self._model.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
         self._model.requires_grad_(False)  # only here, since torch then takes kernels that round differently
         actions = self._widened(actions)
-        context = past[:, :: self.args.history_gap]
+        context = past[:, :: self.args.history_gap].clone()
+        context[:, : self.args.keep_first] = past[:, :1]
         inputs = batch | {"actions": torch.cat([batch["acted"].expand(-1, context.shape[1], -1, -1), actions], 1)}
         batch["acted"] = actions
         frame = self.sample_chunk(self._model, context, torch.randn_like(past[:, -1:]), inputs, self.args)
         predicted = self._predict(torch.cat([past[:, -1:], frame], 1), actions, state, batch)
-        return torch.cat([past[:, 1:], frame], 1), {name: value[:, 0] for name, value in predicted.items()}
+        past = self._forget(torch.cat([past, frame], 1), 1)
+        return past, {name: value[:, 0] for name, value in predicted.items()}
 
     def dream_blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """The outcomes of `dream`, from the state alone, by --state_dynamics."""

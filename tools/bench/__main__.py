@@ -165,6 +165,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
     parser.add_argument("--test_cases", type=flags.integer(1), help="rollouts or goals; by default the protocol's")
     parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a pusht_ key's data and steps")
+    parser.add_argument("--seed", type=flags.integer(), default=0, help="of a pusht_ key's training")
     parser.add_argument("--lpips_weights", type=flags.path, default=variable("LPIPS_WEIGHTS") or None, help="AlexNet's")
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--cache", type=flags.path, help="decoded data")

@@ -116,7 +116,7 @@ def pusht_planning(demos: list[Demo], folder: Path, args: Namespace) -> dict[str
     steps = math.ceil(8000 * args.effort)
     compiles = args.effort >= 0.5 and shutil.which("g++") is not None  # which takes a minute or two
     words = [f"--max_steps={steps}", f"--rollout_warmup={steps}", f"--compile={compiles}"]
-    train("jepa", folder / "jepa", args, *JEPA_FLAGS.split(), *words)
+    train("jepa", folder / "jepa", args, *JEPA_FLAGS.split(), *words, f"--seed={args.seed}")
 
     judge = pusht_data.simulator(224).eval_state
     windows = test_windows(demos, GOAL_STEPS, args.test_cases or 200, lambda start, goal: not judge(goal, start)[0])
@@ -140,9 +140,9 @@ def pusht_prediction(demos: list[Demo], folder: Path, args: Namespace) -> dict[s
     require(not isinstance(lpips, str), str(lpips))
     assert not isinstance(lpips, str)
     pusht_data.make_dataset(Path(args.data), demos, math.ceil(10 * args.effort), 256, 256, 25)
-    steps = f"--max_steps={math.ceil(6000 * args.effort)}"
-    train("tokenizer", folder / "tokenizer", args, *TOKENIZER_FLAGS.split(), steps)
-    train("ctrlworld", folder / "ctrlworld", args, *WORLD_FLAGS.split(), steps, "--vae", folder / "tokenizer")
+    words = [f"--max_steps={math.ceil(6000 * args.effort)}", f"--seed={args.seed}"]
+    train("tokenizer", folder / "tokenizer", args, *TOKENIZER_FLAGS.split(), *words)
+    train("ctrlworld", folder / "ctrlworld", args, *WORLD_FLAGS.split(), *words, "--vae", folder / "tokenizer")
 
     world = WorldModel.load(folder / "ctrlworld", args.device)
     columns: dict[str, list[Tensor]] = {}
@@ -169,10 +169,10 @@ def pusht_prediction(demos: list[Demo], folder: Path, args: Namespace) -> dict[s
 
 
 def measure(key: str, args: Namespace) -> dict[str, Any]:
-    """Each --effort has a folder of its own, in which a second run only scores again."""
+    """Each --effort and --seed has a folder of its own, in which a second run only scores again."""
     pusht_data.demos_in(args.data)  # before the peer is installed
     python = peer_python(PEER, args.peers, "scoreboards")
-    folder = Path(args.out, f"{key}-{args.effort:g}")
+    folder = Path(args.out, f"{key}-{args.effort:g}-{args.seed}")
     began = time.monotonic()
     call(python, "-P", "-m", "tools.bench.scoreboards", key, folder, json.dumps(vars(args)))
     facts = {"minutes": (time.monotonic() - began) / 60, "no_ratio": "its peers' scores are published ones"}

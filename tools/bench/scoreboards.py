@@ -172,7 +172,7 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
     """Each --effort and --seed has a folder of its own, in which a second run only scores again."""
     pusht_data.demos_in(args.data)  # before the peer is installed
     python = peer_python(PEER, args.peers, "scoreboards")
-    folder = Path(args.out, f"{key}-{args.effort:g}-{args.seed}")
+    folder = Path(args.out, f"{key}-{args.effort:g}", f"seed-{args.seed}")
     began = time.monotonic()
     call(python, "-P", "-m", "tools.bench.scoreboards", key, folder, json.dumps(vars(args)))
     facts = {"minutes": (time.monotonic() - began) / 60, "no_ratio": "its peers' scores are published ones"}
@@ -184,7 +184,7 @@ def main() -> None:
     key, folder, settings = sys.argv[1:]
     args = Namespace(**json.loads(settings))
     demos = pusht_data.demos_in(args.data)
-    args.data = str(Path(folder, "replays"))
+    args.data = str(Path(folder).parent / "replays")  # which all seeds share
     protocol = {"pusht_planning": pusht_planning, "pusht_prediction": pusht_prediction}[key]
     write_text(Path(folder, "result.json"), to_json(protocol(demos, Path(folder), args), indent=2))
 

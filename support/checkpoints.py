@@ -36,14 +36,16 @@ class Progress:
     evaluated: int = -1  # the step of the last evaluation
     eval: dict[str, float] = field(default_factory=dict)  # that evaluation's scores
     best: float | None = None  # the score of best.pt
+    best_step: int = -1
     train_seconds: float = 0.0
     units: int = 0  # frames, windows or tokens trained on
     changes: list[str] = field(default_factory=list)  # of flags on the way, which config.json cannot show
 
     def record(self, step: int, scores: dict[str, float], score: float) -> bool:
         """Keep an evaluation. Returns whether `score`, of which more is better, is the best so far."""
-        if {name for name in scores.keys() ^ self.eval.keys() if "/" not in name}:
-            self.best = None  # it may be of another score
+        names = [name for name, value in scores.items() if score in (value, -value)]
+        if names and self.eval.keys().isdisjoint(names):
+            self.best = None  # it was of another score
         self.evaluated = step
         self.eval = scores
         if not math.isfinite(score):
@@ -51,6 +53,7 @@ class Progress:
         if self.best is not None and score < self.best:
             return False
         self.best = score
+        self.best_step = step
         return True
 
 

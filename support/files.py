@@ -64,11 +64,15 @@ def claim(folder: Path, busy: str) -> filelock.BaseFileLock:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Strict JSON: a non-finite number becomes null."""
+    """Strict JSON: numpy's numbers become Python's, and a non-finite one becomes null."""
 
     def finite(item: Any) -> Any:
+        if hasattr(item, "tolist"):
+            item = item.tolist()
         if isinstance(item, dict):
             return {key: finite(inner) for key, inner in item.items()}
+        if isinstance(item, (list, tuple)):
+            return [finite(inner) for inner in item]
         return None if isinstance(item, float) and not math.isfinite(item) else item
 
     return json.dumps(finite(value), indent=indent)

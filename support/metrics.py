@@ -16,6 +16,7 @@ from support import margins, ranks
 from support.errors import first_line, require
 from support.files import load_pt
 
+NEAREST = 10  # training frames whose mean is the baseline for PSNR. A perceptual score gets the nearest one alone
 BACKBONES = {  # torchvision's ImageNet weights
     "alex": "alexnet-owt-7be5be79.pth",
     "vgg": "vgg16-397923af.pth",
@@ -100,6 +101,12 @@ class Averages:
                 bounds = margins.interval(tally, tallies[baseline], scale) if baseline in tallies else {}
                 found |= {f"margin/{baseline}/{key}": value for key, value in bounds.items()}
         return found
+
+
+def nearest_weights(distances: Tensor) -> Tensor:
+    """For a mean of neighbours, along the last axis. An exact match takes all of the weight."""
+    weights = (distances + 1e-3) ** -2
+    return weights / weights.sum(-1, keepdim=True)
 
 
 def headlines_first(scores: dict[str, float]) -> dict[str, float]:

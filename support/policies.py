@@ -9,13 +9,13 @@ import hashlib
 import inspect
 import io
 import json
+import math
 import os
-import re
-import runpy
 import subprocess
 import sys
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -23,8 +23,8 @@ import numpy as np
 
 from support.arrays import as_array
 from support.errors import InputError, end_with, require
-
-EMPTY_CAMERA = re.compile(r"empty_camera_\d+$")  # LeRobot's name for one that is meant to be absent
+from support.lerobot_policy import Camera, LeRobotPolicy, is_lerobot, read_folder
+from support.user_code import named_in_file, neighbours_of
 
 
 class Question(NamedTuple):
@@ -34,12 +34,14 @@ class Question(NamedTuple):
     state: np.ndarray | None  # (S,) in raw units
     recorded: np.ndarray | None = None  # (n, A): what was done from this moment on, in the episode of its start
     taken: np.ndarray | None = None  # (n, A): what was done since its last answer, if that may differ from the answer
+    stride: int = 1  # steps from these frames to the next
 
 
 class Policy:
     """It acts in a batch of episodes at once."""
 
     one_at_a_time = False  # whether a batch may have only one
+    sees_every_step = False  # whether it expects the cameras' own pictures at every step, where a world has them
 
     def reset(self, count: int) -> None:
         """A batch of so many episodes begins."""
@@ -49,15 +51,34 @@ class Policy:
         raise NotImplementedError
 
 
+def without_extras(answer: Any) -> Any:
+    """The actions in a tuple such as (actions, state), or (action, log-probability, value)."""
+    if not isinstance(answer, (tuple, list)) or len(answer) < 2:
+        return answer
+    first, *rest = answer
+    if any(extra is None or isinstance(extra, dict) for extra in rest):  # as from Stable-Baselines3's predict
+        return first
+    if isinstance(answer, list):
+        return answer
+    shapes = {(len(item),) if isinstance(item, (tuple, list)) else getattr(item, "shape", ()) for item in answer}
+    if len(shapes) > 1:
+        return first
+    (shape,) = shapes
+    if not shape or isinstance(first, (tuple, list)):  # the numbers of one action, or the rows of a chunk
+        return answer
+    remedy = "return the actions alone, as one array or as a list"
+    require(math.prod(shape) == 1, f"a tuple of equal arrays may be a chunk, or an action with extras: {remedy}")
+    return first
+
+
 def checked(answer: Any, width: int) -> np.ndarray:
-    """A policy's answer as (n, A). It may have a batch axis of 1, be in a dict, or come paired with a state."""
+    """A policy's answer as (n, A). It may have a batch axis of 1, be in a dict, or come first in a tuple."""
     wanted = f"the policy must return finite actions (n, {width})"
+    answer = without_extras(answer)
     if isinstance(answer, dict):
         keys = [key for key in ("actions", "action") if key in answer]
         require(keys, f"{wanted}, or a dict with `actions`, and not one with {', '.join(map(str, answer))}")
         answer = answer[keys[0]]
-    if isinstance(answer, (tuple, list)) and len(answer) == 2 and isinstance(answer[1], (type(None), dict)):
-        answer = answer[0]  # as from Stable-Baselines3's predict
     try:
         actions = as_array(answer).astype(np.float32)
     except (TypeError, ValueError) as error:
@@ -67,16 +88,6 @@ def checked(answer: Any, width: int) -> np.ndarray:
     require(actions.ndim == 2 and len(actions) and actions.shape[1] == width, f"{wanted}, not {actions.shape}")
     require(np.isfinite(actions).all(), "the policy returned actions that are not finite")
     return actions
-
-
-def named_in_file(spec: str) -> Any:
-    """What FILE.py:NAME names. The file is run, and may import its neighbours."""
-    file, _, name = spec.rpartition(":")
-    require(Path(file).is_file(), f"{spec} is not FILE.py:FUNCTION, with a file that exists")
-    sys.path.append(str(Path(file).resolve().parent))
-    found = runpy.run_path(file).get(name)
-    require(found is not None, f"{file} has no function {name}")
-    return found
 
 
 def with_options(function: Callable[..., Any], name: str) -> Callable[[Question], Any]:
@@ -111,8 +122,11 @@ def sharing_weights(policy: Any) -> dict[int, Any]:
 class UserPolicy(Policy):
     """A function, or an object that is called or has `act`. One with `reset` remembers, so each episode gets a copy."""
 
-    def __init__(self, policy: Any, name: str) -> None:
+    def __init__(self, policy: Any, name: str, imports: Callable[[], Any] = nullcontext) -> None:
+        """The policy's own code runs in the context that `imports` gives."""
         self.name = name
+        self.imports = imports
+        self.sees_every_step = isinstance(policy, LeRobotPolicy)
         self.remembers = hasattr(policy, "reset")
         self.copies = [policy]
         self.calls = [self.call_of(policy)]
@@ -123,6 +137,8 @@ class UserPolicy(Policy):
                 self.one_at_a_time = True
 
     def call_of(self, policy: Any) -> Callable[[Question], Any]:
+        if isinstance(policy, LeRobotPolicy):
+            return lambda asked: policy.answer(asked.frames, asked.instruction, asked.state, asked.stride)
         return with_options(getattr(policy, "act", policy), self.name)
 
     def another(self) -> Any:
@@ -133,99 +149,33 @@ class UserPolicy(Policy):
             while len(self.copies) < count:
                 self.copies.append(self.another())
                 self.calls.append(self.call_of(self.copies[-1]))
-            for policy in self.copies[:count]:
-                policy.reset()
+            with self.imports():
+                for policy in self.copies[:count]:
+                    policy.reset()
 
     def act(self, questions: list[Question]) -> list[Any]:
-        return [self.calls[question.episode if self.remembers else 0](question) for question in questions]
+        with self.imports():
+            return [self.calls[question.episode if self.remembers else 0](question) for question in questions]
 
 
-class LeRobotPolicy:
-    """Gives a LeRobot policy its inputs by their names. It is asked once for each of a frame's `steps` actions."""
-
-    def __init__(self, policy: Any, cameras: Sequence[str], steps: int, before: Any = None, after: Any = None) -> None:
-        self.policy = policy.eval()
-        self.before = before
-        self.after = after
-        self.steps = steps
-        config = policy.config
-        # A fine-tuned policy keeps its base's names, and its preprocessor renames the dataset's to those.
-        renames = [getattr(step, "rename_map", {}) for step in getattr(before, "steps", [])]
-        old_names = {new: old for rename_map in renames for old, new in rename_map.items()}
-        shapes = {key: tuple(feature.shape) for key, feature in config.input_features.items()}
-        self.state_keys = {old_names.get(key, key): shape[0] for key, shape in shapes.items() if len(shape) == 1}
-        self.pads_state = hasattr(config, "max_state_dim")  # then the width in its features is its base's
-        resizes = getattr(config, "resize_imgs_with_padding", None) or getattr(config, "image_resolution", None)
-        pictures = [key for key, shape in shapes.items() if len(shape) == 3 and not EMPTY_CAMERA.search(key)]
-        self.views = {}  # by the name that it takes for a camera: its place among ours, and its size
-        for key in pictures:
-            name = old_names.get(key, key)
-            places = [place for place, camera in enumerate(cameras) if f".{name}".endswith(f".{camera}")]
-            if not places and key not in old_names and old_names.keys() & pictures:
-                continue  # its base had more cameras than the dataset
-            is_the_only = len(cameras) == len(pictures) == 1
-            require(places or is_the_only, f"the policy wants {name}, and the cameras are {', '.join(cameras)}")
-            self.views[name] = (places[0] if places else 0, None if resizes else shapes[key][1:])
-
-    @classmethod
-    def from_folder(cls, folder: str, cameras: Sequence[str], steps: int) -> "LeRobotPolicy":
-        """A `pretrained_model` folder, with the processors that normalise its inputs and outputs."""
-        try:
-            from lerobot.configs.policies import PreTrainedConfig
-            from lerobot.policies.factory import get_policy_class, make_pre_post_processors
-        except ImportError as error:
-            remedy = "give --policy_python, the Python that has it"
-            raise InputError(f"{folder} is a LeRobot policy, and lerobot cannot be imported: {remedy}") from error
-        config = PreTrainedConfig.from_pretrained(folder)
-        policy = get_policy_class(config.type).from_pretrained(folder, config=config)
-        here = {"device_processor": {"device": str(config.device)}}
-        before, after = make_pre_post_processors(config, pretrained_path=folder, preprocessor_overrides=here)
-        return cls(policy, cameras, steps, before, after)
-
-    def reset(self) -> None:
-        for part in (self.policy, self.before, self.after):
-            if hasattr(part, "reset"):
-                part.reset()
-
-    def act(self, frames: np.ndarray, instruction: str, state: np.ndarray | None = None) -> np.ndarray:
-        import torch
-
-        batch: dict[str, Any] = {}
-        for key, (place, size) in self.views.items():
-            picture = torch.from_numpy(frames[place])[None] / 255
-            size = size or picture.shape[2:]
-            batch[key] = torch.nn.functional.interpolate(picture, size, mode="bilinear", antialias=True)
-        for key, width in self.state_keys.items():
-            ours = 0 if state is None else len(state)
-            fits = ours == width or (ours and self.pads_state)
-            require(fits, f"the policy wants {width} numbers as {key}, and the state has {ours}")
-            batch[key] = torch.tensor(state, dtype=torch.float32)[None]
-        device = next(self.policy.parameters()).device
-        batch = {key: value.to(device) for key, value in batch.items()} | {"task": [instruction]}
-        batch = self.before(batch) if self.before else batch
-        with torch.no_grad():
-            actions = [self.policy.select_action(dict(batch)) for _ in range(self.steps)]
-        actions = [self.after(action) if self.after else action for action in actions]
-        return torch.cat(actions).float().cpu().numpy()
-
-
-def is_lerobot(spec: str) -> bool:
-    return os.path.isfile(f"{spec}/config.json") and os.path.isfile(f"{spec}/model.safetensors")
-
-
-def load(spec: str, cameras: Sequence[str], steps: int, python: str | None = None) -> Policy:
-    """FILE.py:NAME, or a LeRobot policy's folder. `steps` actions lead from one frame to the next."""
+def load(spec: str, cameras: Sequence[Camera], stride: int = 1, python: str | None = None) -> Policy:
+    """FILE.py:NAME, or a LeRobot policy's folder. It will be shown a frame at least every `stride` steps."""
     if python:
-        return Elsewhere(python, spec, cameras, steps)
+        return Elsewhere(python, spec, cameras, stride)
+    imports: Callable[[], Any] = nullcontext
     if is_lerobot(spec):
-        return UserPolicy(LeRobotPolicy.from_folder(spec, cameras, steps), spec)
-    policy = named_in_file(spec)
+        policy: Any = read_folder(spec)
+    else:
+        imports = neighbours_of(spec).first
+        policy = named_in_file(spec)
     if inspect.isclass(policy):
-        policy = policy()
+        with imports():
+            policy = policy()
     parts = policy if isinstance(policy, tuple) else (policy,)  # a LeRobot policy may come with its two processors
     if parts and hasattr(parts[0], "select_action"):
-        policy = LeRobotPolicy(parts[0], cameras, steps, *parts[1:3])
-    return UserPolicy(policy, spec)
+        policy = LeRobotPolicy(parts[0], cameras, *parts[1:3])
+        policy.warn_of(stride)
+    return UserPolicy(policy, spec, imports)
 
 
 def version_of(spec: str) -> str:
@@ -260,7 +210,7 @@ def from_line(line: str) -> Any:
 class Elsewhere(Policy):
     """A policy in a process of another Python, whose packages need not go with ours."""
 
-    def __init__(self, python: str, spec: str, cameras: Sequence[str], steps: int) -> None:
+    def __init__(self, python: str, spec: str, cameras: Sequence[Camera], stride: int) -> None:
         self.spec = spec
         serve = "import sys; sys.path.insert(0, sys.argv[1]); from support import policies; policies.serve()"
         command = [python, "-c", serve, str(Path(__file__).resolve().parents[1])]
@@ -270,7 +220,7 @@ class Elsewhere(Policy):
         except OSError as error:
             raise InputError(f"--policy_python {python} cannot be run: {error.strerror}") from error
         weakref.finalize(self, self.process.kill)
-        self.one_at_a_time = self.ask("load", spec, list(cameras), steps)
+        self.one_at_a_time, self.sees_every_step = self.ask("load", spec, list(cameras), stride)
 
     def ask(self, *message: Any) -> Any:
         assert self.process.stdout
@@ -304,12 +254,13 @@ def serve() -> None:
         answer: Any = None
         try:
             if command == "load":
-                policy = load(*values)
-                answer = policy.one_at_a_time
+                spec, cameras, stride = values
+                policy = load(spec, [Camera(*camera) for camera in cameras], stride)
+                answer = policy.one_at_a_time, policy.sees_every_step
             elif command == "reset":
                 policy.reset(*values)
             else:
-                answer = policy.act([Question(*question) for question in values])
+                answer = list(map(without_extras, policy.act([Question(*question) for question in values])))
         except InputError as error:
             refusal = str(error)
         print(to_line([refusal, answer]), file=answers, flush=True)

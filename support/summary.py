@@ -35,6 +35,7 @@ def write_summary(folder: Path, status: str, step: int, progress: Progress, fact
         "step": step,
         "train_seconds": round(progress.train_seconds, 1),
         "eval": progress.eval,
+        "best_step": progress.best_step if progress.best_step >= 0 else None,
         "changes": progress.changes,
         **facts,
     }
@@ -55,6 +56,8 @@ def print_results(folder: Path, step: int, progress: Progress) -> None:
         say(f"held-out scores at step {step}:")
         for line in score_lines(progress.eval):
             say(f"  {line}")
+    if 0 <= progress.best_step < step:
+        say(f"best.pt, which the tools use, is from step {progress.best_step}: it scored best on these same episodes")
     samples = [file for file in folder.glob("samples/[!.]*") if file.suffix in (".png", ".mp4")]
     if samples:
         say(f"look at {max(samples, key=os.path.getmtime)}")

@@ -124,5 +124,51 @@ class WithMode(Dot):
         return {"image": self.render(), "mode": 0}, *rest
 
 
+class Endless(Dot):
+    def step(self, action):
+        place, *_ = super().step(action)
+        return place, 1.0, False, False, {}
+
+
+class OwnClock(Endless):
+    def reset(self, *, seed=None, options=None):
+        self.steps = 0
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.steps += 1
+        assert self.steps <= 700
+        return *super().step(action)[:3], self.steps == 700, {}
+
+
+class Terse(Dot):
+    """It mentions success only when there is one."""
+
+    def step(self, action):
+        *values, info = super().step(action)
+        return *values, {"success": True} if info["is_success"] else {}
+
+
+class Shared(Dot):
+    """All copies move one dot, as they do with PyBullet's default client."""
+
+    place = property(lambda self: Shared.only, lambda self, value: setattr(Shared, "only", value))
+
+
+class SameStep(Dot):
+    """As Isaac Lab does, it resets in the step that succeeds."""
+
+    def step(self, action):
+        place, reward, _, _, info = super().step(action)
+        if not info["is_success"]:
+            return place, reward, False, False, info
+        return self.reset()[0], reward, True, False, {"final_obs": place, "final_info": info}
+
+
+gymnasium.register("Endless-v0", Endless)
+gymnasium.register("OwnClock-v0", OwnClock)
+gymnasium.register("Suite-v0", lambda task, render_mode: Dot(render_mode), max_episode_steps=30)
+for kind in (Terse, Shared, SameStep):
+    gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)
 for kind in (Dot, Keys, Cliff, Unseeded, Swing, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)

@@ -1,11 +1,15 @@
 """Sharp pictures from blurred paintings and real frames."""
 
+from argparse import Namespace
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 from helpers import lerobot_v2, numbers_of, run, summary
 
+from parts.ctrlworld.drawing import Drawer
 from support import checkpoints
 from support.errors import InputError
 from train_ctrlworld import WorldModel
@@ -79,13 +83,29 @@ def test_little_data_get_few_steps_and_a_word_about_what_is_lacking(small, tmp_p
     assert "no better than copying the last frame" in done.text and "5 episodes" in done.text
 
 
-def test_a_model_that_loses_to_copying_is_damped_and_says_so(small, tmp_path):
+def test_a_model_with_flipped_signs_scores_below_copying(small, tmp_path):
     astray = "from parts.ctrlworld import rollouts as r, evaluation as e; e.imagine = lambda *a: -r.imagine(*a)"
-    astray += "; from parts.ctrlworld import drawing; drawing.Drawer.neighbours = lambda s, b, w, c, n: [[0]] * len(w)"
-    done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--out", tmp_path, prelude=astray)
+    done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--kept_frames=1", "--out", tmp_path, prelude=astray)
     scores = summary(tmp_path)["eval"]
-    assert scores["undamped/psnr"] < scores["psnr"] > scores["psnr_copy"] - 0.5 and "15% of each" in done.text
-    assert WorldModel.load(tmp_path / "best.pt").is_damped
+    assert scores["psnr"] < scores["psnr_copy"] - 0.5 and "no better than copying" in done.text
+    assert "worse than a frozen frame" in run("tools/policy.py", "random", tmp_path, "--frames=1").text
+
+
+def test_the_nearest_frames_baseline_averages_noise_away_and_keeps_an_exact_match():
+    """Each kept frame is as bright as its action, plus noise."""
+    actions = torch.linspace(0, 1, 101)[:, None, None]
+    noise = 20 * torch.randn(101, 3, 8, 8)
+    drawer = Drawer(Namespace(redraw=False), SimpleNamespace(size=(8, 8)), None, (8, 8))
+    drawer.kept = {"actions": actions, "cameras": torch.zeros(101, 2)}
+    drawer.picture = lambda row: 255 * actions[row] + noise[row]
+    wanted = torch.tensor([0.1, 0.505, 0.7]).view(1, 3, 1, 1)
+    start = torch.full((1, 1, 1, 3, 8, 8), 0.1)
+    arguments = wanted, start, torch.zeros(1).long()
+    single = drawer.nearest_by_action(*arguments)[0, :, 0]
+    mean = drawer.nearest_by_action(*arguments, first_actions=wanted[:, :1])[0, :, 0]
+    assert (mean[1] - 0.505).square().mean() < 0.5 * (single[1] - 0.505).square().mean()
+    torch.testing.assert_close(single[2], drawer.picture(70) / 255)
+    torch.testing.assert_close(mean[2], single[2], atol=0.02, rtol=0)
 
 
 def test_in_a_large_picture_a_moving_thing_does_not_drag_what_lies_beside_it():

@@ -69,6 +69,14 @@ def test_the_best_checkpoint_is_chosen_among_scores_of_one_kind():
     assert not progress.record(3, {"action_accuracy": 0.9, "success": 0.3}, 0.3)
 
 
+def test_scores_that_only_some_evaluations_have_do_not_replace_the_best_checkpoint():
+    progress = checkpoints.Progress()
+    assert progress.record(1, {"psnr": 25.6}, 25.6)
+    assert not progress.record(2, {"psnr": 24.8, "dino": 0.15}, 24.8)
+    assert not progress.record(3, {"psnr": 24.7}, 24.7)
+    assert (progress.best, progress.best_step) == (25.6, 1)
+
+
 def test_outcomes_outlast_a_signal_and_a_resumption_that_fits_none(train, tmp_path):
     interrupting = """
 import os, signal, optim

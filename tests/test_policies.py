@@ -190,7 +190,7 @@ CHUNK = np.float32([[1, 0], [0, 1]])
 @pytest.mark.parametrize(
     "answer",
     [torch.tensor(CHUNK, requires_grad=True).bfloat16(), torch.tensor(CHUNK)[None], {"actions": CHUNK}, (CHUNK, None)]
-    + [list(torch.tensor(CHUNK)), tuple(CHUNK)],
+    + [list(torch.tensor(CHUNK)), ((1, 0), (0, 1)), (CHUNK, torch.zeros(2), torch.zeros(1))],
 )
 def test_a_policy_may_answer_as_its_library_does(answer):
     np.testing.assert_array_equal(policies.checked(answer, 2), CHUNK)

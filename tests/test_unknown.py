@@ -4,7 +4,6 @@ import csv
 import json
 import shutil
 from argparse import Namespace
-from types import SimpleNamespace
 
 import av
 import numpy as np
@@ -13,7 +12,7 @@ import torch
 from helpers import SMALL, run, write_hdf5
 
 from parts.ctrlworld import novelty
-from support import metrics, policies
+from support import metrics
 from support.errors import InputError
 from tools.agent import lambda_returns
 from tools.env import WorldEnv
@@ -229,30 +228,3 @@ def test_starts_that_repeat_their_episode_do_not_narrow_an_interval():
     assert interval_of(values, list(range(10)), True) == pytest.approx(metrics.wilson(0.4, 10))
     assert interval_of(values.repeat(5), episodes, True) == pytest.approx(metrics.wilson(0.4, 10))
     assert interval_of(np.arange(50) % 5 < 2, episodes, True) == pytest.approx(metrics.wilson(0.4, 50))
-
-
-def test_a_fine_tuned_lerobot_policy_gets_the_names_that_its_preprocessor_renames():
-    names = ["camera1", "camera2", "camera3", "empty_camera_0"]
-    features = {f"observation.images.{name}": SimpleNamespace(shape=(3, 8, 8)) for name in names}
-    features["observation.state"] = SimpleNamespace(shape=(6,))
-    policy = torch.nn.Linear(1, 1)
-    policy.config = SimpleNamespace(input_features=features, max_state_dim=32)
-    policy.select_action = lambda batch: torch.stack([batch[key].mean() for key in sorted(features) if key in batch])[
-        None
-    ]
-
-    class Preprocessor:
-        renames = {
-            f"observation.images.{old}": f"observation.images.{new}" for old, new in zip(["wrist", "top"], names)
-        }
-        steps = [SimpleNamespace(rename_map=renames)]
-
-        def __call__(self, batch):
-            return {self.renames.get(key, key): value for key, value in batch.items()}
-
-    cameras = ["observation.images.top", "observation.images.wrist"]
-    frames = np.uint8([0, 255])[:, None, None, None] * np.ones((2, 3, 4, 4), np.uint8)
-    actions = policies.LeRobotPolicy(policy, cameras, 1, Preprocessor()).act(frames, "", np.full(7, 2.0))
-    np.testing.assert_allclose(actions, [[1, 0, 2]], atol=1e-5)
-    with pytest.raises(InputError, match="wants observation.images.wrist"):
-        policies.LeRobotPolicy(policy, cameras[:1], 1, Preprocessor())

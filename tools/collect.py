@@ -21,11 +21,13 @@ from sources.worlds.gym import Gym
 from support import flags, policies, video
 from support.errors import require, run_main
 from support.files import claim, read_json, to_json, write_text
+from support.lerobot_policy import Camera
 from support.logger import progress, say
 from support.policies import Policy, Question
 from tools.agent import AgentPolicy
+from tools.scores import require_free, warn_if_outside, write_scores
 
-AT_ONCE = 10  # episodes of an agent, if their steps are not counted
+FAR = 1e9  # beyond any action's range
 
 
 def parse_args() -> Namespace:
@@ -36,6 +38,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--episodes", type=flags.integer(1), help="to add; by default 20, or as many as --steps takes")
     parser.add_argument("--steps", type=flags.integer(1), help="to add; the last episode is finished")
     parser.add_argument("--until", type=flags.integer(1), help="add episodes until the dataset has so many steps")
+    parser.add_argument("--max_steps", type=flags.integer(1), help="at which an episode that has not ended is cut")
     parser.add_argument("--explore", type=flags.real(0, 1), default=0.0, help="share of answers that become random")
     parser.add_argument("--size", type=flags.integer(16), default=collected.LONGEST_SIDE, help="a frame's longer side")
     parser.add_argument("--seed", type=flags.integer(), default=0, help="with an episode's number, it decides its seed")
@@ -47,8 +50,7 @@ def parse_args() -> Namespace:
         args.episodes = 20
     require(args.dataset or not args.until, "--until needs a dataset")
     if args.json:
-        is_free = Path(args.json).parent.is_dir() and args.json.endswith(".json") and not Path(args.json).is_dir()
-        require(is_free, f"--json {args.json} cannot be written: give a .json file in a folder that exists")
+        require_free(Path(args.json))
     return args
 
 
@@ -66,7 +68,7 @@ def open_policy(world: Environment, args: Namespace) -> Policy | None:
     if args.policy == "random":
         return None
     if not args.policy.startswith("agent:"):
-        return policies.load(args.policy, world.cameras, 1, args.policy_python)
+        return policies.load(args.policy, list(map(Camera, world.cameras)), python=args.policy_python)
     torch.set_num_threads(1)  # so few frames are too little to share
     agent = AgentPolicy.load(Path(args.policy.removeprefix("agent:")), run=args.run)
     fits = (agent.model.action_dim, len(agent.model.cameras)) == (world.action_dim, len(world.cameras))
@@ -82,27 +84,36 @@ class Recording:
         self.seed = seed
         self.args = args
         self.rng = np.random.default_rng(seed)
-        state, self.instruction, self.longest = world.start(seed)
-        self.simulator = world.simulator(state)
-        self.states = [state]
+        self.state, self.instruction, longest = world.start(seed)
+        self.longest = args.max_steps or longest
+        self.simulator = world.simulator(self.state)
+        self.asked: list[np.ndarray] = []  # the actions, before the world took the nearest that it has
         self.actions: list[np.ndarray] = []
-        self.taken: np.ndarray | None = None
+        self.observations: list[np.ndarray] = []
+        self.rewards: list[float] = []
+        self.successes: list[float] = []
         self.pngs: list[list[bytes]] = []
-        self.look()
+        self.taken: np.ndarray | None = None
+        self.note()
+
+    @property
+    def has_ended(self) -> bool:
+        return any(self.world.ends(self.state))
 
     @property
     def is_over(self) -> bool:
-        return len(self.actions) == self.longest or any(self.world.ends(self.states[-1]))
+        return self.has_ended or len(self.actions) == self.longest
 
-    def look(self) -> None:
-        self.pictures = self.world.pictures(self.states[-1], self.args.size)
+    def note(self) -> None:
+        self.observations.append(self.world.observe(self.state))
+        self.successes.append(self.world.success(self.state, self.instruction))
         if self.args.dataset:
-            self.pngs.append([video.as_png(picture) for picture in self.pictures])
+            self.pngs.append([video.as_png(picture) for picture in self.world.pictures(self.state, self.args.size)])
 
-    def question(self, place: int) -> Question:
-        state = self.world.observe(self.states[-1])
-        frames = self.pictures.transpose(0, 3, 1, 2)
-        return Question(place, frames, self.instruction, state if len(state) else None, taken=self.taken)
+    def question(self) -> Question:
+        state = self.observations[-1]
+        frames = self.world.pictures(self.state, self.args.size).transpose(0, 3, 1, 2)
+        return Question(0, frames, self.instruction, state if len(state) else None, taken=self.taken)
 
     def random_actions(self) -> np.ndarray:
         """Held, or else those between two frames would mostly cancel out."""
@@ -112,37 +123,37 @@ class Recording:
         self.taken = policies.checked(answer, self.world.action_dim)
         if self.rng.random() < self.args.explore:
             self.taken = self.random_actions()[:1].repeat(len(self.taken), 0)
-        for count, action in enumerate(self.taken, 1):
+        for action in self.taken:
             if self.is_over:
                 break
+            self.asked.append(action)
             self.actions.append(self.world.carried_out(action))
-            self.states.append(self.simulator(self.actions[-1]))
-            if self.args.dataset or count == len(self.taken):
-                self.look()
+            self.state = self.simulator(self.actions[-1])
+            self.rewards.append(self.world.reward(self.state))
+            self.note()
+
+    def play(self, policy: Policy | None) -> None:
+        if policy:
+            policy.reset(1)
+        while not self.is_over:
+            self.carry_out(policy.act([self.question()])[0] if policy else self.random_actions())
+
+    def count_outside(self) -> int:
+        """Of the actions, those that the world changed: a discrete one at all, and others by a tenth of their range."""
+        low, high = (self.world.carried_out(np.full(self.world.action_dim, end)) for end in (-FAR, FAR))
+        margin = 0 if self.world.discrete_actions else (high - low) / 10
+        return int((np.abs(np.array(self.asked) - self.actions) > margin + 1e-6).any(1).sum())
 
     def tape(self) -> collected.Tape:
-        world = self.world
-        return dict(zip(world.cameras, map(np.array, zip(*self.pngs)))) | {
+        return dict(zip(self.world.cameras, map(np.array, zip(*self.pngs)))) | {
             "actions": np.array(self.actions, np.float32),
-            "state": np.array([world.observe(state) for state in self.states], np.float32),
-            "reward": np.array([world.reward(state) for state in self.states[1:]], np.float32),
-            "success": np.array([world.success(state, self.instruction) for state in self.states], np.float32),
-            "terminated": world.ends(self.states[-1])[0],
+            "state": np.array(self.observations, np.float32),
+            "reward": np.array(self.rewards, np.float32),
+            "success": np.array(self.successes, np.float32),
+            "terminated": self.world.ends(self.state)[0],
             "instruction": self.instruction,
             "seed": self.seed,
         }
-
-
-def play(recordings: list[Recording], policy: Policy | None) -> None:
-    if policy:
-        policy.reset(len(recordings))
-    while not all(each.is_over for each in recordings):
-        if policy:
-            answers = policy.act([each.question(place) for place, each in enumerate(recordings)])
-        else:
-            answers = [each.random_actions() for each in recordings]
-        for each, answer in zip(recordings, answers):
-            each.carry_out(answer)
 
 
 def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
@@ -180,36 +191,42 @@ def main() -> None:
     before = sum(known.values())
     most_steps = min(args.steps or np.inf, args.until - before if args.until else np.inf)
 
-    at_once = min(AT_ONCE, args.episodes) if isinstance(policy, AgentPolicy) and most_steps == np.inf else 1
-    worlds = [world, *(world.twin() for _ in range(at_once - 1))]
     numbers = itertools.count(max(known, default=-1) + 1)
-
     steps = 0
+    outside = 0
+    cut = 0
     returns: list[float] = []
     successes: list[float] = []
     with progress(desc="episodes", total=args.episodes) as bar:
         while steps < most_steps and len(returns) != args.episodes:
-            some = worlds[: args.episodes - len(returns)] if args.episodes else worlds
-            recordings = {number: Recording(own, seed_of(number, args), args) for own, number in zip(some, numbers)}
-            play(list(recordings.values()), policy)
-            for number, recording in recordings.items():
-                tape = recording.tape()
-                if args.dataset:
-                    collected.write_tape(Path(args.dataset, f"episode_{number:06d}.npz"), tape)
-                steps += len(tape["actions"])
-                returns.append(float(tape["reward"].sum()))
-                successes.append(float(np.fmax.reduce(tape["success"])))
-                bar.update()
+            number = next(numbers)
+            recording = Recording(world, seed_of(number, args), args)
+            recording.play(policy)
+            tape = recording.tape()
+            if args.dataset:
+                collected.write_tape(Path(args.dataset, f"episode_{number:06d}.npz"), tape)
+            steps += len(tape["actions"])
+            outside += recording.count_outside()
+            cut += not recording.has_ended
+            returns.append(float(tape["reward"].sum()))
+            successes.append(float(np.fmax.reduce(tape["success"])))
+            bar.update()
 
+    if np.isfinite(successes).any():  # some environments mention success only when there is one
+        successes = np.nan_to_num(successes).tolist()
     scores = {"return": returns, "success": successes}
-    result = {name: float(np.mean(own)) for name, own in scores.items() if own and np.isfinite(own).all()}
+    result = {name: float(np.mean(own)) for name, own in scores.items() if np.isfinite(own).any()}
     say(f"{len(returns)} episodes, {steps:,} steps" + "".join(f", mean {k} {v:.4g}" for k, v in result.items()))
+    if cut:
+        say(f"{cut} episodes had not ended after {recording.longest:,} steps, and were cut there; see --max_steps")
+    share_outside = outside / max(steps, 1)
+    warn_if_outside(args.policy, share_outside, f"those of {args.world}, which took the nearest that it has")
     if args.dataset:
         say(f"{args.dataset} has {len(known) + len(returns)} episodes, {before + steps:,} steps")
     if args.json:
         counts = {"episodes": len(returns), "steps": steps, "dataset_steps": before + steps if args.dataset else None}
         by_episode = {f"{name}_by_episode": scores[name] for name in result}
-        write_text(Path(args.json), to_json(result | counts | by_episode, indent=2))
+        write_scores(Path(args.json), result | counts | {"cut": cut, "share_outside": share_outside} | by_episode)
 
 
 if __name__ == "__main__":

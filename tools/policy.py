@@ -8,6 +8,7 @@ It may also ask for `state` and `recorded`, and may be an object with `reset`. S
 """
 
 import itertools
+import signal
 import sys
 import traceback
 from argparse import Namespace
@@ -21,14 +22,16 @@ import numpy as np
 import data
 from sources.embodiments import Embodiment
 from support import flags, policies
+from support.cluster import stop_signals
 from support.errors import InputError, first_line, require, run_main
 from support.files import make_folder, require_new, slug, to_json, write_text
+from support.lerobot_policy import Camera, is_lerobot
 from support.logger import say
 from support.store import read_note
 from tools import lerobot_export
 from tools.agent import AgentPolicy
-from tools.rollouts import Random, Recorded, Rollout, Trial, film
-from tools.scores import agreement, doubts, row_of, say_scores
+from tools.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
+from tools.scores import agreement, doubts, require_free, row_of, say_scores, warn_if_outside, write_scores
 from tools.starts import add_model_flags, later_starts, open_for_one_robot, results_folder, training_episodes
 
 BUILT_IN = ("random", "recorded")
@@ -36,7 +39,7 @@ OWNERS = ".policies.json"  # in the videos' folder: which policy each name there
 
 
 def is_policy(word: str) -> bool:
-    return word in BUILT_IN or word.startswith("agent:") or ".py:" in word or policies.is_lerobot(word)
+    return word in BUILT_IN or word.startswith("agent:") or ".py:" in word or is_lerobot(word)
 
 
 def parse_args() -> Namespace:
@@ -45,7 +48,7 @@ def parse_args() -> Namespace:
     add_model_flags(parser)
     parser.add_argument("--episodes", type=flags.integer(1), help="held-out ones; by default up to 64")
     parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
-    parser.add_argument("--frames", type=flags.integer(1), help="by default the longest episode's, from 32 to 200")
+    parser.add_argument("--frames", type=flags.integer(1), help="at most; by default the longest recorded episode's")
     parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="past it, all is unknown; 0 has none")
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--instruction", help="in place of each episode's own")
@@ -69,8 +72,7 @@ def parse_args() -> Namespace:
     if args.videos is None:
         args.videos = args.episodes or 4
     if args.json not in (None, "-"):
-        is_free = Path(args.json).parent.is_dir() and not (Path(args.json).is_dir() or args.json.endswith(".pt"))
-        require(is_free, f"--json {args.json} cannot be written: give a .json file in a folder that exists")
+        require_free(Path(args.json))
     if args.save_dataset:
         require_new(Path(args.save_dataset))
     return args
@@ -85,7 +87,9 @@ def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
         agent = AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model)
         require(agent.name == trial.starts[0].embodiment, f"{spec} was trained for another robot, {agent.name}")
         return agent
-    return policies.load(spec, trial.model.cameras, trial.model.actions_per_latent, args.policy_python)
+    model = trial.model
+    cameras = [Camera(name, size, model.args.fit) for name, size in zip(model.cameras, trial.starts[0].camera_sizes)]
+    return policies.load(spec, cameras, model.actions_per_latent, args.policy_python)
 
 
 def video_names(specs: list[str], folder: Path) -> list[str]:
@@ -110,25 +114,21 @@ def share_outside(spec: str, rollouts: list[Rollout], embodiment: Embodiment) ->
     """Of a policy's actions, those that the model has never seen the like of, as when they are in other units."""
     actions = np.array([action for rollout in rollouts for action in rollout.actions])
     share = data.share_outside(actions, embodiment["low"], embodiment["high"])
-    if share > 0.05:
-        low, high = (np.round(embodiment[end], 3).tolist() for end in ("low", "high"))
-        say(
-            f"WARNING: {share:.0%} of the actions of {spec} are far outside those that the model knows, so its scores "
-            f"mean little. They reach {np.abs(actions).max():.3g}, and the data lie in {low} to {high}: check the units"
-        )
+    low, high = (np.round(embodiment[end], 3).tolist() for end in ("low", "high"))
+    ranges = f"They reach {np.abs(actions).max():.3g}, and the data lie in {low} to {high}"
+    warn_if_outside(spec, share, f"those that the model knows, so its scores mean little. {ranges}")
     return share
 
 
-def score(spec: str, policy: policies.Policy, trial: Trial, videos: Path, args: Namespace) -> dict[str, Any]:
-    """One row of the table. The names of its videos begin with `videos`."""
-    imagined = trial.run(policy, in_true_world=False)
-    true = trial.run(policy, in_true_world=True) if args.true_world and trial.has_true_world else []
+def score(
+    spec: str, policy: policies.Policy, trial: Trial, args: Namespace
+) -> tuple[dict[str, Any], list[list[Rollout]]]:
+    """One row of the table, and the rollouts of each of its videos."""
+    imagined = trial.run(policy, in_true_world=False, filmed=args.videos)
+    true = trial.run(policy, in_true_world=True, filmed=args.videos) if args.true_world and trial.has_true_world else []
     row = row_of(spec, trial, imagined, true)
     row["share_outside"] = share_outside(spec, imagined, trial.model.embodiments[trial.starts[0].embodiment])
-    cache = trial.starts[0].window.cache
-    for index, rollout in enumerate(imagined[: args.videos]):
-        film(Path(f"{videos}_{index}.mp4"), [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
-    return row
+    return row, [[*true[index : index + 1], rollout] for index, rollout in enumerate(imagined[: args.videos])]
 
 
 def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
@@ -145,54 +145,83 @@ def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, 
     )
 
 
-def score_all(args: Namespace) -> dict[str, Any]:
+class Stopped(KeyboardInterrupt):
+    """By a signal, whose number it holds."""
+
+
+def stop(number: int, frame: Any) -> None:
+    raise Stopped(number)
+
+
+def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
+    """`result` and --json get each policy's scores as soon as it has them. Returns what has failed."""
     judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
-    frames = args.frames or min(max(32, *(start.window.end - start.window.start - 1 for start in starts)), 200)
+    frames = args.frames or usual_frames(starts)
     starts = [later for start in starts for later in later_starts(start, args.starts_per_episode)]
     trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge, args.novelty_limit)
+    trial.true_until_end = not args.frames
     opened = [open_policy(spec, trial, args) for spec in args.policies]
     has_success = judge or "success" in model.predicts
     require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
     folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")
+    names = video_names(args.policies, folder)
+    cache = starts[0].window.cache
 
+    about = {"model": str(checkpoint), "frames": frames, "starts": [start.name for start in starts]}
+    about |= {"novelty_limit": args.novelty_limit, "chosen_on_held_out": model.chosen_on_held_out}
+    about["warnings"] = doubts(trial)
     rows: list[dict[str, Any]] = []
-    result: dict[str, Any] = {
-        "model": str(checkpoint),
-        "frames": frames,
-        "starts": [start.name for start in starts],
-        "novelty_limit": args.novelty_limit,
-        "warnings": doubts(trial),
-    }
-    try:
-        for spec, name, policy in zip(args.policies, video_names(args.policies, folder), opened):
-            try:
-                rows.append(score(spec, policy, trial, folder / name, args))
-            except (Exception, SystemExit) as error:  # the other policies' scores still count
-                if not isinstance(error, InputError):
-                    traceback.print_exc()
-                rows.append({"policy": spec, "error": first_line(error)})
-    finally:  # after Ctrl-C too, as when a policy hangs
-        scored = [row for row in rows if "error" not in row]
-        result |= {"policies": rows} | agreement(scored)
-        if scored:
-            say_scores(result)
-        if args.json not in (None, "-") and scored:
-            write_text(Path(args.json), to_json(result, indent=2))
-    if args.save_dataset and scored:
-        save_dataset([policy for policy, row in zip(opened, rows) if "error" not in row], trial, checkpoint, args)
-    return result
+    failures = []
+    for spec, name, policy in zip(args.policies, names, opened):
+        try:
+            row, videos = score(spec, policy, trial, args)
+        except (Exception, SystemExit) as error:  # the other policies' scores still count
+            if not isinstance(error, InputError):
+                traceback.print_exc()
+            row = {"policy": spec, "error": first_line(error)}
+            videos = []
+            failures.append(f"{spec} failed: {row['error']}")
+        rows.append(row)
+        result |= about | {"policies": rows} | agreement(scored_in(rows))
+        try:
+            if args.json not in (None, "-") and scored_in(rows):
+                write_scores(Path(args.json), result)
+            for index, rollouts in enumerate(videos):
+                film(folder / f"{name}_{index}.mp4", rollouts, cache.source.fps / cache.stride)
+        except (InputError, OSError) as error:
+            failures.append(f"the files of {spec} were not all written: {first_line(error)}")
+    if args.save_dataset and scored_in(rows):
+        try:
+            save_dataset([policy for policy, row in zip(opened, rows) if "error" not in row], trial, checkpoint, args)
+        except OSError as error:
+            failures.append(f"--save_dataset {args.save_dataset} was not written: {first_line(error)}")
+    return failures
 
 
-def main() -> None:
+def scored_in(rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [row for row in rows if "error" not in row]
+
+
+def main() -> int:
     args = parse_args()
+    for number in stop_signals():
+        signal.signal(number, stop)
+    result: dict[str, Any] = {}
+    output = sys.stdout
     with redirect_stdout(sys.stderr) if args.json == "-" else nullcontext():
-        result = score_all(args)
-    if args.json == "-":
-        print(to_json(result))
-    failures = [f"{row['policy']} failed: {row['error']}" for row in result["policies"] if "error" in row]
+        try:
+            failures = score_all(args, result)
+        except Stopped as stopped:
+            return 128 + stopped.args[0]
+        finally:  # however it ends, as when a policy hangs
+            if scored_in(result.get("policies", [])):
+                say_scores(result)
+            if args.json == "-" and result:
+                print(to_json(result), file=output)
     require(not failures, "; ".join(failures))
+    return 0
 
 
 if __name__ == "__main__":

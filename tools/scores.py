@@ -2,14 +2,18 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from sources.formats.collected import ABOUT
 from support import metrics
-from support.errors import printable
+from support.errors import InputError, printable, require
+from support.files import to_json, write_text
 from support.logger import say
 from support.margins import student_95
+from support.store import read_note
 from tools.rollouts import Random, Recorded, Rollout, Trial
 
 Row = dict[str, Any]
@@ -29,22 +33,28 @@ def interval_of(values: np.ndarray, episodes: list[Any], is_share: bool) -> tupl
     return mean - half, mean + half
 
 
-def scores_of(rollouts: list[Rollout], prefix: str = "") -> Row:
+def scores_of(rollouts: list[Rollout], has_success: bool, prefix: str = "") -> Row:
     """Success and return, as far as they are known: each one's mean, its 95% interval, and its value by start."""
+    columns = {"success": np.array([each.succeeded for each in rollouts])}
+    if has_success or np.isfinite(columns["success"]).any():  # some environments mention it only when there is one
+        columns["success"] = np.nan_to_num(columns["success"])
+    columns["return"] = np.array([each.total_reward for each in rollouts])
+    episodes = [each.start.window.key for each in rollouts]
     scores: Row = {}
-    columns = {"success": [each.succeeded for each in rollouts], "return": [each.total_reward for each in rollouts]}
-    for name, column in columns.items():
-        values = np.array(column)[np.isfinite(column)]
-        episodes = [each.start.window.key for each, value in zip(rollouts, column) if math.isfinite(value)]
-        if len(values):
+    for name, values in columns.items():
+        if np.isfinite(values).any():
             scores[prefix + name] = float(values.mean())
             scores[f"{prefix}{name}_interval"] = list(interval_of(values, episodes, name == "success"))
-            scores[f"{prefix}{name}_by_episode"] = column
+            scores[f"{prefix}{name}_by_episode"] = values.tolist()
     return scores
 
 
 def row_of(name: str, trial: Trial, imagined: list[Rollout], true: list[Rollout]) -> Row:
-    row: Row = {"policy": name} | scores_of(imagined) | scores_of(true, "true_")
+    row: Row = {"policy": name} | scores_of(imagined, has_success=False)
+    if true:
+        row |= scores_of(true, trial.world_tells_success, "true_")
+        row["true_cut"] = sum(not rollout.outcomes[-1].is_end for rollout in true)
+        row["true_frames"] = max(math.ceil((len(each.outcomes) - 1) / each.outcomes_a_frame) for each in true)
     if trial.model.knows_its_ground and trial.novelty_limit:
         row["unknown_by_episode"] = [rollout.is_unknown for rollout in imagined]
         row["unknown"] = float(np.mean(row["unknown_by_episode"]))
@@ -80,7 +90,7 @@ def doubts(trial: Trial) -> list[str]:
     found = []
     if not model.knows_its_ground:
         found.append("this model is from version 0.2.0 or earlier, and cannot tell when it guesses: train it again")
-    if model.is_damped:
+    if model.loses_to_copying:
         found.append("this model predicts worse than a frozen frame does: train it on more episodes")
     if model.failures == 0 and "success" in model.predicts:
         found.append(
@@ -90,7 +100,7 @@ def doubts(trial: Trial) -> list[str]:
         return found
     trial = replace(trial, starts=trial.starts[:: math.ceil(len(trial.starts) / 64)])
     controls = Random(model, trial.starts[0].embodiment, trial.seed), Recorded()
-    random, recorded = (trial.run(policy, in_true_world=False, is_watched=bool(trial.judge)) for policy in controls)
+    random, recorded = (trial.run(policy, False, is_watched=bool(trial.judge), filmed=0) for policy in controls)
     has_success = math.isfinite(random[0].succeeded)
     measures = ("succeeded", "seems_to_succeed") if has_success else ("total_reward",)
     for measure in measures:
@@ -126,9 +136,21 @@ def table(rows: list[Row]) -> str:
     return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
 
+def say_chosen(choices: list[str]) -> None:
+    if choices:
+        say(f"chosen by scores on these same held-out episodes, which may flatter the model: {', and '.join(choices)}")
+
+
 def say_scores(result: Row) -> None:
     rows = result["policies"]
     say(f"{len(result['starts'])} held-out starts, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
+    for row in rows:
+        if row.get("true_frames", 0) > result["frames"]:
+            lengths = f"true episodes of up to {row['true_frames']} frames, and imagined ones of {result['frames']}"
+            say(f"{printable(row['policy'])} has {lengths}: give --frames to compare the two")
+    if cut := [row for row in rows if row.get("true_cut")]:
+        count = sum(row["true_cut"] for row in cut)
+        say(f"{count} true episodes had not ended after {max(row['true_frames'] for row in cut)} frames, and were cut")
     if any(row.get("unknown") for row in rows):
         say("unknown: it left known ground before any success. The model cannot say how those would have ended")
     if not any(row.keys() & {"success", "return"} for row in rows):
@@ -139,5 +161,27 @@ def say_scores(result: Row) -> None:
         if math.isfinite(result.get("precision", math.nan)):
             words += f", and {result['precision']:.0%} of the imagined successes are true"
         say(f"against the true world: rank correlation {result['rank_correlation']:.2f}, mean gap {words}")
+    say_chosen(result.get("chosen_on_held_out", []))
     for doubt in result.get("warnings", []):
         say(f"WARNING: {doubt}")
+
+
+def warn_if_outside(policy: str, share: float, known: str) -> None:
+    if share > 0.05:
+        say(f"WARNING: {share:.0%} of the actions of {policy} are far outside {known}. Check their units")
+
+
+def require_free(file: Path) -> None:
+    """--json may replace earlier scores, and nothing else, such as a dataset's description or a run's flags."""
+    require(file.parent.is_dir() and not file.is_dir(), f"--json {file} cannot be written: give a file in a folder")
+    is_empty = not file.is_file() or not file.stat().st_size
+    is_free = file.name != ABOUT and (is_empty or any(key in read_note(file) for key in ("policies", "dataset_steps")))
+    require(is_free and file.suffix != ".pt", f"--json {file} would replace a file that holds no scores: give another")
+
+
+def write_scores(file: Path, result: Row) -> None:
+    try:
+        write_text(file, to_json(result, indent=2))
+    except OSError as error:
+        say(to_json(result))
+        raise InputError(f"cannot write {file}: {error.strerror}. Its text is above") from error

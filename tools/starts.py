@@ -10,8 +10,10 @@ import numpy as np
 
 import data
 from sources import Source, open_as_asked
+from sources.align import align
 from sources.embodiments import embodiment_of
 from sources.formats.first_frames import FirstFrames
+from sources.frames import size_of
 from support import checkpoints, flags, openmp
 from support.checkpoints import DEMO, Checkpoint
 from support.cluster import variable
@@ -48,6 +50,13 @@ class Start:
     def frames(self, row: int) -> np.ndarray:
         """(V, 3, H, W), this many cached frames after the start."""
         return self.window.cache.frames(self.window.episode)[min(self.window.start + row, self.window.end - 1)]
+
+    @property
+    def camera_sizes(self) -> list[tuple[int, int]]:
+        """Each camera's own height and width."""
+        cache = self.window.cache
+        (frames,) = align(cache.source, self.window.fact("item"), cache.max_trim).frames([0])
+        return [size_of(frame) for frame in frames]
 
     def actions(self) -> np.ndarray:
         """(steps, A): what the robot did from the start on."""

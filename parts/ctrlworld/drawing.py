@@ -16,7 +16,7 @@ from parts.ctrlworld.reader import Reader
 from sources import Environment
 from sources.align import align
 from sources.frames import fit, size_of
-from support import codecs
+from support import codecs, metrics
 from support.errors import InputError, raise_if_passing, require
 
 NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
@@ -105,7 +105,7 @@ class Drawer:
         self, args: Namespace, codec: codecs.Codec, kept: Kept | None, size: tuple[int, int], damping: float = 0.0
     ) -> None:
         self.args = args
-        self.damping = damping  # the share of each predicted change that is not drawn
+        self.damping = damping  # the share of each change that some stored models of version 0.3.0 leave out
         self.codec = codec
         self.kept = kept
         self.size = size
@@ -127,28 +127,47 @@ class Drawer:
         assert self.kept
         return self.codec.decode(self.kept["latents"][row][None, None].to(self.codec.device).float())[0, 0]
 
-    def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> list[list[int]]:
-        """For each of these latents or actions, up to `count` kept frames of its camera that are nearest in them."""
+    def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """For each of these latents or actions, the distances and rows of the `count` kept frames nearest in them.
+
+        Those of another camera are infinitely far.
+        """
         assert self.kept
         known = self.kept["latents"] if by == "latents" else self.kept["actions"]
         distances = torch.cdist(wanted.flatten(1).float().cpu(), known.flatten(1).float())
         distances[(cameras[:, None] != self.kept["cameras"]).any(-1)] = torch.inf
-        nearest = distances.topk(min(count, len(known)), largest=False)
-        return [rows[own.isfinite()].tolist() for own, rows in zip(*nearest)]
+        return distances.topk(min(count, len(known)), largest=False)
 
     @staticmethod
     def cameras_of(embodiments: Tensor, frames: int, views: int) -> Tensor:
         """(B × T × V, 2), as in Kept."""
         return torch.cartesian_prod(embodiments.cpu().repeat_interleave(frames), torch.arange(views))
 
-    def nearest_by_action(self, actions: Tensor, start: Tensor, embodiments: Tensor) -> Tensor:
-        """The baseline that knows the data by heart: (B, T, V, 3, H, W) for actions (B, T, ...)."""
+    def nearest_by_action(
+        self, actions: Tensor, start: Tensor, embodiments: Tensor, first_actions: Tensor | None = None
+    ) -> Tensor:
+        """The baseline that has memorised the data: (B, T, V, 3, H, W) for actions (B, T, ...).
+
+        It is the kept frame with the nearest actions. PSNR prefers a mean: given the rollout's `first_actions`, it is
+        that of the nearest few and of the start frame, weighted by how near their actions are.
+        """
         count, frames = actions.shape[:2]
         views = start.shape[2]
         wanted = actions.flatten(0, 1).repeat_interleave(views, 0)
-        found = self.neighbours("actions", wanted, self.cameras_of(embodiments, frames, views), 1)
+        cameras = self.cameras_of(embodiments, frames, views)
+        distances, rows = self.neighbours("actions", wanted, cameras, 1 if first_actions is None else metrics.NEAREST)
+        if first_actions is None:  # then the start stands in only for a camera with no kept frames
+            to_start = torch.where(distances.isfinite(), torch.inf, 0)
+        else:
+            to_start = (actions - first_actions).flatten(2).norm(dim=2).cpu().repeat_interleave(views)[:, None]
+        weights = metrics.nearest_weights(torch.cat([to_start, distances], 1)).tolist()
         starts = start.expand(-1, frames, -1, -1, -1, -1).flatten(0, 2)
-        pictures = [self.picture(rows[0]) / 255 if rows else own for rows, own in zip(found, starts)]
+        pictures = []
+        for own_start, own_rows, own_weights in zip(starts, rows, weights):
+            picture = own_weights[0] * own_start
+            for row, weight in zip(own_rows.tolist(), own_weights[1:]):
+                picture.add_(self.picture(row), alpha=weight / 255)
+            pictures.append(picture)
         return torch.stack(pictures).unflatten(0, (count, frames, views))
 
     def __call__(
@@ -165,9 +184,9 @@ class Drawer:
         places = [(episode, 0, view) for episode in range(count) for _ in range(frames) for view in range(views)]
         found: list[list[int]] = [[] for _ in places]
         if self.kept and self.args.kept_frames:
-            found = self.neighbours(
-                "latents", latents.flatten(0, 2), self.cameras_of(embodiments, frames, views), NEIGHBOURS
-            )
+            cameras = self.cameras_of(embodiments, frames, views)
+            distances, nearest = self.neighbours("latents", latents.flatten(0, 2), cameras, NEIGHBOURS)
+            found = [rows[own.isfinite()].tolist() for own, rows in zip(distances, nearest)]
         most = max(map(len, found))
         pictures = []
         for first in range(0, len(places), 8):  # few at once, which then stay in a CPU's cache

@@ -24,8 +24,6 @@ from support.errors import require
 from support.flags import Args
 from support.logger import say
 
-DAMPING = 0.85
-
 
 class Evaluator:
     """Held-out scores, each beside its baselines, against the true pixels; with no decoder, against the latents."""
@@ -49,7 +47,6 @@ class Evaluator:
         self.run = inputs.run
         self.train = inputs.train
         self.grounds = inputs.grounds
-        self.drawing = inputs.extra.get("drawing", {})  # as checkpoints store it
         self.dino = dino_for_training(args.dino, self.drawer.size, args.smoke, device) if codec.decodes else None
         self.device = device
         self.imagine = partial(imagine, sample_chunk)
@@ -120,12 +117,14 @@ class Evaluator:
         painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.keep_detail else paintings
         return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
 
-    def nearest(self, batch: data.Batch) -> dict[str, Tensor]:
-        """That baseline's guess, if there are pictures."""
+    def nearest(self, batch: data.Batch, is_sharp: bool = False) -> dict[str, Tensor]:
+        """That baseline's guess, if there are pictures: a mean of frames for PSNR, or a sharp one for DINO."""
         if not self.drawer.kept:
             return {}
         actions = batch["actions"][:, self.now + 1 :].repeat_interleave(self.codec.time_factor, 1)
-        return {"_nearest": self.drawer.nearest_by_action(actions, batch["pixels"][:, :1] / 255, batch["embodiment"])}
+        start = batch["pixels"][:, :1] / 255
+        first_actions = None if is_sharp else actions[:, :1]
+        return {"_nearest": self.drawer.nearest_by_action(actions, start, batch["embodiment"], first_actions)}
 
     def current(self, batch: data.Batch) -> Tensor | list[Tensor]:
         if "lead_in" in batch:
@@ -191,7 +190,7 @@ class Evaluator:
         real = batch["views"][:, None].expand(future.shape[:3])
         guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]} | self.nearest(batch)
         if self.dino and self.run.is_over:  # this and a world's measures take most of an evaluation's time
-            self.score_looks(scores, self.dino, windows, truth, guesses)
+            self.score_looks(scores, self.dino, windows, truth, guesses | self.nearest(batch, is_sharp=True))
         for suffix, guess in guesses.items():
             errors = metrics.squared_error(guess, future)
             for window, own, is_real in zip(windows, errors, real):
@@ -307,20 +306,8 @@ class Evaluator:
                     "for longer or on more episodes."
                 )
 
-    def scores(self, model: Any, outcomes: Outcomes | None = None) -> dict[str, float]:
-        """A model that loses to copying by every measure has its pictures damped, and is scored both ways."""
-        self.drawing["damping"] = self.drawer.damping = 0.0
-        plain = self.score_all(model, outcomes)
-        if not self.drawer.redraws or self.args.smoke:
-            return plain
-        loses = all(plain[name] < plain[f"{name}_copy"] - 0.5 for name in ("psnr", "rollout/psnr"))
-        if not loses or plain.get("dino", 1) < plain.get("dino_copy", 0):
-            return plain
-        self.drawing["damping"] = self.drawer.damping = DAMPING
-        return self.score_all(model, outcomes) | {"undamped/psnr": plain["psnr"]}
-
     @torch.no_grad()
-    def score_all(self, model: Any, outcomes: Outcomes | None) -> dict[str, float]:
+    def scores(self, model: Any, outcomes: Outcomes | None = None) -> dict[str, float]:
         args = self.args
         scores = metrics.Averages()
         count = args.eval_batches * args.batch_size
@@ -347,6 +334,8 @@ class Evaluator:
         result = scores.result()
         if "lpips" in result and self.codec.had_lpips:
             result["lpips_in_loss"] = 1.0
+        if "state_mse" in result and result.keys() & {"reward_mse", "success_brier", "end_brier"}:
+            result["outcomes_chosen_on_held_out"] = 1.0  # whether they read the frames, or the state alone
         return metrics.headlines_first(result)
 
     @torch.no_grad()
@@ -369,8 +358,6 @@ class Evaluator:
         else:
             cause = "it has not learned what the actions do. It lacks episodes, or steps"
         say(f"WARNING: this model is no better than copying the last frame, because {cause}: it has {amount}.")
-        if self.drawer.damping:
-            say(f"Only {1 - DAMPING:.0%} of each change is drawn: all of it scores {scores['undamped/psnr']:.1f} dB.")
 
     @torch.no_grad()
     def video(self, model: Any) -> np.ndarray:

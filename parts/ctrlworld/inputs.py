@@ -164,7 +164,6 @@ class Inputs:
         if self.drawer.redraws:
             kept = self.drawer.kept if args.kept_frames else None
             self.extra["drawing"] = {"size": list(self.drawer.size), "camera": self.camera, "kept": kept}
-            self.extra["drawing"]["damping"] = self.drawer.damping
             if kept and not saved:
                 say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
 
@@ -198,7 +197,9 @@ class Inputs:
         if codec.decodes and not kept:
             count = 8 if args.smoke else args.kept_frames or 1000
             kept = ranks.on_first(partial(keep_frames, self.train, self.reader, count, stored_size))
-        return Drawer(args, codec, kept, size, saved.extra.get("drawing", {}).get("damping", 0.0) if saved else 0.0)
+        if saved and saved.extra.get("drawing", {}).get("damping"):
+            saved.progress.best = None  # that was the score of damped pictures
+        return Drawer(args, codec, kept, size)
 
     def initial_weights(self, model: nn.Module) -> dict[str, Tensor] | None:
         """Those of --init that were evaluated, if there is one. They are handed over once, since they may be large."""

@@ -47,7 +47,11 @@ class Simulator:
         drawing = saved.extra.get("drawing", {"size": self.codec.size, "camera": None, "kept": None})
         self.size: tuple[int, int] = size_for(size, drawing["camera"], self.codec) if size else tuple(drawing["size"])
         self._drawer = Drawer(self.args, self.codec, drawing["kept"], self.size, drawing.get("damping", 0.0))
-        self.is_damped = bool(self._drawer.damping)
+        scores = saved.progress.eval
+        self.loses_to_copying = scores.get("undamped/psnr", scores.get("psnr", 0)) < scores.get("psnr_copy", 0) - 0.5
+        self.chosen_on_held_out = ["best.pt"] if saved.path and saved.path.name == "best.pt" else []
+        if "outcomes_chosen_on_held_out" in scores:
+            self.chosen_on_held_out.append("whether outcomes are read from the frames")
         self.history = self.args.num_history * self.args.history_gap + 1  # frames that it looks at
         self.had_lpips = self.codec.had_lpips
         self._model = self.make_denoiser(self.args, self._shape).to(device).eval()
@@ -317,12 +321,14 @@ class Simulator:
         scaled = self._scaled(actions.reshape(len(actions), -1, self.actions_per_latent, self.action_dim))
         self._keep(self._outcomes.blind(self._state, scaled, self._batch))
 
-    def nearest_frames(self, actions: Any) -> Tensor | None:
-        """For actions as `step` takes them, the kept training frames with the nearest ones: a baseline, in [0, 1]."""
+    def nearest_frames(self, actions: Any, first_actions: Any = None) -> Tensor | None:
+        """The baseline of `Drawer.nearest_by_action`, in [0, 1], for actions as `step` takes them."""
         if not self._drawer.kept:
             return None
-        scaled = self._scaled(np.reshape(actions, (len(actions), -1, self.actions_per_latent, self.action_dim)))
-        return self._drawer.nearest_by_action(scaled, self._start, self._batch["embodiment"])
+        shape = len(actions), -1, self.actions_per_latent, self.action_dim
+        first = None if first_actions is None else self._scaled(np.reshape(first_actions, shape))
+        scaled = self._scaled(np.reshape(actions, shape))
+        return self._drawer.nearest_by_action(scaled, self._start, self._batch["embodiment"], first)
 
     def _settle(self, count: int) -> None:
         """So many of the latents ahead become the past."""

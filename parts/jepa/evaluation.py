@@ -19,7 +19,7 @@ from sources import Environment, World
 from sources.base import Source
 from sources.worlds.environment import State
 from sources.worlds.world import Canvas
-from support import metrics, policies, ranks, video
+from support import metrics, ranks, user_code, video
 from support.errors import require
 from support.flags import Args
 from support.logger import say
@@ -78,7 +78,7 @@ def world_to_plan_in(val: data.Windows, args: Args) -> Environment | None:
         return None
     world: Any = source
     if args.goal_rule:
-        rule = policies.named_in_file(args.goal_rule)
+        rule = user_code.named_in_file(args.goal_rule)
         require(callable(rule), f"--goal_rule {args.goal_rule} is not a function")
         world = copy.copy(source) if isinstance(source, World) else source  # a world's episodes may use its own rule
         world.reached = lambda state, goal: bool(rule(source.observe(state), source.observe(goal)))

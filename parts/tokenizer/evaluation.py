@@ -77,10 +77,13 @@ class Evaluator:
         sample = data.Windows(episodes.train.caches, episodes.train.stretches, 1).spread(500)
         self.known = torch.tensor(np.concatenate([w.cache.frames(w.episode)[w.start] for w in sample]))
 
-    def nearest(self, clips: Tensor) -> Tensor:
-        """For each frame, the one with the nearest pixels in a sample of the training frames."""
+    def nearest(self, clips: Tensor, count: int) -> Tensor:
+        """For each frame, a weighted mean of those with the nearest pixels in a sample of the training frames."""
         distances = torch.cdist(self.thumbnails(255 * clips.flatten(0, 1).cpu()), self.known_thumbnails)
-        return self.known[distances.argmin(1)].to(self.device).view_as(clips) / 255
+        distances, rows = distances.topk(min(count, len(self.known)), largest=False)
+        weights = metrics.nearest_weights(distances)
+        means = [torch.tensordot(own, self.known[some].float(), 1) for own, some in zip(weights, rows)]
+        return torch.stack(means).to(self.device).view_as(clips) / 255
 
     @staticmethod
     def thumbnails(frames: Tensor) -> Tensor:
@@ -107,9 +110,10 @@ class Evaluator:
             rebuilt = rebuild(batch["clip"])
             errors = metrics.squared_error(rebuilt, truth)
             guesses = {"": rebuilt, "_mean_image": self.mean, "_downsampled": downsampled(truth, args)}
-            guesses["_nearest"] = self.nearest(truth)
+            guesses["_nearest"] = self.nearest(truth, metrics.NEAREST)
             if self.dino:  # on one frame of a batch, since it is slow
-                firsts = {suffix: guesses[suffix][0, :1] for suffix in ("", "_downsampled", "_nearest")}
+                firsts = {suffix: guesses[suffix][0, :1] for suffix in ("", "_downsampled")}
+                firsts["_nearest"] = self.nearest(truth[:1, :1], 1)[0]
                 for suffix, distances in self.dino.distances(truth[0, :1], firsts).items():
                     scores.add(f"dino{suffix}", distances, windows[0].key)
             for suffix, guess in guesses.items():

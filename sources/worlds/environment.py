@@ -15,6 +15,7 @@ from sources.frames import fit
 from sources.worlds import versions
 from support.files import digest
 
+MOST_STEPS = 10_000  # of an episode whose environment declares no time limit
 State = Any  # all that decides what happens next. In a built-in world it is a vector
 Simulator = Callable[[np.ndarray], State]  # takes an action, and returns the state after it
 
@@ -42,6 +43,8 @@ class Generated(Source):
 
 class Environment(Generated):
     action_dim: int
+    can_interleave = True  # whether several episodes may take turns to step
+    ever_ends = False  # whether it ends an episode by itself
 
     @cached_property
     def names(self) -> list[str]:
@@ -55,10 +58,6 @@ class Environment(Generated):
         """A new episode's first state, its instruction, and the most steps that it lasts."""
         episode: Any = self.episode(seed)
         return episode.state[0], episode.instruction, episode.length - 1
-
-    def twin(self) -> "Environment":
-        """One whose episodes can go on beside this one's."""
-        return self
 
     def ends(self, state: State) -> tuple[bool, bool]:
         """Whether an episode is terminated in this state, and whether truncated."""

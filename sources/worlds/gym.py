@@ -3,7 +3,7 @@
 An environment's state cannot be saved. So a state here is a seed with the actions since, and playing them restores it.
 """
 
-import copy
+import importlib.util
 import inspect
 import math
 import os
@@ -13,11 +13,12 @@ import sys
 import threading
 import warnings
 from argparse import Namespace
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import filelock
 import numpy as np
@@ -29,14 +30,15 @@ from sources.formats.collected import episode_of
 from sources.frames import fit
 from sources.views import View
 from sources.worlds import versions
-from sources.worlds.environment import Environment, Simulator
+from sources.worlds.environment import MOST_STEPS, Environment, Simulator
 from support import policies
 from support.arrays import as_array
 from support.errors import InputError, first_line, require
 from support.files import atomic, digest, make_folder
+from support.lerobot_policy import Camera
 from support.logger import say
 
-LONGEST = 500  # steps of an episode
+LONGEST = 500  # steps of an episode that is recorded to train on
 TRIALS = 8  # episodes, whose lengths decide the stride and the number of episodes
 WANTED_FRAMES = 20_000  # that are kept, in all
 GOAL_SIDE = 32  # px, of the pictures that the goal rule compares
@@ -72,6 +74,7 @@ class Moment:
     terminated: bool = False
     truncated: bool = False
     thumbnail: np.ndarray | None = field(default=None, repr=False)
+    looks_like: "Moment | None" = field(default=None, repr=False)  # the one before, if it can no longer be drawn
 
     def leads_to(self, other: "Moment") -> bool:
         is_earlier = self.seed == other.seed and len(self.actions) <= len(other.actions)
@@ -114,6 +117,8 @@ def make(name: str) -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if ":" in name and os.getcwd() not in sys.path:  # for module:Name-v0
         sys.path.append(os.getcwd())
+    if importlib.util.find_spec("triton"):  # torch imports it later, and that crashes once Mesa has loaded its own LLVM
+        importlib.import_module("triton")
     import gymnasium
 
     try:
@@ -124,7 +129,14 @@ def make(name: str) -> Any:
         raise InputError(f"gym:{name} is not registered: {first_line(error)} {remedy}") from error
     except (gymnasium.error.Error, ImportError, TypeError, ValueError) as error:
         problem = f"gym:{name} cannot be made with render_mode='rgb_array': {first_line(error)}"
-        raise InputError(f"{problem}. {NEW_API}" if isinstance(error, TypeError) else problem) from error
+        if isinstance(error, TypeError) and "keyword argument 'render_mode'" in str(error):
+            problem += f". {NEW_API}"
+        elif isinstance(error, (TypeError, ValueError)):
+            bare = name.rpartition(":")[2]
+            line = f"gymnasium.spec({bare!r}).kwargs.update(NAME=VALUE)"
+            problem += f". To give it arguments, write a module that imports its own and calls {line}"
+            problem += f", and name that: gym:MODULE:{bare}"
+        raise InputError(problem) from error
     require(has_todays_api(env.unwrapped), f"gym:{name} has gym's old API. {NEW_API}")
     return env
 
@@ -157,6 +169,10 @@ class Gym(Environment):
     format = "Gymnasium"
     is_threadsafe = False  # an OpenGL context belongs to one thread
     tells_ends = True
+    can_interleave = False  # going back to an episode takes a replay from its start
+    # Copies of an environment may share one simulator, as with PyBullet. So only the last to step knows where it is.
+    lock: ClassVar[threading.RLock] = threading.RLock()
+    moved_last: ClassVar["Gym | None"] = None
 
     def __init__(self, text: str, recorder: Recorder | None = None) -> None:
         found = re.fullmatch(r"gym:(.+?)(?::([0-9]+))?", text)
@@ -167,9 +183,9 @@ class Gym(Environment):
         super().__init__(Path("gym-" + re.sub(r"[^\w-]", "-", self.id)), {})
         self.recorder = recorder
         self.has_seed_method = False
-        self.lock = threading.RLock()
         self.now: Moment | None = None  # where the environment is
         self.recorded: list[Moment] = []  # the episode that was asked for last
+        self.drawn: tuple[Moment, np.ndarray] | None = None  # the picture that was
 
     def open(self) -> None:
         from sources.worlds.gym_spaces import Layout
@@ -180,7 +196,8 @@ class Gym(Environment):
         self.action_dim = len(self.actions.names)
         self.discrete_actions = self.actions.count_values() <= discrete.MOST_DETECTED
         self.fps = float(self.env.metadata.get("render_fps") or 10)
-        self.time_limit = self.env.spec.max_episode_steps or 0
+        mode = self.env.metadata.get("autoreset_mode")
+        self.resets_itself = getattr(mode, "value", mode) == "SameStep"
         self.choose_cameras(["pixels"])
         self.choose_actions(["action"])
         self.state_keys = ["observation"] if self.observations.names else []
@@ -189,12 +206,14 @@ class Gym(Environment):
         if not self.repeats and hasattr(self.env.unwrapped, "seed"):  # some take their seed only in the old way
             self.has_seed_method = True
             self.repeats = self.check_repeats()
+        trials = [self.follow(self.begin(index), self.held_random_actions(index, 1)) for index in range(TRIALS)]
+        if self.resets_itself:
+            self.notes.append("it resets in the step that ends an episode (SAME_STEP), so the last picture is held")
         if self.repeats and self.recorder and not self.recorder.may_run and not self.recordings.exists():
             say(f"{self.name}: what {self.recorder.policy} did is not in the cache, so the recorded actions are random")
             self.recorder = None
             del self.code
 
-        trials = [self.follow(self.begin(index), self.held_random_actions(index, 1)) for index in range(TRIALS)]
         self.stride = int(np.clip(statistics.median(map(len, trials)) // 20, 1, 5))
         self.repeats = self.repeats and self.replays(trials[0][-1])
         if not self.count and self.repeats:
@@ -215,7 +234,36 @@ class Gym(Environment):
             text = ""
         policy = self.recorder and policies.version_of(self.recorder.policy)
         made_by = [gymnasium.__version__, self.id, text, self.repeats and self.trial, policy]
+        if self.resets_itself:
+            made_by.append("SAME_STEP")
         return digest([versions.GYM, *made_by])
+
+    @cached_property
+    def random_ends(self) -> list[Moment]:
+        """The last moments of a few episodes of random actions, up to the first one that does not end."""
+        ends = []
+        for seed in range(4):
+            (last,) = deque(self.passing(self.begin(seed), self.held_random_actions(seed, 1, MOST_STEPS)), maxlen=1)
+            if not any(self.ends(last)):
+                break
+            ends.append(last)
+        return ends
+
+    @property
+    def ever_ends(self) -> bool:  # type: ignore[override]
+        return bool(self.env.spec.max_episode_steps or self.random_ends)
+
+    @cached_property
+    def time_limit(self) -> int:  # type: ignore[override]
+        """The one that it declares, or else the step at which its own clock ends all episodes that last so long."""
+        if self.env.spec.max_episode_steps:
+            return self.env.spec.max_episode_steps
+        lengths = [len(last.actions) for last in self.random_ends]
+        late = [len(last.actions) for last in self.random_ends if last.truncated]
+        for steps, fewest in ((late, 2), (lengths, 4)):  # some report their limit as terminated
+            if steps and steps.count(max(lengths)) >= fewest:
+                return max(lengths)
+        return 0
 
     def check_repeats(self) -> bool:
         """Whether a seed and actions decide an episode. Only then can its frames be drawn in a second pass."""
@@ -240,10 +288,13 @@ class Gym(Environment):
             if self.has_seed_method:
                 self.env.unwrapped.seed(seed)
             observation, info = self.env.reset(seed=seed)
+            Gym.moved_last = self
             self.now = Moment(seed, (), self.observations.to_vector(observation), success=success_in(info))
             return self.now
 
     def go_to(self, moment: Moment) -> None:
+        if Gym.moved_last is not self:
+            self.now = None
         if self.now is moment:
             return
         now = self.now if self.now and self.now.leads_to(moment) else self.begin(moment.seed)
@@ -254,21 +305,31 @@ class Gym(Environment):
         self.now = moment
 
     def after(self, moment: Moment, action: np.ndarray) -> Moment:
-        """A terminated episode stays as it is, with no reward. One that is only out of time can go on."""
-        if moment.terminated:
-            return Moment(moment.seed, moment.actions, moment.observation, 0.0, moment.success, terminated=True)
+        """An episode that is terminated or reset stays as it is, with no reward. One only out of time can go on."""
+        if moment.terminated or moment.looks_like:
+            return replace(moment, reward=0.0)
         with self.lock:
             self.go_to(moment)
             observation, reward, terminated, truncated, info = self.env.step(self.actions.from_vector(action))
-            vector = self.observations.to_vector(observation)
             ends = bool(as_number(terminated, "terminated")), bool(as_number(truncated, "truncated"))
+            finals = [info[key] for key in ("final_obs", "final_observation") if info.get(key) is not None]
+            self.resets_itself |= any(ends) and bool(finals)
+            was_reset = any(ends) and self.resets_itself  # then what it returns and draws is the next episode's start
+            vector = self.observations.to_vector(observation)
+            if was_reset:
+                vector = self.observations.to_vector(finals[0]) if finals else moment.observation
+                info = info | (info.get("final_info") or {})
             outcome = as_number(reward, "reward"), success_in(info), *ends
             self.now = Moment(moment.seed, (*moment.actions, action), vector, *outcome)
+            self.now.looks_like = moment if was_reset else None
             return self.now
 
     def picture(self, moment: Moment) -> np.ndarray:
         import gymnasium
 
+        moment = moment.looks_like or moment
+        if (drawn := self.drawn) and drawn[0] is moment:
+            return drawn[1].copy()
         with self.lock:
             self.go_to(moment)
             try:
@@ -278,7 +339,9 @@ class Gym(Environment):
         frame = frame[0] if frame.ndim == 4 and len(frame) == 1 else frame
         is_picture = frame.ndim == 3 and frame.shape[2] in (3, 4) and frame.dtype.kind in "iu"
         require(is_picture, f"gym:{self.id} renders {frame.dtype} {frame.shape}, and rgb_array is uint8 (H, W, 3)")
-        return np.array(frame[..., :3], np.uint8, order="C")  # a copy: it may draw the next frame in the same array
+        picture = np.array(frame[..., :3], np.uint8, order="C")  # a copy: it may draw the next frame in the same array
+        self.drawn = moment, picture
+        return picture.copy()
 
     # ------------------------------------------------------------------------------------------------------ episodes
 
@@ -310,13 +373,13 @@ class Gym(Environment):
         """Held, or else those between two frames would mostly cancel out."""
         return self.held_random_actions(index, 2 * self.stride - 1)
 
-    def held_random_actions(self, index: int, hold: int) -> Iterator[np.ndarray]:
+    def held_random_actions(self, index: int, hold: int, count: int = LONGEST) -> Iterator[np.ndarray]:
         """Each is repeated for 1 to `hold` steps."""
         rng = np.random.default_rng(index)
         steps = 0
-        while steps < LONGEST:
+        while steps < count:
             actions = self.random_actions(16, rng).repeat(rng.integers(1, hold, 16, endpoint=True), 0)
-            yield from actions[: LONGEST - steps]
+            yield from actions[: count - steps]
             steps += len(actions)
 
     @property
@@ -328,7 +391,7 @@ class Gym(Environment):
     def policy(self) -> policies.Policy:
         assert self.recorder
         require(self.recorder.may_run, f"{self.recordings} lacks an episode, which only training records")
-        return policies.load(self.recorder.policy, self.cameras, 1, self.recorder.python)
+        return policies.load(self.recorder.policy, list(map(Camera, self.cameras)), python=self.recorder.python)
 
     def policy_actions(self, index: int) -> np.ndarray:
         file = self.recordings / f"{index:06d}.npy"
@@ -363,13 +426,7 @@ class Gym(Environment):
         return self.record(index)[step]
 
     def start(self, seed: int) -> tuple[Moment, str, int]:
-        return self.begin(seed), "", self.time_limit or LONGEST
-
-    def twin(self) -> "Gym":
-        other = copy.copy(self)
-        other.env = make(self.id)
-        other.now = None
-        return other
+        return self.begin(seed), "", self.env.spec.max_episode_steps or MOST_STEPS
 
     def ends(self, state: Moment) -> tuple[bool, bool]:
         return state.terminated, state.truncated

@@ -3,8 +3,9 @@
 import math
 import posixpath
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from fractions import Fraction
+from itertools import chain, compress
 from pathlib import Path
 
 import numpy as np
@@ -17,6 +18,9 @@ from support.files import read_json, read_text
 SIDES = dict.fromkeys(["train", "training"], "train")
 SIDES |= dict.fromkeys(["val", "valid", "validation", "test", "testing", "eval", "evaluation"], "val")
 SIDES |= dict.fromkeys(["heldout", "holdout"], "val")
+TASK_WORDS = {"test", "testing", "eval", "evaluation"}  # which the name of a task may have too
+FILLERS = {"data", "dataset", "set", "split", "episode", "episodes", "ep", "demo", "demos", "part", "shard"}
+SUFFIX = re.compile(r"(\.zarr)?\.[a-z]\w{1,4}$", re.IGNORECASE)
 USUAL_SHARE = Fraction(1, HOLD_OUT_EVERY)
 
 # --------------------------------------------------------------------------------------------- a dataset's own split
@@ -43,8 +47,42 @@ def sides_in(paths: Sequence[str]) -> list[str]:
     return [""] * len(paths)
 
 
+def is_held_out_name(name: str, neighbours: Collection[tuple[str, ...]]) -> bool:
+    """As val_arm/, arm_test.h5 and test_data/ are, or eval_arm/ beside arm/. test_tube.h5 and blood_test/ are tasks.
+
+    `neighbours` has the `name_words` of the other files and folders.
+    """
+    words = name_words(name)
+    rest = tuple(word for word in words if word not in SIDES)
+    if rest == words:
+        return False
+    is_file = bool(SUFFIX.search(name))
+    may_be_a_task = TASK_WORDS.issuperset(set(words) - set(rest))
+    return not may_be_a_task or not rest or rest in neighbours or (is_file and words[-1] in SIDES)
+
+
+def name_words(name: str) -> tuple[str, ...]:
+    stem = re.sub("(?i)(held|hold)[ _-]out", "heldout", SUFFIX.sub("", name))
+    return tuple(word for word in words_of(stem) if not word.isdecimal() and word not in FILLERS)
+
+
+def named_held_out(paths: Sequence[str]) -> list[bool]:
+    """For each path, whether its name or a folder's holds it out. A name that all the paths have says nothing."""
+    parts = [path.split("/") for path in paths]
+    names = set(chain.from_iterable(parts))
+    shared = names.intersection(*parts)
+    neighbours = set(map(name_words, names))
+    sides = {name: "val" for name in names - shared if is_held_out_name(name, neighbours)}
+    sides |= {name: "train" for name in names - shared if side_of(name) == "train"}
+    found = [next((sides[name] for name in own if name in sides), "") == "val" for own in parts]
+    return [False] * len(paths) if all(found) else found
+
+
 def find_sides(sources: Sequence[Source]) -> None:
-    """Datasets such as a/train and a/val are the two sides of one split, and so of one robot."""
+    """Datasets such as a/train and a/val are the two sides of one split, and so of one robot.
+
+    So are one whose name holds it out, such as val.h5, and the one with its columns whose path is most like its own.
+    """
     on_disk = [place for place, source in enumerate(sources) if not source.code and source.reader > 3]
     paths = [str(sources[place].path) for place in on_disk]
     unmarked = [[word for word in words_of(path) if word not in SIDES] for path in paths]
@@ -54,6 +92,24 @@ def find_sides(sources: Sequence[Source]) -> None:
                 sources[place].side = "val"
                 sources[place].same_robot_as = other
                 sources[other].side = "train"
+
+    named = compress(on_disk, named_held_out([sources[place].path.name for place in on_disk]))
+    held_out = [sources[place] for place in named if sources[place].reader > 4 and not sources[place].side]
+    for source in held_out:
+        source.side = "val"
+    for source in held_out:
+        shared_words = {
+            place: len(set(words) & set(words_of(str(source.path))))
+            for place, words in zip(on_disk, unmarked)
+            if sources[place].side != "val" and columns_of(sources[place]) == columns_of(source)
+        }
+        if shared_words:
+            source.same_robot_as = max(shared_words, key=shared_words.__getitem__)
+            sources[source.same_robot_as].side = "train"
+
+
+def columns_of(source: Source) -> tuple[set[str], set[str]]:
+    return set(source.cameras), set(source.names_of(source.action_keys))
 
 
 def lists_of_episodes(source: Source) -> dict[str, list[str]]:
@@ -83,7 +139,10 @@ def own_split(source: Source, items: Sequence[int], stated: Sequence[str]) -> np
     listed = [entry for entries in lists_of_episodes(source).values() for entry in entries]
     by_name = np.array(sides_in(source.names))[list(items)] == "val"
     splits = np.array(stated) == "val", is_named(source, listed + source.held_out_names)[list(items)], by_name
-    return next((held_out for held_out in splits if held_out.any()), by_name)
+    held_out = next((held_out for held_out in splits if held_out.any()), by_name)
+    if source.reader > 4:
+        held_out = held_out | np.array(named_held_out(source.names))[list(items)]
+    return held_out
 
 
 def is_named(source: Source, entries: Sequence[str]) -> np.ndarray:

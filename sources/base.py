@@ -13,11 +13,12 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from sources.ends import EndColumns
 from sources.formats import roles
 from support.errors import InputError, require
 from support.files import digest
 
-READER = 4  # how datasets are read. A run keeps the columns and the scaling of the reader that it began with
+READER = 5  # how datasets are read. A run keeps the reader that it began with
 HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
 USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
@@ -77,6 +78,7 @@ class Source:
     outer_files: Files = field(default_factory=dict)  # beside its root in the folder that was given, as ../NAME
     unused_columns: list[str] = field(default_factory=list)
     white_levels: dict[str, int] = field(default_factory=dict)  # of its 16-bit cameras
+    end_columns: EndColumns = field(default_factory=EndColumns)
 
     format = ""
     why_actions_lead = ""  # what decided `actions_lead`, if the format leaves any doubt

@@ -18,6 +18,7 @@ from support.logger import say
 SCALE = ("low", "high", "usual", "angles")
 WHOLE_TURN = 0.9  # of the circle
 FARTHEST = 1000  # deviations from the mean
+LARGEST_REWARD = 1e9  # beyond it are the numbers that stand for an error, such as float32's largest
 
 
 class Rest(TypedDict):
@@ -124,11 +125,18 @@ def scaled_actions(actions: np.ndarray, embodiment: Embodiment) -> np.ndarray:
     return scaled
 
 
-def moments(rows: np.ndarray, may_be_rare: bool = False) -> list[Any]:
+def moments(rows: np.ndarray) -> list[Any]:
     """The mean and the deviation of each column, without its glitches. A constant gets a deviation of 1."""
-    sound = np.ma.masked_invalid(scaling.without_glitches(rows, may_be_rare))
+    sound = np.ma.masked_invalid(scaling.without_glitches(rows))
     deviation = np.ma.filled(sound.std(0), 0)
     return [np.ma.filled(sound.mean(0), 0).tolist(), np.where(deviation > 1e-6, deviation, 1).tolist()]
+
+
+def reward_moments(rewards: np.ndarray) -> list[float]:
+    """The mean, and a deviation by which even the rarest of them is well within FARTHEST."""
+    mean = rewards.mean(dtype=np.float64)
+    deviation = max(rewards.std(dtype=np.float64), 2 * np.abs(rewards - mean).max() / FARTHEST)
+    return [float(mean), float(deviation) if deviation > 1e-6 else 1.0]
 
 
 def standardised(values: np.ndarray, mean: Any, deviation: Any) -> np.ndarray:
@@ -150,9 +158,10 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
         embodiment["state"] = moments(rows("state", data.thinned(alike, 2000)))
         embodiment["state_names"] = first.cache.source.names_of(first.cache.source.state_keys)
     rewards = rows("reward", episodes)
-    if np.isfinite(rewards).any():
-        embodiment["reward"] = moments(rewards, may_be_rare=True)
-        embodiment["worst_reward"] = float(np.nanmin(scaling.without_glitches(rewards, may_be_rare=True)))
+    rewards = rewards[np.abs(rewards) < LARGEST_REWARD]
+    if len(rewards):
+        embodiment["reward"] = reward_moments(rewards)
+        embodiment["worst_reward"] = float(rewards.min())
     successes = rows("success", episodes)
     if np.isfinite(successes).any():
         embodiment["success"] = float(np.nanmean(successes))
@@ -255,6 +264,10 @@ def inherit_embodiments(
         kept |= {key: scale[key] for key in SCALE if key in scale}
         if state_width(new) not in (0, state_width(old)):
             kept |= {"state": new["state"], "state_names": new["state_names"]}
+        if "reward" in old and "reward" in new:
+            kept["worst_reward"] = min(new["worst_reward"], kept["worst_reward"])
+            if new["reward"][1] > 10 * old["reward"][1]:  # on the old scale, the large ones would count as glitches
+                kept["reward"] = new["reward"]
         if "failures" in old and "failures" in new:
             kept["failures"] = old["failures"] + new["failures"]
         kept.pop("choices", None)

@@ -12,15 +12,15 @@ def usual_range(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return np.nanpercentile(rows, 1, 0, method="higher"), np.nanpercentile(rows, 99, 0, method="lower")
 
 
-def without_glitches(rows: np.ndarray, may_be_rare: bool = False) -> np.ndarray:
+def without_glitches(rows: np.ndarray) -> np.ndarray:
     """(N, A), with NaN for what is not finite, or so far outside its column's usual range that it cannot be meant.
 
-    That is 10,000 times the range. Unless true values `may_be_rare`, it is 20 times for one or two lone rows.
+    That is 10,000 times the range, or 20 times for one or two lone rows.
     """
     rows = np.where(np.isfinite(rows), rows, np.nan).astype(np.float64)
     low, high = usual_range(np.where(np.isnan(rows).all(0), 0, rows))
     beyond = np.maximum(low - rows, rows - high) / np.where(high - low > 1e-8, high - low, np.inf)
-    are_lone = (beyond > 20).sum(0) <= (0 if may_be_rare else 2)
+    are_lone = (beyond > 20).sum(0) <= 2
     return np.where(beyond > np.where(are_lone, 20, 10_000), np.nan, rows)
 
 

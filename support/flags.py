@@ -293,7 +293,7 @@ def add_video_flags(parser: ArgumentParser) -> None:
         default=[],
         help="a share such as 0.2, or episodes' numbers, ranges or names; by default the dataset's own split, or 0.1",
     )
-    group.add_argument("--reader", type=integer(3, 4), default=4, help="3 chooses and scales actions as version 0.2.0")
+    group.add_argument("--reader", type=integer(3, 5), default=5, help="4 reads data as version 0.3.0, and 3 as 0.2.0")
     group.add_argument("--gym_policy", type=function, help="FILE.py:FUNCTION that acts in gym:ID; by default at random")
     group.add_argument("--policy_python", help="the Python to run that policy in, if it needs other packages")
 

@@ -49,15 +49,12 @@ def test_published_weights_keep_their_clipping():
     assert np.abs(scaled_actions(np.stack(episodes()), action_scale(episodes(), clips=True))).max() == 1
 
 
-def test_a_glitch_in_a_state_is_unknown_and_a_rare_reward_is_no_glitch():
+def test_a_glitch_in_a_state_is_unknown():
     states = np.sin(np.arange(600.0))[:, None]
     states[[5, 50, 500], 0] = 65535, np.nan, np.inf
     mean, deviation = moments(states)
     assert deviation == pytest.approx([0.7], abs=0.02)
     assert np.flatnonzero(np.isnan(standardised(states, mean, deviation))).tolist() == [5, 50, 500]
-    rewards = np.random.default_rng(0).normal(0, 0.01, 600)
-    rewards[7] = 100
-    assert moments(rewards, may_be_rare=True)[1] > 4
 
 
 def test_both_trainers_use_it(tmp_path, train):

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from sources import splits
+from sources import ends, splits
 from sources.align import (
     Aligned,
     actions_into_frames,
@@ -22,7 +22,7 @@ from sources.align import (
     state_notes,
     success_into_frames,
 )
-from sources.base import READER, Episode, Source
+from sources.base import Episode, Source
 from sources.caches.streamed import StreamedFrames, addresses
 from sources.frames import fit, size_of
 from sources.views import checksum, checksums, stored_pixels, views_of
@@ -78,6 +78,7 @@ class EpisodeCache(Store):
         self.stride = stride_of(source, args)
         self.by_time = source.has_clocks and not args.frame_stride
         self.max_trim = getattr(args, "max_trim", 0)
+        self.reader = max(source.reader, 4)  # readers 3 and 4 differ only in the columns that they choose
         self.is_threadsafe = source.is_threadsafe
         self.streams = getattr(args, "stream_frames", False) and self.is_threadsafe and not (codec or only)
         self.has_ends = bool(codec) and source.tells_ends  # only a world model learns them
@@ -106,7 +107,7 @@ class EpisodeCache(Store):
         self.released = Store(self.args.cache, source.name, key)
         self.released.tables = ("actions", "state")
         self.borrows = not self.streams and self.released.open()
-        key |= {"reader": [READER, source.reader], "actions_lead": source.actions_lead}
+        key |= {"reader": [self.reader, source.reader], "actions_lead": source.actions_lead}
         key |= {"max_trim": self.max_trim, "streams": self.streams, "drawn_by": source.code}
         key["files"] = source.outer_stamps()
         if source.bgr:
@@ -237,7 +238,7 @@ class EpisodeCache(Store):
                 self.has_same_code[folder] = self.gives(item, rows)
             if not self.has_same_code[folder]:
                 return False
-        if "contents" not in facts:
+        if "contents" not in facts or facts.get("reader", 4) != self.reader:
             return self.take_rows(item, rows, facts, target)
         if not facts["borrowed"]:
             return super().reuse(item, earlier, target)
@@ -292,8 +293,10 @@ class EpisodeCache(Store):
             state[: len(episode.state)] = episode.state[:length]
         signature, contents = self.signatures_of(item, episode)
         blank = aligned.blank_cameras()
-        ends = {"terminated": episode.terminated} if self.has_ends else {}
-        return ends | {
+        return {
+            "reader": self.reader,
+            "terminated": episode.terminated,
+            "steps": aligned.length - 1,
             "stamp": self.stamp(item, episode),
             "signature": signature,
             "contents": contents,
@@ -368,6 +371,7 @@ class EpisodeCache(Store):
         self.signatures: list[str] = index["signature"]
         self.contents_of_each: list[str] = index["contents"]  # equal for identical episodes
         self.is_blank = np.array(index["is_blank"])
+        self.terminated = self.find_ends()
         if not self.only:
             self.report_changes()
         self.lengths = np.array(index["length"])
@@ -379,6 +383,18 @@ class EpisodeCache(Store):
         self.in_memory: dict[int, np.ndarray] = {}
         self.flat = {name: self.table(name) for name in self.tables}
         return self
+
+    def find_ends(self) -> list[bool | None]:
+        """For each episode, whether the world ended it."""
+        if not self.has_ends:
+            return [None] * len(self.names)
+        if self.reader < 5:
+            return self.index["terminated"]
+        may_be_stops = self.source.end_columns.may_be_stops
+        terminated, note = ends.true_ends(self.index["terminated"], self.index["steps"], may_be_stops)
+        if note and not self.only:
+            say(f"{self.source.name}: {note}")
+        return terminated
 
     def report_changes(self) -> None:
         name = self.source.name
@@ -439,7 +455,7 @@ class EpisodeCache(Store):
 
     def end(self, episode: int) -> np.ndarray:
         """(T,): 1 in the last frame of an episode that was terminated, else 0. NaN if the dataset does not say."""
-        terminated = self.index["terminated"][episode] if self.has_ends else None
+        terminated = self.terminated[episode]
         end = np.zeros(self.lengths[episode], np.float32)
         end[-1] = terminated or 0
         return end * np.nan if terminated is None else end

@@ -1,13 +1,14 @@
 """Where the episodes are in an HDF5, zarr or npz store: one after another, in a group each, or the store is one."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from sources.base import natural
 from sources.formats.array_files import Columns, Tree, reading
-from sources.formats.roles import first_named
+from sources.formats.roles import action_columns, first_named
 from sources.formats.tables import MAX_ROWS, runs_of
 from sources.splits import side_of
 from support.errors import require
@@ -16,6 +17,7 @@ EPISODE_GROUP = re.compile(r"(demo|episode|ep|traj|trajectory|rollout)?[_-]?[0-9
 # DreamerV3 names a chunk TIME-ID-SUCCESSOR-LENGTH.npz, and may leave rows after that length unfilled.
 DREAMER_CHUNK = re.compile(r"\d{8}T\w+-\w+-\w+-([0-9]+)\.npz")
 ENDINGS = ("terminals", "timeouts", "terminated", "truncated", "is_last", "done", "dones")
+MORE_ENDINGS = ("terminal", "timeout", "terminations", "truncations", "is_terminal")
 
 
 @dataclass
@@ -27,6 +29,26 @@ class Part:
     group: str = ""
     rows: range | None = None
     problem: str = ""  # why it cannot be used
+    env: int | None = None  # its place on the second axis, in a store of (steps, environments, ...)
+
+
+class OneEnvironment:
+    """Its rows of a column (steps, environments, ...)."""
+
+    def __init__(self, column: Any, env: int) -> None:
+        self.column = column
+        self.env = env
+        self.shape = (column.shape[0], *column.shape[2:])
+        self.dtype = column.dtype
+
+    def __getitem__(self, rows: slice) -> np.ndarray:
+        return self.column[rows, self.env]
+
+
+def of_environment(columns: Columns, env: int | None) -> Columns:
+    if env is None:
+        return columns
+    return {key: OneEnvironment(column, env) if len(column.shape) > 1 else column for key, column in columns.items()}
 
 
 def flat_columns(tree: Tree) -> Columns:
@@ -78,7 +100,7 @@ def numbered(runs: list[range], numbers: list[int] | None = None) -> list[Part]:
     return parts
 
 
-def by_flags(tree: Tree, columns: Columns) -> list[Part]:
+def by_flags(tree: Tree, columns: Columns, endings: tuple[str, ...]) -> list[Part]:
     """dm_env and Dreamer mark each first row, and D4RL and OGBench each last. Some mark the last few."""
     if step_types := first_named(columns, ("step_type", "step_types")):
         is_first = whole_column(tree, columns, step_types[0]) == 0
@@ -88,7 +110,7 @@ def by_flags(tree: Tree, columns: Columns) -> list[Part]:
         if chunk and 0 < int(chunk[1]) < len(is_first):
             return numbered(runs_of(np.cumsum(is_first[: int(chunk[1])])))
     else:
-        flags = [whole_column(tree, columns, key) != 0 for key in ENDINGS if key in columns]
+        flags = [whole_column(tree, columns, key) != 0 for key in endings if key in columns]
         if len({len(flag) for flag in flags}) != 1:
             return []
         is_last = np.any(flags, 0)
@@ -97,7 +119,28 @@ def by_flags(tree: Tree, columns: Columns) -> list[Part]:
     return numbered(runs) if len(runs) > 1 else []
 
 
-def parts_of(tree: Tree) -> list[Part]:
+def by_environments(tree: Tree, columns: Columns) -> list[Part]:
+    """A vector environment's buffer, as Stable-Baselines3 keeps it: its flags and actions are (steps, environments)."""
+    keys = [key for key in ("step_type", "is_first", *ENDINGS, *MORE_ENDINGS) if key in columns]
+    shape = tuple(columns[keys[0]].shape[:2]) if keys else ()
+    if len(shape) < 2 or shape[1] < 2 or any(len(columns[key].shape) < 2 for key in keys):
+        return []
+    if any(tuple(columns[key].shape[:2]) != shape for key in action_columns(columns)):
+        return []
+    steps, envs = shape
+    problem = f"{tree.path} has an axis of environments or episodes, since {keys[0]} is {shape}"
+    is_steps_first = steps > envs and not np.all(columns[keys[0]][:, envs - 1])
+    require(is_steps_first, f"{problem}, and its first may not be time: save each one's steps in a file of its own")
+    parts = []
+    for env in range(envs):
+        own = by_flags(tree, of_environment(columns, env), ENDINGS + MORE_ENDINGS) or numbered([range(steps)])
+        parts += [(part, env) for part in own]
+    return [
+        replace(part, name=f"episode_{number:06d}", number=number, env=env) for number, (part, env) in enumerate(parts)
+    ]
+
+
+def parts_of(tree: Tree, reader: int) -> list[Part]:
     with reading(tree.path):
         if groups := in_groups(tree):
             return groups
@@ -113,4 +156,6 @@ def parts_of(tree: Tree) -> list[Part]:
             own = [int(ids[rows.start]) for rows in runs]
             if len(runs) > 1:
                 return numbered(runs, own if len(set(own)) == len(own) else None)
-        return by_flags(tree, columns) or [Part("")]
+        if reader < 5:
+            return by_flags(tree, columns, ENDINGS) or [Part("")]
+        return by_environments(tree, columns) or by_flags(tree, columns, ENDINGS + MORE_ENDINGS) or [Part("")]

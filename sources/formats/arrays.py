@@ -11,13 +11,13 @@ from typing import Any
 
 from sources.base import Files, natural, numbers_in
 from sources.formats.array_files import HDF5, ZARR_MARKERS, ColumnFiles, NpzTree, Tree, open_tree, reading
-from sources.formats.array_layouts import Part, flat_columns, parts_of
+from sources.formats.array_layouts import Part, flat_columns, of_environment, parts_of
 from sources.formats.array_media import Media, view_of
 from sources.formats.pairing import Notes, cameras_by_key, telling_keys
 from sources.formats.roles import as_text, first_named, flattened
 from sources.formats.tables import Table, Tables, has_pictures
 from sources.frames import IMAGES, VIDEOS
-from sources.splits import SIDES, sides_in
+from sources.splits import SIDES, named_held_out, sides_in
 from support.errors import InputError, raise_if_passing, require
 
 DROID_ACTIONS = ["action/cartesian_position", "action/gripper_position"]
@@ -64,7 +64,7 @@ class Arrays(Tables):
         for store in stores[:20]:
             try:
                 tree = open_tree(path / store)
-                [first, *_] = parts_of(tree)
+                [first, *_] = parts_of(tree, reader=4)  # which folders are one dataset is the same for all readers
                 table = Table(tree.path, columns_of(tree, first), None)
                 is_whole = has_pictures(table)
             except InputError as error:
@@ -73,7 +73,7 @@ class Arrays(Tables):
             has_actions = any("action" in key.lower() for key in table.columns)
             is_flat = first.rows is not None and not isinstance(tree, NpzTree)
             if isinstance(tree, ColumnFiles) or (is_whole and (is_flat or len(stores) == 1)):
-                return [""] if any(sides_in(stores)) else stores
+                return [""] if any(sides_in(stores)) or any(named_held_out(stores)) else stores
             if is_whole or (has_actions and has_media):
                 return [posixpath.commonpath([posixpath.dirname(store) for store in stores]) if is_whole else ""]
         if has_media:
@@ -156,7 +156,7 @@ class Arrays(Tables):
         one_each = False
         for store in self.stores:
             try:
-                own = [Part("")] if one_each else parts_of(self.tree(store))
+                own = [Part("")] if one_each else parts_of(self.tree(store), self.reader)
                 one_each = self.format != "npz" and own == [Part("")] and (one_each or not parts)
             except InputError as error:
                 raise_if_passing(error)
@@ -180,12 +180,14 @@ class Arrays(Tables):
         require(not part.problem, part.problem)
         tree = self.tree(store)
         if part.rows is None:
-            require(part.group or parts_of(tree) == [part], "it holds several episodes, and the first file holds one")
+            is_one = part.group or parts_of(tree, self.reader) == [part]
+            require(is_one, "it holds several episodes, and the first file holds one")
             columns = columns_of(tree, part)
         else:
             columns = self.flat.get(tree) or columns_of(tree, part)
             self.flat = {tree: columns}
-        table = Table(tree.path, columns, [self.version(store), part.group], part.rows)
+        version = [self.version(store), part.group if part.env is None else part.env]
+        table = Table(tree.path, of_environment(columns, part.env), version, part.rows)
         table.attributes = self.notes_beside.of(self.keys[index])
         with reading(tree.path):
             for group in dict.fromkeys(["", posixpath.dirname(part.group), part.group]):

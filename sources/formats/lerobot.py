@@ -19,6 +19,7 @@ from sources.base import (
     other_than_colour,
     solved_frames,
 )
+from sources.ends import EndColumns
 from sources.formats import roles
 from sources.formats.lerobot_clips import Claim, Claims, EpisodeClip
 from sources.formats.parquet import ParquetImages, numbers, open_parquet, read_columns
@@ -107,7 +108,10 @@ class LeRobot(Source):
         self.reward_keys = [key for key in REWARDS if key in numeric][:1]
         self.success_keys = [key for key in SUCCESSES if key in numeric][:1]
         self.text_keys = roles.first_named([key for key in dtypes if dtypes[key] == "string"], roles.TEXTS)
-        self.carried = (*self.action_keys, *self.state_keys, *self.reward_keys, *self.success_keys, *self.text_keys)
+        self.end_columns = EndColumns.among(numeric if self.reader > 4 else [])
+        self.tells_ends = bool(self.end_columns.end)
+        outcomes = (*self.reward_keys, *self.success_keys, *self.end_columns.end, *self.end_columns.limit)
+        self.carried = (*self.action_keys, *self.state_keys, *outcomes, *self.text_keys)
         self.unused_columns = [key for key in dtypes if key not in (*self.carried, *self.cameras, *BOOKKEEPING)]
 
     def first_rows(self, key: str) -> np.ndarray:
@@ -335,6 +339,7 @@ class LeRobot(Source):
             first_reward=first_reward(rewards, length, leads_to),
             success=None if success is None else bool((success > 0).any()),
             solved=solved_frames(success, length, self.success_keys == ["next.success"] and not leads_to),
+            terminated=self.end_columns.terminated(joined),
         )
 
     def rows_of(self, number: int, table: Any) -> tuple[int, int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from sources import ends
 from sources.align import align
 from sources.base import natural
 from sources.formats import roles
@@ -74,6 +75,7 @@ class Recordings(Tables):
         keys = [key for key, column in table.columns.items() if "/" not in key and column.dtype.kind in "iufb"]
         keys = [key for key in keys if len(table.columns[key].shape) and NO_ACTION.isdisjoint(roles.words_of(key))]
         keys = [key for key in keys if not (COUNTER.fullmatch(key) or key.lower() in roles.TIMES)]
+        keys = [key for key in keys if self.reader < 5 or not roles.first_named([key], ends.FLAGS)]
         has_own_file = any(roles.ACTION_WORDS.intersection(role) for role in self.sides[self.keys[0]].values())
         return [] if not has_own_file and any(key.lower().startswith("action") for key in keys) else keys
 

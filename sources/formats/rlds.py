@@ -90,6 +90,7 @@ class Rlds(Tables):
         table = next(self.first_tables())
         is_rt1 = BY_MOVEMENT[0] in table.columns
         self.choose_columns(table, [key for key in BY_MOVEMENT if key in table.columns and is_rt1])
+        self.end_columns.may_be_stops = True  # Open X-Embodiment sets is_terminal in every demonstration
         self.choose_lead("from", "as RLDS has it")
 
     def unused_files(self) -> list[str]:

@@ -12,7 +12,6 @@ import numpy as np
 STATES = ("state", "proprio", "qpos", "states", "agent_pos", "joint_positions", "observations", "observation", "obs")
 REWARDS = ("reward", "rewards")
 SUCCESSES = ("success", "is_success", "successes")
-ENDS = ("terminated", "terminations")  # Gymnasium's word. `done` and `is_terminal` also mark where a recording stops
 TIMES = (
     "timestamp",
     "timestamps",

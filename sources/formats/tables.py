@@ -12,6 +12,7 @@ import numpy as np
 
 from sources.base import Episode, Source, as_matrix, first_reward, leaving, numbered_names, solved_frames
 from sources.clips import AtTimes, Clip
+from sources.ends import TERMINATED, EndColumns
 from sources.formats import roles
 from sources.formats.array_files import Columns, reading
 from sources.formats.pictures import Pictures, Reading, frame_shape, is_encoded, why_left_out
@@ -139,8 +140,9 @@ class Tables(Source):
         self.state_keys = self.state_keys or first_named(widths, roles.STATES)
         self.reward_keys = first_named(widths, roles.REWARDS)
         self.success_keys = first_named(widths, roles.SUCCESSES)
-        self.end_keys = first_named(widths, roles.ENDS)
-        self.tells_ends = bool(self.end_keys)
+        flags = [key for key, column in arrays.items() if key not in pictures and column.dtype.kind in "iufb"]
+        self.end_columns = EndColumns.among(flags if self.reader > 4 else first_named(widths, TERMINATED))
+        self.tells_ends = bool(self.end_columns.end)
         self.column_names = {key: self.names_in(table, key, width) for key, width in widths.items()}
         used = {
             *self.cameras,
@@ -148,7 +150,8 @@ class Tables(Source):
             *self.state_keys,
             *self.reward_keys,
             *self.success_keys,
-            *self.end_keys,
+            *self.end_columns.end,
+            *self.end_columns.limit,
         }
         used.update(self.text_columns(table) if self.instruction(table) else ())
         self.unused_columns = [key for key in table.columns if key not in used and not BOOKKEEPING.fullmatch(key)]
@@ -257,7 +260,6 @@ class Tables(Source):
         for key in first_named(table.attributes, ("success",)):
             if successes is None and isinstance(table.attributes[key], (bool, np.bool_)):
                 successes = np.array(table.attributes[key])
-        ends = table.numbers(self.end_keys)
         text = self.instruction(table)
         views = dict(table.media)
         for key, settings in self.readings.items():
@@ -278,7 +280,7 @@ class Tables(Source):
             success=None if successes is None else bool((successes > 0).any()),
             solved=solved_frames(successes, length, follow_their_row=False),
             may_lack=table.may_lack,
-            terminated=None if ends is None else bool((ends[-2:] > 0).any()),  # the last row may only be a frame
+            terminated=self.end_columns.terminated(table.numbers),
         )
 
 

@@ -30,6 +30,7 @@ from sources.caches.episodes import EpisodeCache as EpisodeCache
 from sources.caches.scenes import SceneCache as SceneCache
 from sources.caches.text import TextCache as TextCache
 from sources.check import check as check
+from sources.check import require_agreement
 from support import ranks
 from support.cluster import stop_signals
 from support.errors import InputError, end_with, require, run_main
@@ -63,6 +64,9 @@ def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = (
             args.worker_processes = False
         if "out" in args:
             source.refuse_to_hold(Path(args.out), "--out")
+        is_settled = getattr(args, "actions_lead", None) or getattr(args, "stored", None)  # or the run has begun
+        if "actions" in needs and not is_settled:
+            ranks.on_first(partial(require_agreement, source, args.cache, getattr(args, "max_episodes", 0)))
         sources.append(source)
     splits.find_sides(sources)
     return sources

@@ -2,7 +2,6 @@
 
 import numpy as np
 
-SIDE = 32  # px, of the grey pictures that are compared
 FEWEST_ROWS = 50
 
 

@@ -1,16 +1,22 @@
 """Keeping an episode's cameras and actions in step, and naming the episodes in which they are not."""
 
+import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
+from sources import stale
 from sources.base import USUAL_RATE, Episode, Frame, Source
 from sources.colours import as_seen, is_blank
+from sources.frames import fit
 from sources.views import View, views_of
-from support.errors import InputError, require
+from support.errors import InputError, raise_if_passing, require
 from support.logger import say, some_of
+
+COMPARED = 8  # episodes, with which a camera that may be frozen is compared
+sampling = threading.Lock()
 
 
 @dataclass
@@ -18,14 +24,72 @@ class Aligned:
     """An episode whose cameras all have `length` frames that are in step with its rows."""
 
     source: Source
+    index: int
     episode: Episode
     views: dict[str, View]
     length: int
     notes: list[str]
+    start: int = 0  # the frame of the views, and the row of the source's episode, with which it begins
 
     def frames(self, rows: Sequence[int]) -> Iterator[tuple[Frame, ...]]:
+        rows = [self.start + row for row in rows]
         columns = [map(partial(as_seen, self.source, camera), view.pick(rows)) for camera, view in self.views.items()]
         return zip(*columns, strict=True)
+
+    def pictures(self, rows: Sequence[int]) -> np.ndarray:
+        """Small ones, (T, V, 3, H, W)."""
+        return np.array([thumbnails(frames) for frames in self.frames(rows)])
+
+    @property
+    def may_be_stale(self) -> bool:
+        """A world's frames are drawn from its states, and frames with no actions have nothing to be in step with."""
+        has_steps = bool(self.views) and self.episode.actions is not None
+        return has_steps and self.source.reader > 4 and not self.source.code
+
+    @property
+    def robot(self) -> np.ndarray:
+        """Its state, or else its actions, for all frames but the last."""
+        tables = [table for table in (self.episode.state, self.episode.actions) if table is not None]
+        return max((table[: self.length - 1] for table in tables), key=lambda table: (table.size > 0, len(table)))
+
+    @property
+    def sampled_rows(self) -> range:
+        """Those in which a frozen camera is looked for. They do not depend on the stride that a model has."""
+        return range(0, len(self.robot), min(self.source.usual_stride, max(1, self.length // 32)))
+
+    def footage(self, pictures: np.ndarray) -> list[stale.Footage]:
+        """For each camera, from the pictures of the first `sampled_rows`."""
+        robot = self.robot[self.sampled_rows[: len(pictures)]]
+        return [stale.Footage(own, robot) for own in pictures.swapaxes(0, 1)]
+
+    def live_frames(self, rows: Sequence[int]) -> Iterator[tuple[Frame, ...]]:
+        """As `frames`, but after the last it refuses an episode in which a camera froze."""
+        if not self.may_be_stale or len(self.sampled_rows) < stale.SHORTEST_FREEZE:
+            yield from self.frames(rows)
+            return
+        wanted = set(rows)
+        sampled = self.sampled_rows
+        both = sorted(wanted.union(sampled))
+        pictures = []
+        for row, frames in zip(both, self.frames(both)):
+            if row in sampled:
+                pictures.append(thumbnails(frames))
+            if row in wanted:
+                yield frames
+        for view, (camera, own) in enumerate(zip(self.views, self.footage(np.array(pictures)))):
+            usual = usual_footage(self.source) if own.long_stills() else {}
+            if still := stale.find_freeze(own, [usual[index][view] for index in usual if index != self.index]):
+                first, *_, last = sampled[still]
+                raise InputError(f"{camera} is frozen from frame {first} to {last}, while the robot moves")
+
+    def require_live(self) -> None:
+        if self.may_be_stale:
+            list(self.live_frames([]))
+
+    @property
+    def whole(self) -> Episode:
+        """With its first rows too. An episode is known by these, whichever episode comes before it."""
+        return self.source.ordered_episode(self.index) if self.start else self.episode
 
     def blank_cameras(self) -> list[str]:
         return [camera for camera, view in self.views.items() if is_blank(self.source, camera, view)]
@@ -34,6 +98,52 @@ class Aligned:
         if by_time and self.episode.clock:
             return evenly_spaced(*self.episode.clock())
         return list(range(0, self.length, stride))
+
+
+def thumbnails(frames: Sequence[Frame]) -> list[np.ndarray]:
+    return [fit(frame, stale.SIDE, stale.SIDE, "stretch") for frame in frames]
+
+
+def usual_footage(source: Source) -> dict[int, list[stale.Footage]]:
+    """Of a few episodes from all over the dataset, for each camera. It is read when it is first needed."""
+    with sampling:
+        for index in () if source.footage else range(0, len(source.names), len(source.names) // COMPARED + 1):
+            try:
+                aligned = paired(source, index, source.max_trim)
+                require(aligned.sampled_rows, "it has no steps")
+                source.footage[index] = aligned.footage(aligned.pictures(aligned.sampled_rows[:300]))
+            except InputError as error:
+                raise_if_passing(error)  # anything else gets it skipped by name
+        return source.footage
+
+
+def count_left_over(aligned: Aligned) -> int:
+    """An episode's first frames that a camera still had from the episode before."""
+    if not (aligned.may_be_stale and aligned.index and aligned.length > 3):
+        return 0
+    first = aligned.pictures(range(min(aligned.length, 12))).swapaxes(0, 1)
+    if not any(map(stale.count_left_over, first)):
+        return 0
+    try:
+        before = paired(aligned.source, aligned.index - 1, aligned.source.max_trim)
+        [last] = before.pictures([before.length - 1])
+    except InputError as error:
+        raise_if_passing(error)  # anything else gets that episode skipped by name
+        return 0
+    was_reset = stale.is_reset(before.episode.state, aligned.episode.state)
+    return max(stale.count_left_over(own, old, was_reset) for own, old in zip(first, last))
+
+
+def from_frame(aligned: Aligned, start: int) -> Aligned:
+    episode = aligned.episode
+    tables = {name: getattr(episode, name) for name in ("actions", "state", "reward", "solved")}
+    later = replace(episode, **{name: table[start:] for name, table in tables.items() if table is not None})
+    if episode.first_pose is not None and episode.actions is not None:
+        later.first_pose = episode.actions[start - 1]
+    if episode.reward is not None:
+        later.first_reward += float(np.nansum(episode.reward[:start]))
+    note = f"the first picture is left over from the episode before, so these start at frame {start}"
+    return replace(aligned, episode=later, length=aligned.length - start, notes=[*aligned.notes, note], start=start)
 
 
 def slack(length: int) -> int:
@@ -55,7 +165,15 @@ def check_count(camera: str, view: View, expected: int, may_lack: int) -> None:
 
 def align(source: Source, index: int, max_trim: int = 0) -> Aligned:
     """`max_trim` frames may be missing, which the user knows to be lost at the end."""
-    episode = source.episode(index)
+    aligned = paired(source, index, max_trim)
+    if index not in source.left_over:
+        source.left_over[index] = count_left_over(aligned)
+    return from_frame(aligned, source.left_over[index]) if source.left_over[index] else aligned
+
+
+def paired(source: Source, index: int, max_trim: int) -> Aligned:
+    """An episode's rows and frames by their counts alone, with no look at the pictures."""
+    episode = source.ordered_episode(index)
     views = views_of(source, index, episode)
     counts = [len(view) for view in views.values()]
     expected = max(counts) if episode.length is None or episode.estimated else episode.length
@@ -69,7 +187,7 @@ def align(source: Source, index: int, max_trim: int = 0) -> Aligned:
         notes.append("rows after the last frame are trimmed")
     if max(counts) > expected:
         notes.append("frames after the last row are trimmed")
-    return Aligned(source, episode, views, length, sorted(set(notes)))
+    return Aligned(source, index, episode, views, length, sorted(set(notes)))
 
 
 def evenly_spaced(seconds: np.ndarray, period: float) -> list[int]:

@@ -5,7 +5,7 @@ import os
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
@@ -15,6 +15,7 @@ import numpy as np
 
 from sources.ends import EndColumns
 from sources.formats import roles
+from sources.order import Names, known_order, order_like
 from support.errors import InputError, require
 from support.files import digest
 
@@ -79,6 +80,10 @@ class Source:
     unused_columns: list[str] = field(default_factory=list)
     white_levels: dict[str, int] = field(default_factory=dict)  # of its 16-bit cameras
     end_columns: EndColumns = field(default_factory=EndColumns)
+    robot: str = ""  # its kind, if all its episodes have one and it says
+    orders: dict[str, list[int]] = field(default_factory=dict)  # by role, if `follow` has changed it
+    left_over: dict[int, int] = field(default_factory=dict)  # by episode, its first frames that are the one before's
+    footage: dict[int, Any] = field(default_factory=dict)  # by episode, for those that show how its cameras behave
 
     format = ""
     why_actions_lead = ""  # what decided `actions_lead`, if the format leaves any doubt
@@ -112,6 +117,36 @@ class Source:
     def episode(self, index: int) -> Episode:
         raise NotImplementedError
 
+    def follow(self, known: Sequence[Names]) -> Names:
+        """Take the order of cameras and joints that a model knows, and return the names. A simulator keeps its own."""
+        own: Names = {"robot": self.robot, "cameras": list(self.cameras)}
+        own |= {"actions": self.names_of(self.action_keys), "state": self.names_of(self.state_keys)}
+        for role in ("cameras", "actions", "state") if self.reader > 4 and not self.code else ():
+            order = order_like(own[role], known_order(own, role, known))
+            if order != sorted(order):
+                own[role] = [own[role][place] for place in order]
+                self.orders[role] = order
+                self.notes.append(f"the order of its {role} is matched by name: {', '.join(own[role])}")
+        self.cameras = list(own["cameras"])
+        self.left_over = {}  # these were found with the cameras that it had before
+        self.footage = {}
+        return own
+
+    def ordered_episode(self, index: int) -> Episode:
+        """With its actions and its state in their `orders`."""
+
+        def ordered(rows: np.ndarray | None, role: str) -> np.ndarray | None:
+            order = self.orders.get(role)
+            return rows[..., order] if order and rows is not None and rows.shape[-1] == len(order) else rows
+
+        episode = self.episode(index)
+        return replace(
+            episode,
+            actions=ordered(episode.actions, "actions"),
+            first_pose=ordered(episode.first_pose, "actions"),
+            state=ordered(episode.state, "state"),
+        )
+
     def in_place(self, index: int) -> np.ndarray | None:
         """An episode's frames (T, 3, H, W), if they can be memory-mapped where they are."""
         return None
@@ -143,7 +178,9 @@ class Source:
 
     def names_of(self, keys: list[str]) -> list[str]:
         """What each number in these columns is called, as far as the dataset says."""
-        return [name for key in keys for name in self.column_names.get(key, [])]
+        names = [name for key in keys for name in self.column_names.get(key, [])]
+        order = self.orders.get("actions" if keys == self.action_keys else "state" if keys == self.state_keys else "")
+        return [names[place] for place in order] if order else names
 
     @cached_property
     def fingerprint(self) -> str:

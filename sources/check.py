@@ -1,22 +1,33 @@
 """What a dataset holds. It reads every frame, as building a cache would, and keeps nothing but the findings."""
 
+import json
 import re
 import statistics
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from sources import agreement, splits
-from sources.align import actions_into_frames, align, blank_notes, gathered_notes, require_enough, state_notes
+from sources.align import (
+    actions_into_frames,
+    align,
+    blank_notes,
+    gathered_notes,
+    require_enough,
+    state_notes,
+    thumbnails,
+)
 from sources.base import Source
 from sources.formats.scenes import Scenes
-from sources.frames import fit, size_of
+from sources.frames import size_of
 from sources.views import checksums, stored_pixels
 from support.errors import InputError, require
+from support.files import write_text
 from support.logger import say, some_of
-from support.store import in_threads
+from support.store import ABOUT, Store, hold, in_threads, read_note
 
 COMPARED = 32  # episodes, whose pictures are compared with their actions
 ON_OWN_LINES = ("instructions", "action_ranges", "notes", "skipped")
@@ -61,15 +72,15 @@ def read_episode(source: Source, index: int, max_trim: int, compares: bool) -> I
     actions = actions_into_frames(episode, aligned.length, 1)[:, 0]
     sizes: set[tuple[int, int]] = set()
     small: list[list[np.ndarray]] = []
-    for frames in aligned.frames(range(aligned.length)):
+    for frames in aligned.live_frames(range(aligned.length)):
         sizes.update(map(size_of, frames))
         if compares and actions.size and len(small) < 2000:
-            small.append([fit(frame, agreement.SIDE, agreement.SIDE, "stretch").mean(0) for frame in frames])
+            small.append([picture.mean(0) for picture in thumbnails(frames)])
     motion = None
     if len(small) > 1:
         by_camera = np.swapaxes(small, 0, 1)
         motion = np.concatenate([agreement.changes(own) for own in by_camera], 1), actions[1 : len(small)]
-    _, contents = checksums(episode, stored_pixels(episode, aligned.views.values()))
+    _, contents = checksums(aligned.whole, stored_pixels(episode, aligned.views.values()))
     return Item(
         lengths=[aligned.length],
         sizes=sizes,
@@ -100,7 +111,7 @@ def about_episodes(source: Source, usable: dict[int, Item], asked: Sequence[str]
         ]
     if first.action_dim and source.why_actions_lead:
         findings["actions_lead"] = f"{source.actions_lead} their own row's frame, {source.why_actions_lead}"
-        findings["pictures"] = agreement.verdict([item.motion for item in alike if item.motion], source.actions_lead)
+        findings["pictures"] = verdict_of_pictures(source, alike)
     labels = [source.label(index) for index in usable]
     contents = [item.contents for item in usable.values()]
     held_out, reason = splits.choose(source, list(usable), [item.split for item in usable.values()], contents, asked)
@@ -110,9 +121,11 @@ def about_episodes(source: Source, usable: dict[int, Item], asked: Sequence[str]
     return findings
 
 
-def check(source: Source, limit: int = 0, max_trim: int = 0, held_out: Sequence[str] = ()) -> dict[str, Any]:
-    indices = range(len(source.names))[: limit or None]
-    compared = indices[:: len(indices) // COMPARED + 1] if source.why_actions_lead else range(0)
+def compared_among(source: Source, indices: range) -> range:
+    return indices[:: len(indices) // COMPARED + 1] if source.why_actions_lead else range(0)
+
+
+def read_items(source: Source, indices: range, compared: range, max_trim: int) -> list[Item]:
     found: dict[int, Item] = {}
 
     def read(index: int) -> None:
@@ -127,12 +140,44 @@ def check(source: Source, limit: int = 0, max_trim: int = 0, held_out: Sequence[
     in_threads(read, indices, "check", len(indices), source.is_threadsafe)
     items = [found[index] for index in indices]
     action_dims: dict[str, int] = {}  # by embodiment, of its first episode
-    for name, item in zip(source.names, items):
+    for index, item in zip(indices, items):
         if item.lengths:
             usual = action_dims.setdefault(item.embodiment, item.action_dim)
             if item.action_dim != usual:
                 item.lengths = []
-                item.skipped = [f"{name}: it has {item.action_dim} action columns, not {usual}"]
+                item.skipped = [f"{source.label(index)}: it has {item.action_dim} action columns, not {usual}"]
+    return items
+
+
+def verdict_of_pictures(source: Source, items: Sequence[Item]) -> str:
+    usable = [item for item in items if item.lengths]
+    motions = [item.motion for item in usable if item.motion and item.embodiment == usable[0].embodiment]
+    return agreement.verdict(motions, source.actions_lead)
+
+
+def require_agreement(source: Source, cache: str, limit: int = 0) -> None:
+    """Refuse a dataset of which `check` says DISAGREE. The verdict is kept in the cache, since it takes decoding."""
+    compared = compared_among(source, range(len(source.names))[: limit or None])
+    if not compared or source.reader < 5:
+        return
+    key = {"kind": "verdict", "source": source.fingerprint, "reader": source.reader, "episodes": limit}
+    key |= {"cameras": source.cameras, "actions": source.action_keys, "max_trim": source.max_trim}
+    folder = Store(cache, source.name, key).folder
+    verdict = read_note(folder / ABOUT).get("verdict")
+    if verdict is None:
+        verdict = verdict_of_pictures(source, read_items(source, compared, compared, source.max_trim))
+        with suppress(OSError):  # a cache may be read-only
+            folder.mkdir(parents=True, exist_ok=True)
+            write_text(folder / ABOUT, json.dumps(source.about | {"verdict": verdict}))
+    hold(folder)
+    problem = f"the pictures of {source.path} contradict the way that its actions were read"
+    remedy = f"or --actions_lead {source.actions_lead} if you know that they were read rightly"
+    require(not verdict.startswith("DISAGREE"), f"{problem}: {verdict.removeprefix('DISAGREE: ')}, {remedy}")
+
+
+def check(source: Source, limit: int = 0, max_trim: int = 0, held_out: Sequence[str] = ()) -> dict[str, Any]:
+    indices = range(len(source.names))[: limit or None]
+    items = read_items(source, indices, compared_among(source, indices), max_trim)
     labels = [source.label(index) for index in indices]
     notes = source.notes + gathered_notes(labels, [item.notes for item in items])
     notes += state_notes(labels, [item.state_dim for item in items], [item.embodiment for item in items])
@@ -149,7 +194,7 @@ def check(source: Source, limit: int = 0, max_trim: int = 0, held_out: Sequence[
         "cameras": source.cameras,
         "sizes": [f"{width}x{height}" for height, width in sizes],
         "action_keys": source.action_keys,
-        "action_dim": max(action_dims.values(), default=0),
+        "action_dim": max((item.action_dim for item in items if item.lengths), default=0),
         "action_names": source.names_of(source.action_keys),
         **(about_episodes(source, usable, held_out) if usable else {}),
         "state_names": source.names_of(source.state_keys),

@@ -2,6 +2,7 @@
 
 import itertools
 from argparse import Namespace
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict
@@ -11,13 +12,15 @@ import numpy as np
 import data
 from sources import discrete, scaling
 from sources.base import as_matrix
+from sources.order import telling
 from support.errors import require
 from support.files import read_json
-from support.logger import say
+from support.logger import say, some_of
 
 SCALE = ("low", "high", "usual", "angles")
 WHOLE_TURN = 0.9  # of the circle
 FARTHEST = 1000  # deviations from the mean
+OTHER_UNITS = 10  # times as wide a range, at which two datasets may not have the same units
 LARGEST_REWARD = 1e9  # beyond it are the numbers that stand for an error, such as float32's largest
 
 
@@ -180,6 +183,65 @@ def has_outcomes(embodiments: dict[str, Embodiment]) -> bool:
     return any(embodiment.keys() & {"state", "reward", "success", "end"} for embodiment in embodiments.values())
 
 
+def warn_of_units(what: str, widths: Any, usual_widths: Any, other: str) -> None:
+    """If most columns' ranges are far wider or narrower than in the `other` data, as degrees are beside radians."""
+    ours = np.asarray(widths, np.float64)
+    theirs = np.asarray(usual_widths, np.float64)
+    both_move = np.minimum(ours, theirs) > 1e-6 if ours.shape == theirs.shape else np.zeros(0, bool)
+    if both_move.any():
+        ratios = np.sort(ours[both_move] / theirs[both_move])
+        ratio = max(ratios[len(ratios) // 2], ratios[(len(ratios) - 1) // 2], key=lambda one: abs(np.log(one)))
+        if not 1 / OTHER_UNITS < ratio < OTHER_UNITS:
+            factor = f"{ratio:.0f} times as wide" if ratio > 1 else f"{1 / ratio:.0f} times as narrow"
+            remedy = "If the units differ, as degrees and radians do, convert one of them"
+            say(f"WARNING: the range of {what} is {factor} as in {other}. {remedy}")
+
+
+def compare_datasets(train: data.Windows, keep: Callable[[data.Window], bool] = lambda window: True) -> None:
+    """Report the names and the ranges in which datasets differ, though the model takes them for one robot's."""
+    by_dataset: dict[int, list[data.Window]] = {}
+    for window in filter(keep, train.episodes()):
+        by_dataset.setdefault(window.dataset, []).append(window)
+    first, *others = by_dataset.values()
+    known = first[0].cache.source
+    for episodes in others:
+        source = episodes[0].cache.source
+        for table, keys in (("actions", "action_keys"), ("state", "state_keys")):
+            what = f"the {table} of {source.name}"
+            warn_of_units(what, deviations(episodes, table), deviations(first, table), known.name)
+            warn_of_names(
+                what, source.names_of(getattr(source, keys)), known.names_of(getattr(known, keys)), known.name
+            )
+        warn_of_names(f"the cameras of {source.name}", source.cameras, known.cameras, known.name)
+
+
+def deviations(episodes: list[data.Window], table: str) -> np.ndarray:
+    """Of each column of their "actions" or "state", as wide as the first episode has it."""
+    tables = [getattr(window.cache, table)(window.episode) for window in data.thinned(episodes, 200)]
+    rows = np.concatenate([own for own in tables if own.shape[1:] == tables[0].shape[1:]])
+    if not rows.size:
+        return np.zeros(0)
+    return np.ma.masked_invalid(scaling.without_glitches(rows.reshape(-1, rows.shape[-1]))).std(0).filled(0)
+
+
+def warn_of_names(what: str, names: Sequence[str], known: Sequence[str], other: str) -> None:
+    pairs = [f"{name} as {theirs}" for name, theirs in zip(names, known) if name != theirs]
+    if pairs and telling(names) != telling(known):
+        say(f"WARNING: {what} have other names than in {other}, and are taken by place: {some_of(pairs)}")
+
+
+def require_same_views(name: str, train: data.Windows) -> None:
+    """One of a robot's cameras must be the same view in all its datasets. No order can do that for every choice."""
+    sources = {window.dataset: window.cache.source for window in train.episodes() if has_embodiment(name, window)}
+    views: dict[str, int] = {}
+    for source in sources.values():
+        for view, camera in enumerate(source.cameras if source.reader > 4 else []):
+            listed = "; ".join(f"{each.name} has {', '.join(each.cameras)}" for each in sources.values())
+            problem = f"the cameras of {name} cannot be matched, since {camera} would be two views: {listed}"
+            remedy = "Choose cameras that all have with --cameras, or give one of them another robot_type"
+            require(views.setdefault(camera, view) == view, f"{problem}. {remedy}")
+
+
 def find_embodiments(
     train: data.Windows, stats_file: str | None, are_discrete: bool | None = None, clips: bool = False
 ) -> dict[str, Embodiment]:
@@ -196,6 +258,8 @@ def find_embodiments(
     free_ids = (number for number in itertools.count() if number not in own_ids.values())
     embodiments = {}
     for name, window in examples.items():
+        require_same_views(name, train)
+        compare_datasets(train, partial(has_embodiment, name))
         if stats_file:
             scale = published_scale(stats_file, window.fact("action_dim"), name)
         else:
@@ -231,6 +295,7 @@ def same_robot(name: str, new: Embodiment, known: dict[str, Embodiment], train: 
     rows = data.action_rows(train, partial(has_embodiment, name))
     if "choices" in old:
         return old_name if "choices" in new or discrete.are_among([rows], np.array(old["choices"])) else None
+    warn_of_units(f"the actions of {name}", np.ptp(usual_actions(new), 0), np.ptp(usual_actions(old), 0), "--init")
     outside = data.share_outside(rows, old["low"], old["high"])
     if outside > 0.5 and not has_name:
         return None
@@ -258,6 +323,9 @@ def inherit_embodiments(
         old = absent.pop(old_name)
         if (old["cameras"], old["action_count"]) != (new["cameras"], new["action_count"]):
             say(f"WARNING: --init saw {name} through {', '.join(old['cameras'])}, every {old['action_count']} steps")
+        warn_of_names(f"the actions of {name}", new["action_names"], old.get("action_names", []), "--init")
+        if "state" in old and "state" in new:
+            warn_of_units(f"the state of {name}", new["state"][1], old["state"][1], "--init")
         kept: Any = new | old | {"cameras": new["cameras"], "action_count": new["action_count"]}
         scale: Any = new if args.action_stats else old
         kept = {key: value for key, value in kept.items() if key not in SCALE}

@@ -48,7 +48,7 @@ def sides_in(paths: Sequence[str]) -> list[str]:
 
 
 def is_held_out_name(name: str, neighbours: Collection[tuple[str, ...]]) -> bool:
-    """As val_arm/, arm_test.h5 and test_data/ are, or eval_arm/ beside arm/. test_tube.h5 and blood_test/ are tasks.
+    """As val_arm/, arm_test.h5 and test_data/ are, or eval_arm/ beside arm/. test_tube.h5 and drop_test.mp4 are tasks.
 
     `neighbours` has the `name_words` of the other files and folders.
     """
@@ -56,9 +56,9 @@ def is_held_out_name(name: str, neighbours: Collection[tuple[str, ...]]) -> bool
     rest = tuple(word for word in words if word not in SIDES)
     if rest == words:
         return False
-    is_file = bool(SUFFIX.search(name))
+    is_store = name.lower().endswith((".h5", ".hdf5", ".npz", ".zarr", ".zarr.zip", ".lance"))
     may_be_a_task = TASK_WORDS.issuperset(set(words) - set(rest))
-    return not may_be_a_task or not rest or rest in neighbours or (is_file and words[-1] in SIDES)
+    return not may_be_a_task or not rest or rest in neighbours or (is_store and words[-1] in SIDES)
 
 
 def name_words(name: str) -> tuple[str, ...]:

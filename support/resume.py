@@ -3,11 +3,12 @@
 import json
 import shlex
 from collections.abc import Collection, Sequence
+from pathlib import Path
 from typing import Any, NoReturn
 
 from torch import Tensor
 
-from support import checkpoints, lineage
+from support import checkpoints, lineage, upgrade
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.flags import INCIDENTAL, Args, as_words
@@ -109,16 +110,23 @@ def is_read_anew(identity: dict[str, str], source: Any) -> bool:
     return "reader" not in identity and not source.code and source.identity in identity.get("dataset", "")
 
 
+def known_names(saved: Checkpoint) -> list[dict[str, Any]]:
+    """The cameras and joints of a run's datasets, in the order in which its model takes them."""
+    return json.loads(saved.identity["names"]) if "names" in saved.identity else upgrade.names(saved.extra)
+
+
 class Identity:
     """What a run depends on beside its flags: datasets and frozen models. A resumed run must have the same ones."""
 
-    DATA = ("dataset", "dataset's contents", "episodes", "reader")  # which an evaluation, or --init, may change
+    DATA = ("dataset", "dataset's contents", "episodes", "reader", "names")  # an evaluation or --init may change them
 
     def __init__(self, saved: Checkpoint | None, args: Args) -> None:
         self.args = args
         self.before = saved.identity if saved else {}
         self.progress = saved.progress if saved else checkpoints.Progress()
         self.facts: dict[str, str] = {}
+        start = saved or (checkpoints.peek(Path(args.init)) if args.init else None)
+        self.names = known_names(start) if start else []
 
     def record(self, name: str, value: str, remedy: str = "") -> None:
         before = self.before.get(name, value)
@@ -148,6 +156,20 @@ class Identity:
         if sources and before != now and not can_wait:
             self.data_changed(f"the dataset was {before}, now {now}")
         self.facts["dataset"] = now
+        self.match_names(sources)
+
+    def match_names(self, sources: Sequence[Any]) -> None:
+        """Give the datasets' cameras and joints one order: that of the checkpoint, of --init, or of the first of them.
+
+        A simulator cannot change its order, so it goes first. So does a dataset with fewer cameras, since a missing
+        view is always the last.
+        """
+        known = list(self.names)
+        for source in sorted(sources, key=lambda source: (not source.code, len(source.cameras))):
+            own = source.follow(known)
+            if own not in known:
+                known.append(own)
+        self.facts["names"] = json.dumps(known)
 
     def record_caches(self, caches: Sequence[Any]) -> None:
         """Compare them with the episodes that the run knows, and give them the split that it began with."""

@@ -59,6 +59,19 @@ def checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     return saved
 
 
+def names(extra: dict[str, Any]) -> list[dict[str, Any]]:
+    """Up to version 0.3.0, only a world model kept the names of its cameras and joints, with each embodiment."""
+    return [
+        {
+            "robot": "" if name.startswith("dataset ") else name.rpartition(", ")[0],
+            "cameras": embodiment["cameras"],
+            "actions": embodiment.get("action_names", []),
+            "state": embodiment.get("state_names", []),
+        }
+        for name, embodiment in extra.get("embodiments", {}).items()
+    ]
+
+
 def agent(saved: dict[str, Any]) -> dict[str, Any]:
     """Format 1 read latents, counted one frame's, and kept no critic."""
     if saved["format"] > 1:

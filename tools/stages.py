@@ -18,7 +18,7 @@ from typing import Any
 import torch
 
 from sources import Source, open_as_asked
-from sources.check import check, print_findings, require_force, require_usable
+from sources.check import check, print_findings, require_agreement, require_force, require_usable
 from support import aliases, checkpoints, cluster, flags, hardware, scripts
 from support.cluster import variable
 from support.errors import InputError, require, run_main
@@ -213,6 +213,17 @@ def check_sources(sources: list[Source], max_trim: int) -> None:
             require_force(source)
 
 
+def check_pictures(stages: list[Stage], sources: list[Source], given: dict[str, Any]) -> None:
+    """A new run that takes actions would refuse pictures that contradict them, but only after the stages before it."""
+    is_new = ["actions" in stage.declaration.needs and not checkpoints.peek(stage.folder) for stage in stages]
+    if any(is_new[1:]) and not given.get("actions_lead") and given.get("resume", "auto") == "auto":
+        cache = given.get("cache", flags.path("cache"))
+        limit = given.get("max_episodes", flags.SMOKE["max_episodes"] if given.get("smoke") else 0)
+        for source in sources:
+            source.refuse_to_hold(Path(cache), "--cache")
+            require_agreement(source, cache, limit)
+
+
 def main() -> None:
     plan, target, script, *words = sys.argv[1:]
     stages, named, given = choose_stages(target, Path(script).resolve(), words)
@@ -229,6 +240,7 @@ def main() -> None:
     try:
         if sources and (not target or variable("REQUIRE_FORCE") == "1"):
             check_sources(sources, given.get("max_trim", 0))
+        check_pictures(stages, sources, given)
         for number, stage in enumerate(stages):
             if stage is not named and is_done(stage, data):
                 preset = read_json(stage.folder / "config.json")["preset"]

@@ -8,6 +8,7 @@ from torch import Tensor
 
 import data
 from sources import discrete, scaling
+from sources.embodiments import compare_datasets, deviations, warn_of_units
 from support import checkpoints
 from support.checkpoints import Checkpoint
 from support.errors import require
@@ -74,7 +75,10 @@ def init_if_same_robot(args: Args, train: data.Windows, action_width: int, kind:
         is_same = choices.shape[1] == rows.shape[1]
         is_same = is_same and discrete.are_among(data.episode_actions(train.caches), choices.numpy())
     elif is_same:
-        _, _, least, greatest = stats[:, : rows.shape[1]].numpy()
+        _, deviation, least, greatest = stats[:, : rows.shape[1]].numpy()
+        warn_of_units(
+            "the actions", deviations(list(train.episodes()), "actions"), deviation * (greatest > least), "--init"
+        )
         if "action_angles" in start.model:
             rows = scaling.unwrapped(rows, *start.model["action_angles"][:, : rows.shape[1]].numpy())
         is_same = data.share_outside(rows, least, greatest) <= 0.5
@@ -90,6 +94,7 @@ class Actions:
         saved = run.saved
         self.train = train
         self.width = find_action_width(list(train.caches))
+        compare_datasets(train)
         known = init_if_same_robot(args, train, self.width, run.kind) if args.init and not saved else None
         self.is_known = bool(known)
         self.choices = action_choices(list(train.caches), args, saved, known)

@@ -4,7 +4,7 @@ import atexit
 import shutil
 import tempfile
 from argparse import Namespace
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +22,7 @@ from sources.align import (
     state_notes,
     success_into_frames,
 )
-from sources.base import Episode, Source
+from sources.base import Episode, Frame, Source
 from sources.caches.streamed import StreamedFrames, addresses
 from sources.frames import fit, size_of
 from sources.views import checksum, checksums, stored_pixels, views_of
@@ -112,6 +112,8 @@ class EpisodeCache(Store):
         key["files"] = source.outer_stamps()
         if source.bgr:
             key["bgr"] = True
+        if source.orders:
+            key["orders"] = source.orders
         if self.by_time:
             key["stride"] = "by time"
         if self.has_ends:
@@ -151,7 +153,7 @@ class EpisodeCache(Store):
             return False
         count = FRAMES_TO_COMPARE if self.time_factor == 1 else 1  # a later latent would depend on earlier frames
         chosen = np.unique(np.linspace(0, len(rows) - 1, count).astype(int))
-        pictures = self.pictures(aligned, [kept[row] for row in chosen], set())
+        pictures = self.pictures(aligned.frames([kept[row] for row in chosen]), set())
         if self.codec is None:
             return np.array_equal(np.stack(list(pictures)), rows[chosen])
         now = np.concatenate(list(self.codec.encode_stream(pictures)))
@@ -221,7 +223,7 @@ class EpisodeCache(Store):
         return checksums(episode, stored_pixels(episode, views_of(self.source, item, episode).values()))
 
     def marks(self, item: int) -> Iterator[str]:
-        episode = self.source.episode(item)
+        episode = self.source.ordered_episode(item)
         yield self.stamp(item, episode)
         if not self.streams:  # then an episode's file names its videos, and serves no other name
             if not self.is_stored:
@@ -253,6 +255,7 @@ class EpisodeCache(Store):
         if self.streams or self.is_stored or before["in_place"] or not self.gives(item, rows):
             return False
         aligned = align(self.source, item, self.max_trim)
+        aligned.require_live()
         facts = self.facts(item, aligned, aligned.kept_rows(self.stride, self.by_time))
         with open(target, "wb") as file:
             writer = RowWriter(file)
@@ -260,9 +263,9 @@ class EpisodeCache(Store):
             write_trailer(writer, facts | {"reshaped": before["reshaped"]}, self.tables)
         return True
 
-    def pictures(self, aligned: Aligned, rows: list[int], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
+    def pictures(self, moments: Iterable[Sequence[Frame]], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
         """These frames, each (V, 3, H, W). It fills `sizes` with those that they had."""
-        for frames in aligned.frames(rows):
+        for frames in moments:
             sizes.update(map(size_of, frames))
             yield np.stack([fit(frame, *self.size, self.args.fit) for frame in frames])
 
@@ -277,12 +280,12 @@ class EpisodeCache(Store):
     def align_stored(self, item: int) -> tuple[Aligned, np.ndarray]:
         """An episode by the latents that come with it. Its videos need not be there."""
         assert self.codec
-        episode = self.source.episode(item)
+        episode = self.source.ordered_episode(item)
         latents = self.codec.check_stored(episode.latents() if episode.latents else None)
         length = episode.length or len(latents)
         fits = -2 <= length - len(latents) <= self.max_trim
         require(fits, f"its latents have {len(latents)} frames, not {length}")
-        return Aligned(self.source, episode, {}, min(length, len(latents)), []), latents
+        return Aligned(self.source, item, episode, {}, min(length, len(latents)), []), latents
 
     def facts(self, item: int, aligned: Aligned, kept: list[int]) -> dict[str, Any]:
         episode = aligned.episode
@@ -291,13 +294,13 @@ class EpisodeCache(Store):
         state = np.full((length, 0 if episode.state is None else episode.state.shape[1]), np.nan, np.float32)
         if episode.state is not None:
             state[: len(episode.state)] = episode.state[:length]
-        signature, contents = self.signatures_of(item, episode)
+        signature, contents = self.signatures_of(item, aligned.whole)
         blank = aligned.blank_cameras()
         return {
             "reader": self.reader,
             "terminated": episode.terminated,
-            "steps": aligned.length - 1,
-            "stamp": self.stamp(item, episode),
+            "steps": aligned.start + aligned.length - 1,
+            "stamp": self.stamp(item, aligned.whole),
             "signature": signature,
             "contents": contents,
             "is_blank": bool(blank) and len(blank) == len(aligned.views),
@@ -330,23 +333,24 @@ class EpisodeCache(Store):
         facts = self.facts(item, aligned, kept)
         sizes: set[tuple[int, int]] = set()
         if self.can_borrow(item, facts):
+            aligned.require_live()
             add(self.released.load(item)[:0])
             facts["borrowed"] = str(Path(self.released.file(item)).relative_to(self.root))
             return facts | {"reshaped": (self.released.trailer(item) or {}).get("reshaped", False)}
         if stored is not None:
             add(stored[kept].astype(np.float16))
         elif self.codec:
-            for latents in self.codec.encode_stream(self.pictures(aligned, kept, sizes)):
+            for latents in self.codec.encode_stream(self.pictures(aligned.live_frames(kept), sizes)):
                 add(latents)
         elif self.streams:
-            for frames in aligned.frames(kept):  # so that a damaged file is found now, and not hours into training
+            for frames in aligned.live_frames(kept):  # so that a damaged file is found now, not hours into training
                 sizes.update(map(size_of, frames))
             rows, facts["videos"] = addresses(self.source, aligned, kept)
             add(rows)
         elif facts["in_place"]:
             add(np.empty((0, 1, 3, *self.size), np.uint8))
         else:
-            for picture in self.pictures(aligned, kept, sizes):
+            for picture in self.pictures(aligned.live_frames(kept), sizes):
                 add(picture[None])
         aspect = self.size[0] / self.size[1]
         return facts | {"reshaped": any(abs(height / width / aspect - 1) > 0.02 for height, width in sizes)}
@@ -386,13 +390,11 @@ class EpisodeCache(Store):
 
     def find_ends(self) -> list[bool | None]:
         """For each episode, whether the world ended it."""
-        if not self.has_ends:
-            return [None] * len(self.names)
-        if self.reader < 5:
-            return self.index["terminated"]
+        if self.reader < 5 or not self.source.tells_ends:
+            return self.index["terminated"] if self.has_ends else [None] * len(self.names)
         may_be_stops = self.source.end_columns.may_be_stops
         terminated, note = ends.true_ends(self.index["terminated"], self.index["steps"], may_be_stops)
-        if note and not self.only:
+        if note and self.has_ends and not self.only:
             say(f"{self.source.name}: {note}")
         return terminated
 

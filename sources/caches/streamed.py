@@ -16,6 +16,7 @@ def addresses(source: Source, aligned: Aligned, kept: list[int]) -> tuple[np.nda
 
     In a video that can seek, an address is the frame's stamp and its key frame's. Elsewhere it is the frame's row.
     """
+    kept = [aligned.start + row for row in kept]
     columns = []
     videos: list[list[Any]] = []
     for view in aligned.views.values():

@@ -15,7 +15,7 @@ from support.errors import InputError, is_passing
 from support.logger import say
 from support.store import ABOUT, lock_file, read_note
 
-FOLDER = re.compile(r".+-(frames|latents|scenes|text)-[0-9a-f]{16}")
+FOLDER = re.compile(r".+-(frames|latents|scenes|text|verdict)-[0-9a-f]{16}")
 DAY = 86_400  # seconds
 
 

@@ -98,7 +98,8 @@ class Arrays(Tables):
         stores = set(self.stores)
         self.beside = [name for name in self.files if stores.isdisjoint([name, *parents_of(name)])]
         self.beside += self.outer_files
-        self.notes_beside = Notes(self.path, self.beside if self.reader > 3 else [], self.keys)
+        stems = [posixpath.splitext(store or f"../{self.path.name}")[0] for store in self.stores if self.reader > 4]
+        self.notes_beside = Notes(self.path, self.beside if self.reader > 3 else [], self.keys, stems)
         self.follow_conventions(next(self.first_tables()))
 
     def follow_conventions(self, table: Table) -> None:

@@ -142,6 +142,7 @@ class LeRobot(Source):
         self.format = f"lerobot v{version}"
         self.v3 = version[0] == "3"
         self.fps = float(str(fps))
+        self.robot = str(self.info.get("robot_type") or "")
 
     def other_kind(self, key: str) -> str:
         """What a camera holds, if that is not colour."""
@@ -334,7 +335,7 @@ class LeRobot(Source):
             state=joined(self.state_keys),
             instruction=text,
             task=text,
-            embodiment=str(self.info.get("robot_type") or ""),
+            embodiment=self.robot,
             reward=None if reward is None else reward[:, 0],
             first_reward=first_reward(rewards, length, leads_to),
             success=None if success is None else bool((success > 0).any()),

@@ -12,8 +12,11 @@ from support.arrays import as_array
 from support.errors import InputError, first_line, require
 from support.files import load_pt, open_input, read_text
 
-NUMBER_FILES = (".csv", ".tsv", ".txt", ".npy", ".pt", ".pth")
+TEXT_FILES = (".csv", ".tsv", ".txt")
+NUMBER_FILES = (*TEXT_FILES, ".npy", ".pt", ".pth")
 WORDS_FOR_NUMBERS = {"true": "1", "false": "0", "": "nan"}
+# What stands for a number that is missing: #N/A, #DIV/0! and their translations, a column too narrow, and so on.
+MISSING = re.compile(r"#\S+[!?]|#n/?[advb]|#н/д|#{3,}|err:\d+|n/?a|<na>|null|none", re.IGNORECASE)
 
 
 def numbers_in_cell(cell: str) -> list[float] | None:
@@ -44,13 +47,20 @@ def cells_by_line(path: Path) -> dict[int, list[str]]:
     return cells
 
 
+def empty_rows(path: Path) -> list[int]:
+    """The numbers of the lines that hold only separators, as pandas writes a row of NaN, before the last row."""
+    lines = [line.strip(' "') for line in read_text(path).splitlines()]
+    last = max(number for number, line in enumerate(lines) if line.strip("\t,;|"))
+    return [number for number, line in enumerate(lines[:last], 1) if line and not line.strip("\t,;|")]
+
+
 def is_counting_header(row: list[str], following: list[str]) -> bool:
     """pandas calls unnamed columns 0, 1 and so on, after a blank one for its index."""
     counted = [str(place) for place in range(len(row))]
     return row == ["", *counted[:-1]] or (row == counted and all("." in cell for cell in following))
 
 
-def read_csv(path: Path) -> dict[str, np.ndarray]:
+def read_csv(path: Path, knows_missing: bool = True) -> dict[str, np.ndarray]:
     """The rows of data are those that look like the one in the middle. The fullest line above them is the header."""
     lines = cells_by_line(path)
     typical = list(lines.values())[len(lines) // 2]
@@ -58,6 +68,9 @@ def read_csv(path: Path) -> dict[str, np.ndarray]:
         typical = typical[:-1]  # every line ends with a separator
     width = len(typical)
     is_number = [numbers_in_cell(cell) is not None for cell in typical]
+    if knows_missing:  # one bad cell in that line does not make its column text
+        later = [row for row in list(lines.values())[len(lines) // 2 :] if len(row) >= width]
+        is_number = [is_number[place] or holds_numbers([row[place] for row in later]) for place in range(width)]
     require(any(is_number), f"{path} has no numbers, but lines such as {' '.join(typical)[:80]!r}")
 
     def is_data(row: list[str]) -> bool:
@@ -66,11 +79,17 @@ def read_csv(path: Path) -> dict[str, np.ndarray]:
 
     def has_numbers(row: list[str]) -> bool:
         """As a row of data with one bad value has. Taking that for a title would shift all the rest."""
-        return len(row) >= width and 2 * sum(bool(cell and numbers_in_cell(cell)) for cell in row) >= sum(is_number)
+        count = sum(
+            bool(cell and (numbers_in_cell(cell) or (knows_missing and MISSING.fullmatch(cell)))) for cell in row
+        )
+        return len(row) >= width and 2 * count >= sum(is_number)
+
+    def is_comment(row: list[str]) -> bool:
+        return row[0].startswith("#") and not (knows_missing and has_numbers(row))
 
     first = next(number for number, row in lines.items() if is_data(row) or has_numbers(row))
     above = [row for number, row in lines.items() if number < first]
-    rows = {number: row for number, row in lines.items() if number >= first and not row[0].startswith("#")}
+    rows = {number: row for number, row in lines.items() if number >= first and not is_comment(row)}
     for number, row in rows.items():
         require(is_data(row), f"{path} line {number} is not {width} values like the others: {' '.join(row)[:80]!r}")
     table = [row[:width] for row in rows.values()]
@@ -91,6 +110,11 @@ def read_csv(path: Path) -> dict[str, np.ndarray]:
     return dict(zip(names, columns))
 
 
+def holds_numbers(cells: list[str]) -> bool:
+    """Whether most of a column's cells are numbers, or a spreadsheet's errors."""
+    return 2 * sum(bool(cell and (cell[0] == "#" or numbers_in_cell(cell))) for cell in cells) > len(cells)
+
+
 def count_names(row: list[str]) -> int:
     return sum(map(bool, row))
 
@@ -103,9 +127,9 @@ def as_column(cells: list[str], is_number: bool, path: Path) -> np.ndarray:
     return np.array(rows)
 
 
-def read_columns(path: Path) -> dict[str, np.ndarray]:
-    if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-        return read_csv(path)
+def read_columns(path: Path, knows_missing: bool = True) -> dict[str, np.ndarray]:
+    if path.suffix.lower() in TEXT_FILES:
+        return read_csv(path, knows_missing)
     try:
         if path.suffix.lower() == ".npy":
             with open_input(path) as file:

@@ -3,11 +3,12 @@
 import posixpath
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from sources.formats import roles
+from sources.formats.number_files import numbers_in_cell
 from support.errors import InputError, raise_if_passing
 from support.files import read_json, read_text
 
@@ -73,11 +74,42 @@ def cameras_by_key(keys: Iterable[Key], media: Iterable[str]) -> dict[Key, dict[
     }
 
 
+def texts_beside(stems: Iterable[str], names: Iterable[str]) -> dict[str, str]:
+    """For episodes' files without their endings, the text file that is named after each: take7.txt for take7_top."""
+    texts = {}
+    for name in names:
+        if name.lower().endswith(".txt"):
+            words = tuple(word for word in stem_key(posixpath.basename(name)) if word not in roles.TEXTS)
+            texts[posixpath.dirname(name), words] = name
+    found = {}
+    for stem in stems:
+        words = key_of(posixpath.basename(stem))
+        shortest = max([1, *(count for count, word in enumerate(words, 1) if word.isdecimal())])
+        for count in range(shortest, len(words) + 1):
+            if text := texts.get((posixpath.dirname(stem), words[:count])):
+                found[stem] = text
+    return found
+
+
+def instruction_in_text(path: Path) -> str:
+    """A text file's first line, unless the file is mostly numbers."""
+    try:
+        text = read_text(path).replace("\0", "").strip()
+    except InputError as error:
+        raise_if_passing(error)
+        return ""  # as for an empty one
+    words = re.split(r"[\s,;|]+", text[:10_000])
+    is_table = 2 * sum(numbers_in_cell(word) is not None for word in words if word) > len(words)
+    return "" if is_table or not re.search(r"[^\W\d]{2}", text) else " ".join(text.splitlines()[0].split())
+
+
 class Notes:
     """JSON and text files that give an episode's instruction, rate, success or split, or those of all episodes."""
 
-    def __init__(self, root: Path, names: Iterable[str], keys: Sequence[Key]) -> None:
+    def __init__(self, root: Path, names: Collection[str], keys: Sequence[Key], stems: Iterable[str] = ()) -> None:
+        """`stems` are the episodes' own files, without their endings."""
         self.root = root
+        self.named_after = set(texts_beside(stems, names).values())
         alike = defaultdict(list)
         for name in names:
             if name.lower().endswith(NOTES):
@@ -93,6 +125,8 @@ class Notes:
         path = Path(posixpath.normpath(self.root / name))  # the root may be a file, and the name begin with ..
         if name.lower().endswith(".json"):
             return roles.flattened(read_json(path), f"{stem}/")
+        if name in self.named_after:
+            return {f"{stem}/instruction": instruction_in_text(path)}
         words = {word for word in key_of(posixpath.basename(stem)) if not word.isdecimal()} - PLAIN_WORDS
         text = read_text(path).strip().partition("\n")[0]
         is_instruction = (not words or words.intersection(roles.TEXTS)) and re.search(r"[^\W\d]{2}", text)

@@ -11,7 +11,7 @@ from sources.align import align
 from sources.base import natural
 from sources.formats import roles
 from sources.formats.array_media import media_in, view_of
-from sources.formats.number_files import NUMBER_FILES, read_columns
+from sources.formats.number_files import NUMBER_FILES, TEXT_FILES, empty_rows, read_columns
 from sources.formats.pairing import PLAIN_WORDS, Key, Notes, cameras_by_key, key_of, stem_key
 from sources.formats.tables import Table, Tables
 from support.errors import InputError, raise_if_passing, require
@@ -45,7 +45,7 @@ class Recordings(Tables):
         self.paired = cameras_by_key(self.sides, self.media)
         require(self.paired, "no file of numbers has a video's name or number in its own")
         self.keys = list(self.sides)
-        self.notes_beside = Notes(self.path, self.files, self.keys)
+        self.notes_beside = Notes(self.path, self.files, self.keys, self.media if self.reader > 4 else ())
 
         table = next(self.first_tables())
         self.choose_columns(table, self.unlabelled(table))
@@ -82,11 +82,12 @@ class Recordings(Tables):
     def table(self, index: int) -> Table:
         key = self.keys[index]
         require(self.paired.get(key), "no video has its name or number")
+        media = {camera: view_of(self.path, self.media[name]) for camera, name in self.paired[key].items()}
         columns = {}
         for name, role in self.sides[key].items():
             holds_actions = FOR_ACTIONS.issuperset(role)
             group = "_".join(word for word in role if word not in PLAIN_WORDS)
-            for header, column in read_columns(self.file(name)).items():
+            for header, column in read_columns(self.file(name), knows_missing=self.reader > 4).items():
                 if COUNTER.fullmatch(header) and column.dtype.kind in "iuf":
                     counts_up = (np.diff(column, axis=0) == 1).all()
                     require(counts_up, f"{header} in {name} does not count up by one, so rows are missing or shuffled")
@@ -94,8 +95,10 @@ class Recordings(Tables):
                     columns[header or "action"] = column
                 else:
                     columns[f"{group}/{header or group}"] = column
+            if self.reader > 4 and name.lower().endswith(TEXT_FILES) and (empty := empty_rows(self.file(name))):
+                lacking = min(map(len, media.values())) - len(column)
+                require(not 0 < lacking <= len(empty), f"{name} line {empty[-1]} has no values, and a frame has no row")
         path = self.file(self.names[index])
-        media = {camera: view_of(self.path, self.media[name]) for camera, name in self.paired[key].items()}
         return Table(path, columns, None, attributes=self.notes_beside.of(key), media=media)
 
     def unused_files(self) -> list[str]:

@@ -1,11 +1,14 @@
 """Plain video: a file, a tree of them, or folders of numbered images. A subfolder names the task."""
 
+import posixpath
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 
-from sources.base import NOT_COLOUR_WORDS, Episode, Files, Source, natural, other_than_colour
+from sources.base import NOT_COLOUR_WORDS, Episode, Files, Source, natural, other_than_colour, stamp
 from sources.clips import Clip
+from sources.formats.pairing import instruction_in_text, texts_beside
 from sources.formats.sequences import sequences, stem_of
 from sources.frames import IMAGES, VIDEOS, is_deep_grey
 from sources.views import ImageFiles
@@ -87,13 +90,37 @@ class Videos(Source):
     def names(self) -> list[str]:
         return [name for name, kind in self.kinds.items() if self.cameras[0] in (kind, "all")]
 
+    @cached_property
+    def texts(self) -> dict[str, str]:
+        """By clip, the file that holds its instruction, from the folder of the dataset or of its one video."""
+        beside = self.other_files if self.path.is_dir() else [path.name for path in self.path.parent.iterdir()]
+        stems = {name: self.stem(name) for name in self.names if self.reader > 4}
+        files = texts_beside(stems.values(), beside)
+        return {name: files[stem] for name, stem in stems.items() if stem in files}
+
+    def stem(self, name: str) -> str:
+        if name in self.sequences:
+            return posixpath.dirname(self.sequences[name][0])
+        return posixpath.splitext(name or self.path.name)[0]
+
+    def text_file(self, text: str) -> Path:
+        return (self.path if self.path.is_dir() else self.path.parent) / text
+
+    def outer_stamps(self) -> Files:
+        return {text: stamp(self.text_file(text)) for text in self.texts.values()}
+
+    def unused_files(self) -> list[str]:
+        used = {text for text in self.texts.values() if instruction_in_text(self.text_file(text))}
+        return [name for name in self.other_files if name not in used]
+
     def episode(self, index: int) -> Episode:
         name = self.names[index]
         folders = name.split("/")
         task = folders[0] if len(folders) > 1 else name.rpartition(".")[0]
+        text = instruction_in_text(self.text_file(self.texts[name])) if name in self.texts else ""
         if name in self.sequences:
             images = ImageFiles([self.file(image) for image in self.sequences[name]])
-            seconds = np.arange(len(images)) / IMAGE_RATE
-            return Episode({self.cameras[0]: images}, None, task=task, clock=lambda: (seconds, 1 / IMAGE_RATE))
+            clock = np.arange(len(images)) / IMAGE_RATE, 1 / IMAGE_RATE
+            return Episode({self.cameras[0]: images}, None, instruction=text, task=task, clock=lambda: clock)
         clip = LooseClip(self, name)
-        return Episode({self.cameras[0]: clip}, None, task=task, clock=clip.clock)
+        return Episode({self.cameras[0]: clip}, None, instruction=text, task=task, clock=clip.clock)

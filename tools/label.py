@@ -24,6 +24,7 @@ from support import checkpoints, flags, ranks, video
 from support.errors import require, run_main
 from support.files import make_folder, write_csv
 from support.logger import progress, say
+from support.resume import known_names
 from tools.starts import add_model_flags, datasets_of, find_checkpoint, spread
 from train_ctrlworld import WorldModel
 
@@ -61,6 +62,7 @@ def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list
     names: Counter[str] = Counter()
     for dataset, path in enumerate(datasets_of(saved, options.data)):
         source = open_as_asked(path, args, may_run=False)
+        source.follow(known_names(saved))
         source.refuse_to_hold(Path(options.out), "--out")
         names[source.name] += 1
         prefix = source.name + (f" {names[source.name]}" if names[source.name] > 1 else "")

@@ -21,7 +21,7 @@ from support.codecs import Codec
 from support.errors import require
 from support.files import digest
 from support.logger import say
-from support.resume import is_read_anew
+from support.resume import is_read_anew, known_names
 from train_ctrlworld import WorldModel
 
 REMEMBERED = 40  # frames before a start that is in the middle of its episode
@@ -180,6 +180,7 @@ def held_out_starts(
             has_moved = flags.is_local(path) and not Path(path).exists()
             require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
             source = open_as_asked(path, args, may_run=False)
+            source.follow(known_names(saved))
             starts += starts_in(source, dataset, spread(rows, limit), args, saved, size)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts

@@ -5,6 +5,7 @@ import shutil
 import uuid
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, field, fields
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from support import hub, packed, upgrade
 from support.errors import InputError, require
-from support.files import ROOT, atomic, load_pt
+from support.files import ROOT, atomic, load_pt, refuse_unzipped
 
 FORMAT = 1
 DEMO = ROOT / "tools/demo.pt"  # a trained model of world:push, which tools/demo.py makes
@@ -123,7 +124,10 @@ class Checkpoint:
 def files_in(path: Path, kind: str = "") -> list[Path]:
     """`path` is a checkpoint, a shared model's folder, a run's, or the one above a run of this `kind`."""
     places = [path, path / packed.FILE, path / "best.pt", path / "latest.pt"]
-    return [place for place in [*places, path / kind / "best.pt", path / kind / "latest.pt"] if place.is_file()]
+    places += [path / kind / "best.pt", path / kind / "latest.pt"]
+    for place in takewhile(lambda place: not place.is_file(), places):
+        refuse_unzipped(place)
+    return [place for place in places if place.is_file()]
 
 
 def find(name: str | Path, kind: str = "") -> Path:
@@ -152,8 +156,8 @@ def is_shared(file: Path) -> bool:
 
 
 def load_any(file: Path, mmap: bool = False, verify: bool = False) -> Any:
-    """What a model's file holds, whether it is ours or another project's."""
-    return packed.read(file) if is_shared(file) else load_pt(file, mmap, verify)
+    """What a model's file holds, whether it is ours or another project's. One that is read whole is always verified."""
+    return packed.read(file) if is_shared(file) else load_pt(file, mmap, verify or not mmap)
 
 
 def check(saved: Any, path: str | Path, kind: str | None = None) -> Checkpoint:

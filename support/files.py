@@ -11,6 +11,7 @@ import re
 import uuid
 import warnings
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -168,10 +169,23 @@ def json_lines(file: IO[bytes], name: str) -> Iterator[tuple[int, dict[str, Any]
             yield number, parse_json(line, f"{name} line {number}")
 
 
+def refuse_unzipped(path: Path) -> None:
+    """A .pt file is a zip archive, which a browser or an archive tool may unpack into a folder."""
+    is_unzipped = (path / "data.pkl").is_file() or (path.suffix == ".pt" and any(path.glob("*/data.pkl")))
+    require(not is_unzipped, f"{path} has been unzipped into a folder: download or copy it whole, as one file")
+
+
+def is_intact(archive: zipfile.ZipFile) -> bool:
+    """torch reads no checksum, and gives arbitrary values for a tensor whose entry is marked as a folder."""
+    marked_as_folder = any(member.external_attr & 0x10 and member.file_size for member in archive.infolist())
+    return not marked_as_folder and archive.testzip() is None
+
+
 def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:
     """torch.load that runs no code. `verify` checks the archive's checksums too, which torch does not."""
     import torch
 
+    refuse_unzipped(path)
     open_input(path).close()
     try:
         zipped = zipfile.is_zipfile(path)
@@ -179,10 +193,10 @@ def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:
             with zipfile.ZipFile(path) as archive:
                 expanded = sum(member.file_size for member in archive.infolist())
                 require(expanded <= 2 * path.stat().st_size + (1 << 20), f"{path} is compressed; torch.save's are not")
-                require(not verify or archive.testzip() is None, f"{path} is damaged: a checksum is wrong")
+                require(not verify or is_intact(archive), f"{path} is damaged: a checksum is wrong")
         warnings.filterwarnings("ignore", "Validating sparse tensor")  # the demo model has two, which are small
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap and zipped)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is not a .pt file of tensors and plain values; we never run code from one") from error
-    except (RuntimeError, EOFError, OSError, ValueError, LookupError, zipfile.BadZipFile) as error:
+    except (RuntimeError, EOFError, OSError, ValueError, LookupError, zipfile.BadZipFile, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short: {first_line(error)}") from error

@@ -130,7 +130,7 @@ class StatePolicy(AgentPolicy):
 
 
 def read_agent(path: Path) -> dict[str, Any]:
-    saved = load_pt(path / "agent.pt" if path.is_dir() else path)
+    saved = load_pt(path / "agent.pt" if path.is_dir() else path, verify=True)
     require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
     require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
     return upgrade.agent(saved)

@@ -17,7 +17,7 @@ from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape
 from support import checkpoints
 from support.checkpoints import Checkpoint
-from support.errors import require
+from support.errors import InputError, require
 from support.files import load_pt
 from support.logger import say
 
@@ -68,9 +68,12 @@ def load(
 ) -> tuple[Success | None, dict[str, int]]:
     """What `save` has written beside a checkpoint, or what a shared one carries, if anything."""
     file = Path(model.path or "").parent / FILE
-    if "success" not in model.extra and not file.is_file():
+    if "success" not in model.extra and not file.exists():
         return None, {}
-    saved = model.extra.get("success") or load_pt(file)
+    try:
+        saved = model.extra.get("success") or load_pt(file, verify=True)
+    except InputError as error:
+        raise InputError(f"{error}. To make another, remove it and fit again with `bash run.sh label`.") from error
     require(isinstance(saved, dict) and saved.get("kind") == "success", f"{file} is not from `run.sh label`")
     require(saved["format"] <= FORMAT, f"{file} is from a later flatworld")
     if saved["sees"] != latent_identity:

@@ -1,5 +1,6 @@
 """A run's folder: locking it, choosing the checkpoint to continue from, and saving into it."""
 
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -11,9 +12,10 @@ import torch
 
 from support import checkpoints, logger, ranks, scripts
 from support.checkpoints import Checkpoint, Progress, Script
+from support.cluster import variable
 from support.errors import InputError, first_line, require
 from support.files import ROOT, claim, digest, make_folder, to_json, write_text
-from support.flags import Args
+from support.flags import Args, output_dir
 from support.logger import say
 
 STALE = 60  # seconds of work that are worth a save of their own
@@ -29,6 +31,19 @@ def code_digests(trainer: Path) -> dict[str, str]:
             name = file.relative_to(ROOT if file.is_relative_to(ROOT) else trainer.parent)
             digests[str(name)] = digest(file.read_text(encoding="utf-8", errors="replace"))[:6]
     return dict(sorted(digests.items()))
+
+
+def last_output_dir(run: str = "*") -> Path:
+    """Where a tool looks when no run is named: as OUTPUT_DIR or DATA_ROOT says, or else where `run` was trained last.
+
+    That is out/, or the folder under it that run.sh has made for a dataset.
+    """
+    root = output_dir()
+    if variable("OUTPUT_DIR") or variable("DATA_ROOT"):
+        return root
+    folders = [root, *root.glob("*-" + "[0-9a-f]" * 6)]
+    logs = [log for folder in folders for log in folder.glob(f"{run}/train.log")]
+    return max(logs, key=os.path.getmtime).parents[1] if logs else root
 
 
 class RunFolder:

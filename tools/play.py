@@ -14,6 +14,7 @@ from support import checkpoints, flags
 from support.cluster import variable
 from support.errors import InputError, first_line, require, run_main
 from support.files import digest, parse_json, to_json
+from support.folder import last_output_dir
 from tools.game import Game
 from tools.starts import Start, add_model_flags, open_run
 from train_ctrlworld import WorldModel
@@ -153,8 +154,9 @@ def main() -> None:
     add_model_flags(parser)
     parser.add_argument("--port", type=flags.integer(0, 65535), default=8765, help="on 127.0.0.1; 0 takes any free one")
     args = parser.parse_args()
-    if not (args.run or variable("DATA_ROOT") or checkpoints.files_in(flags.output_dir(), "ctrlworld")):
-        print(f"there is no world model in {flags.output_dir()} yet, so this plays the demo model")
+    folder = last_output_dir("ctrlworld")
+    if not (args.run or variable("DATA_ROOT") or checkpoints.files_in(folder, "ctrlworld")):
+        print(f"there is no world model in {folder} yet, so this plays the demo model")
         args.run = "demo"
     file, model, starts = open_run(
         args.run, args.device, args.script, paths=args.data, cache=args.cache, size=args.size

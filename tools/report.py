@@ -1,6 +1,6 @@
 """One self-contained page about some runs: what each does, whether it beats its baselines, and which is better.
 
-bash run.sh report            the runs in $OUTPUT_DIR
+bash run.sh report            the runs in $OUTPUT_DIR, or else those beside the one that was trained last
 bash run.sh report A B        compare runs, or folders of runs
 
 The scores also go into a CSV file beside the page.
@@ -12,6 +12,7 @@ from pathlib import Path
 from support import flags
 from support.errors import InputError, require, run_main
 from support.files import digest, make_folder, slug, write_csv, write_text
+from support.folder import last_output_dir
 from support.logger import say
 from tools.reporting.comparison import Comparison, by_kind, csv_rows
 from tools.reporting.page import page
@@ -41,8 +42,8 @@ def print_comparison(comparison: Comparison) -> None:
 def default_page(paths: list[str]) -> Path:
     """Runs that are named get a page of their own, which replaces neither the report nor another such page."""
     paths = [os.path.abspath(path) for path in paths]
-    if paths in ([], [str(flags.output_dir())]):
-        return flags.output_dir() / "report.html"
+    if paths in ([str(last_output_dir())], [str(flags.output_dir())]):
+        return Path(paths[0], "report.html")
     names = "-".join(slug(Path(path).name)[:24] for path in paths[:3])
     return flags.output_dir() / f"{'compare' if len(paths) > 1 else 'report'}-{names}-{digest(paths)[:6]}.html"
 
@@ -52,9 +53,10 @@ def main() -> None:
     parser.add_argument("runs", nargs="*", help="runs' folders, or folders above them")
     parser.add_argument("--to", type=flags.path, help="the page; by default in $OUTPUT_DIR")
     args = parser.parse_args()
-    file = Path(args.to or default_page(args.runs))
+    paths = args.runs or [str(last_output_dir())]
+    file = Path(args.to or default_page(paths))
     require(file.suffix != ".csv", f"--to {file} is the page, and its CSV file goes beside it: end it in .html")
-    runs = find_runs(args.runs or [str(flags.output_dir())])
+    runs = find_runs(paths)
     for run in runs:
         print_run(run)
     for own in by_kind(runs).values():

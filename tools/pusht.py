@@ -25,6 +25,7 @@ from sources.worlds.environment import Simulator
 from support import flags, metrics, video
 from support.errors import require, run_main
 from support.files import make_folder, to_json, write_text
+from support.folder import last_output_dir
 from tools.peers import environment, peer_python
 from train_jepa import JEPA
 
@@ -109,7 +110,7 @@ def recorded_success(val: data.Windows, world: PushT, args: Any) -> float:
 @torch.no_grad()
 def main() -> None:
     parser = flags.ArgumentParser(__doc__)
-    parser.add_argument("run", nargs="?", default=str(flags.output_dir() / "jepa"), help="a run's folder")
+    parser.add_argument("run", nargs="?", default=str(last_output_dir("jepa") / "jepa"), help="a run's folder")
     parser.add_argument("--eval_episodes", type=flags.integer(1), default=100, help="goals under each rule")
     parser.add_argument("--cem_correlation", type=flags.real(0, 1), help="by default the run's, or if that is 0, 0.98")
     parser.add_argument("--device", default="cpu", help="where the model runs")

@@ -20,7 +20,8 @@ from support.cluster import variable
 from support.codecs import Codec
 from support.errors import require
 from support.files import digest
-from support.logger import say
+from support.folder import last_output_dir
+from support.logger import note, say
 from support.resume import is_read_anew, known_names
 from train_ctrlworld import WorldModel
 
@@ -110,9 +111,7 @@ def later_starts(start: Start, count: int) -> list[Start]:
 
 
 def add_model_flags(parser: flags.ArgumentParser) -> None:
-    parser.add_argument(
-        "run", nargs="?", help="a folder, checkpoint, hf:OWNER/NAME or demo; else $OUTPUT_DIR/ctrlworld"
-    )
+    parser.add_argument("run", nargs="?", help="a folder, checkpoint, hf:OWNER/NAME or demo; else the one trained last")
     parser.add_argument(
         "--size", type=flags.integer(), default=0, help="height at which it draws, up to the camera's own"
     )
@@ -123,11 +122,14 @@ def add_model_flags(parser: flags.ArgumentParser) -> None:
 
 
 def find_checkpoint(run: str | None) -> Path:
-    path = Path(run) if run else flags.output_dir()
+    path = Path(run) if run else last_output_dir("ctrlworld")
     is_there = run == "demo" or str(run).startswith("hf:") or checkpoints.files_in(path.expanduser(), "ctrlworld")
     remedy = "train one with `bash run.sh ctrlworld`, name its folder, or name `demo`"
     require(is_there, f"there is no world model in {path}: {remedy}")
-    return checkpoints.find(run or path, "ctrlworld")
+    file = checkpoints.find(run or path, "ctrlworld")
+    if not run:
+        note(f"no run is named, so this takes {file}")
+    return file
 
 
 def results_folder(checkpoint: Path, name: str) -> Path:

@@ -1,7 +1,8 @@
 """Frames as pictures and videos."""
 
 import io
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
 
@@ -99,16 +100,26 @@ def write_png(path: Path, picture: np.ndarray) -> None:
         Image.fromarray(enlarge(picture)).save(temporary, format="png")
 
 
-def write_mp4(path: Path, frames: np.ndarray, fps: float) -> None:
-    """(T, H, W, 3) as H.264 that browsers play, which takes even sizes and yuv420p."""
+@contextmanager
+def mp4_writer(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]:
+    """Yields a function that adds a frame (H, W, 3). Browsers play this H.264, which takes even sizes and yuv420p."""
     import av
 
-    frames = enlarge(frames)
-    frames = np.pad(frames, [(0, 0), (0, frames.shape[1] % 2), (0, frames.shape[2] % 2), (0, 0)], mode="edge")
+    def add(frame: np.ndarray) -> None:
+        frame = enlarge(frame)
+        frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], mode="edge")
+        if not stream.codec_context.is_open:
+            stream.height, stream.width = frame.shape[:2]
+        file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+
     with atomic(path) as temporary, av.open(str(temporary), "w", "mp4", options={"movflags": "faststart"}) as file:
         stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options={"crf": "18"})
-        stream.height, stream.width = frames.shape[1:3]
         stream.pix_fmt = "yuv420p"
-        for frame in frames:
-            file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        yield add
         file.mux(stream.encode())
+
+
+def write_mp4(path: Path, frames: Iterable[np.ndarray], fps: float) -> None:
+    with mp4_writer(path, fps) as add_frame:
+        for frame in frames:
+            add_frame(frame)

@@ -7,12 +7,14 @@ It writes horizons.csv, with a row for each dataset and horizon, and episodes.cs
 
 import statistics
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass
 from math import nan
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -66,16 +68,30 @@ def looks(truth: Tensor, guesses: dict[str, Tensor], dino: Dino | None, lpips: m
     return scores
 
 
+def picture(truth: Tensor, predicted: Tensor, is_guess: bool) -> np.ndarray:
+    """One frame of a video: the true views (V, 3, H, W) above the predicted ones."""
+    tiles = video.to_uint8(torch.stack([truth, predicted]))
+    labelled = video.labelled(video.grid(tiles), [["truth"], ["prediction"]])
+    return video.with_guesses_marked(labelled[None], [True], rows=2)[0] if is_guess else labelled
+
+
 def replay(
-    model: WorldModel, start: Start, dino: Dino | None, lpips: metrics.LPIPS | None, video_file: Path | None
+    model: WorldModel,
+    start: Start,
+    dino: Dino | None = None,
+    lpips: metrics.LPIPS | None = None,
+    add_frame: Callable[[np.ndarray], None] | None = None,
 ) -> Replay:
+    """`add_frame` gets each frame of its video as it is made."""
     window = start.window
     source = window.cache.source
     by_horizon = []
-    pictures = [torch.tensor(start.frames(0)).expand(2, -1, -1, -1, -1) / 255]
-    worst = [0.0 if model.knows_its_ground else nan]  # novelty, so far
+    if add_frame:
+        first = torch.tensor(start.frames(0))
+        add_frame(picture(first, first, is_guess=False))
+    worst = 0.0 if model.knows_its_ground else nan  # novelty, so far
     for horizon, (guesses, novelty) in enumerate(guessed_frames(model, start), 1):
-        worst.append(max(worst[-1], novelty))
+        worst = max(worst, novelty)
         truth = torch.tensor(start.frames(horizon)) / 255
         scores = {
             f"mse{suffix}": metrics.squared_error(guess, truth).mean().item() for suffix, guess in guesses.items()
@@ -86,13 +102,9 @@ def replay(
             views = guesses[""].mul(255).round().byte().numpy()
             scores |= source.measure(views, window.cache.state(window.episode)[window.start + horizon])
         by_horizon.append(scores)
-        if video_file:
-            pictures.append(torch.stack([truth, guesses[""]]))
-    if video_file:
-        frames = video.labelled(video.grid(video.to_uint8(torch.stack(pictures))), [["truth"], ["prediction"]])
-        frames = video.with_guesses_marked(frames, [novelty > 1 for novelty in worst], rows=2)
-        video.write_mp4(video_file, frames, source.fps / window.cache.stride)
-    return Replay(start, by_horizon, worst[-1])
+        if add_frame:
+            add_frame(picture(truth, guesses[""], is_guess=worst > 1))
+    return Replay(start, by_horizon, worst)
 
 
 def summed_up(scores: list[Scores], source: Any) -> Scores:
@@ -155,7 +167,9 @@ def main() -> None:
     for start in logger.progress(starts, desc="episodes"):
         window = start.window
         video_file = folder / f"{window.dataset}-{slug(window.cache.source.name)}-{window.fact('item'):06d}.mp4"
-        result = replay(model, start, dino, lpips, video_file if args.videos else None)
+        fps = window.cache.source.fps / window.cache.stride
+        with video.mp4_writer(video_file, fps) if args.videos else nullcontext() as add_frame:
+            result = replay(model, start, dino, lpips, add_frame)
         by_dataset[window.dataset].append(result)
         row = {"dataset": model.args.data[window.dataset], "episode": window.cache.label(window.fact("item"))}
         row |= {"frames": len(result.by_horizon)} | summed_up(result.by_horizon, window.cache.source)

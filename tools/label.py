@@ -10,6 +10,7 @@ Fitting writes success.pt beside the checkpoints, which every tool then uses. Th
 import math
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +32,7 @@ from train_ctrlworld import WorldModel
 END = -1.0  # in place of a time: it is done by its end
 FAILED = math.inf
 MOST_FRAMES = 50_000  # that are fitted on
+FRAMES_AT_ONCE = 64  # of a video, which bounds the memory of a long episode
 
 
 @dataclass
@@ -75,6 +77,14 @@ def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list
     return episodes
 
 
+def timed_pictures(frames: np.ndarray, number: int, fps: float) -> Iterator[np.ndarray]:
+    """Frames (T, V, 3, H, W), read a few at a time, each with the video's number and its time."""
+    for first in range(0, len(frames), FRAMES_AT_ONCE):
+        some = np.moveaxis(frames[first : first + FRAMES_AT_ONCE], 2, -1)
+        for index, picture in enumerate(video.side_by_side(some), first):
+            yield video.labelled(picture, [[f"video {number}:  {index / fps:.1f} s"]], font_size=24)
+
+
 def write_blank(file: Path, episodes: list[Episode], size: tuple[int, int]) -> None:
     require(not file.exists(), f"{file} exists, and is never written over: add --fit, or give another --out")
     make_folder(file.parent, "--out")
@@ -86,13 +96,9 @@ def write_blank(file: Path, episodes: list[Episode], size: tuple[int, int]) -> N
     for number, episode in enumerate(progress(episodes, desc="videos"), 1):
         cache = pixels[episode.window.dataset]
         require(episode.window.fact("item") in cache.index["item"], f"{episode.name} has no video")
-        frames = np.moveaxis(cache.frames(cache.index["item"].index(episode.window.fact("item"))), 2, -1)
+        frames = cache.frames(cache.index["item"].index(episode.window.fact("item")))
         fps = cache.source.fps / cache.stride
-        timed = [
-            video.labelled(frame, [[f"video {number}:  {index / fps:.1f} s"]], font_size=24)
-            for index, frame in enumerate(video.side_by_side(frames))
-        ]
-        video.write_mp4(file.with_name(f"{number:03d}.mp4"), np.stack(timed), fps)
+        video.write_mp4(file.with_name(f"{number:03d}.mp4"), timed_pictures(frames, number, fps), fps)
         rows.append({"video": f"{number:03d}.mp4", "episode": episode.name, "success_at": ""})
     write_csv(file, rows)
     say(f"in {file}, give each of {len(rows)} videos its success_at: seconds, `end` or `failed`. Then add --fit")

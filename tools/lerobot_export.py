@@ -14,6 +14,7 @@ import numpy as np
 
 from sources import Source
 from support import video
+from support.errors import InputError, first_line
 from support.files import make_folder, require_new
 from tools.rollouts import Rollout
 
@@ -42,7 +43,7 @@ def camera_key(camera: str) -> str:
 
 
 def numeric_columns(rollout: Rollout, stride: int, fps: float) -> dict[str, np.ndarray]:
-    """Each is (rows, width). A frame's reward and success go with the last action that led to it."""
+    """Each is (rows, width). A frame's reward and success go with the last action that led to it. Success lasts."""
     outcomes = rollout.outcomes
     rows = np.arange(len(rollout.actions) + 1)[:, None]
     columns = {"action": np.array([*rollout.actions, rollout.actions[-1]], np.float32)}
@@ -52,8 +53,9 @@ def numeric_columns(rollout: Rollout, stride: int, fps: float) -> dict[str, np.n
         columns["next.reward"] = np.zeros(rows.shape, np.float32)
         columns["next.reward"][stride - 1 : -1 : stride, 0] = [outcome.reward for outcome in outcomes[1:]]
     if not math.isnan(rollout.succeeded):
-        columns["next.success"] = np.zeros(rows.shape, bool)
-        columns["next.success"][stride - 1 : -1 : stride, 0] = [outcome.is_success for outcome in outcomes[1:]]
+        is_success = np.zeros(rows.shape, bool)
+        is_success[stride - 1 : -1 : stride, 0] = [outcome.is_success for outcome in outcomes[1:]]
+        columns["next.success"] = np.logical_or.accumulate(is_success)
     return columns | {"timestamp": (rows / fps).astype(np.float32), "frame_index": rows}
 
 
@@ -63,6 +65,16 @@ def statistics(values: np.ndarray, shape: tuple[int, ...]) -> dict[str, Any]:
     found = {"min": values.min(0), "max": values.max(0), "mean": values.mean(0), "std": values.std(0)}
     found |= {f"q{share:02d}": np.percentile(values, share, axis=0) for share in QUANTILES}
     return {name: value.reshape(shape).tolist() for name, value in found.items()} | {"count": [len(values)]}
+
+
+def all_statistics(columns: dict[str, np.ndarray], rollouts: list[Rollout], cameras: list[str]) -> dict[str, Any]:
+    """Of each camera and each column, for these episodes. lerobot weighs episodes and datasets by the count."""
+    stats = {name: statistics(values, values.shape[1:]) for name, values in columns.items()}
+    for view, camera in enumerate(cameras):
+        sampled = [outcome.frames[view, :, ::4, ::4] for rollout in rollouts for outcome in rollout.outcomes[::4]]
+        pixels = np.stack(sampled, 1).reshape(3, -1).T / 255
+        stats[camera] = statistics(pixels, (3, 1, 1)) | {"count": [len(columns["index"])]}
+    return stats
 
 
 def write_table(path: Path, columns: dict[str, Any], metadata: dict[str, str] | None = None) -> None:
@@ -114,6 +126,8 @@ def fill(root: Path, rollouts: list[Rollout], source: Source, stride: int, robot
                 "meta/episodes/file_index": 0,
             }
         )
+        for name, stats in all_statistics(columns, [rollout], cameras).items():
+            episodes[-1] |= {f"stats/{name}/{key}": value for key, value in stats.items()}
         total += len(rows)
     by_column = {name: [episode[name] for episode in episodes] for name in episodes[0]}
     write_table(root / "meta/episodes/chunk-000/file-000.parquet", by_column)
@@ -121,19 +135,15 @@ def fill(root: Path, rollouts: list[Rollout], source: Source, stride: int, robot
     write_table(root / "meta/tasks.parquet", task_columns, {"pandas": json.dumps(TASKS_FOR_PANDAS)})
 
     features: dict[str, Any] = {}
-    stats = {}
-    for view, camera in enumerate(cameras):
+    for camera in cameras:
         _, _, height, width = rollouts[0].outcomes[0].frames.shape
         features[camera] = {"dtype": "image", "shape": [height, width, 3], "names": ["height", "width", "channels"]}
-        sampled = [outcome.frames[view, :, ::4, ::4] for rollout in rollouts for outcome in rollout.outcomes[::4]]
-        stats[camera] = statistics(np.stack(sampled, 1).reshape(3, -1).T / 255, (3, 1, 1))
     names = {"action": source.names_of(source.action_keys), "observation.state": source.names_of(source.state_keys)}
-    for name in tables[0]:
-        values = np.concatenate([columns[name] for columns in tables])
+    joined = {name: np.concatenate([columns[name] for columns in tables]) for name in tables[0]}
+    for name, values in joined.items():
         width = values.shape[1]
         own_names = names[name] if len(names.get(name, [])) == width else None
         features[name] = {"dtype": values.dtype.name, "shape": [width], "names": own_names}
-        stats[name] = statistics(values, (width,))
     info = {
         "codebase_version": "v3.0",
         "robot_type": robot or None,
@@ -149,14 +159,18 @@ def fill(root: Path, rollouts: list[Rollout], source: Source, stride: int, robot
         "video_path": None,
         "features": features,
     }
-    (root / "meta/stats.json").write_text(json.dumps(stats, indent=4))
+    (root / "meta/stats.json").write_text(json.dumps(all_statistics(joined, rollouts, cameras), indent=4))
     (root / "meta/info.json").write_text(json.dumps(info, indent=4))
 
 
 def write(folder: Path, rollouts: list[Rollout], source: Source, stride: int, robot: str) -> None:
     """The folder appears whole, or not at all."""
     make_folder(folder.parent, "--save_dataset")
-    with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as temporary:
-        fill(Path(temporary, "dataset"), rollouts, source, stride, robot)
-        require_new(folder)
-        Path(temporary, "dataset").rename(folder)
+    try:
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.", dir=folder.parent) as temporary:
+            fill(Path(temporary, "dataset"), rollouts, source, stride, robot)
+            require_new(folder)
+            Path(temporary, "dataset").rename(folder)
+    except OSError as error:
+        remedy = "Free some space, or give another --save_dataset."
+        raise InputError(f"cannot write {folder}: {first_line(error)}. {remedy}") from error

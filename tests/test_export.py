@@ -1,0 +1,98 @@
+"""What leaves in another program's format: LeRobot datasets, and videos of any length."""
+
+import json
+import os
+import subprocess
+import tracemalloc
+from types import SimpleNamespace
+
+import av
+import numpy as np
+import pyarrow.parquet
+import pytest
+
+from sources import open_source
+from support import video
+from support.errors import InputError
+from tools import evaluate, label, lerobot_export
+from tools.rollouts import Outcome, Rollout
+from tools.starts import open_run
+
+LEROBOT = os.environ.get("FLATWORLD_LEROBOT_PYTHON")
+STRIDE = 2
+EDIT = """
+from lerobot.datasets import dataset_tools as tools
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+whole = LeRobotDataset("lab/whole", root="whole")
+tools.delete_episodes(whole, [0], "deleted", "lab/deleted")
+parts = tools.split_dataset(whole, {"first": [0], "rest": [1, 2]}, "split")
+merged = tools.merge_datasets(list(parts.values()), "lab/merged", "merged")
+assert len(merged) == len(whole) and merged[len(merged) - 1]["action"].equal(whole[len(whole) - 1]["action"])
+"""
+
+
+def export(folder, first=0):
+    """Three episodes, from `first` on. They succeed in their second frame alone, in their last, and never."""
+    rng = np.random.default_rng(0)
+    source = open_source("world:push")
+    rollouts = []
+    for chances in ([0, 0, 1, 0, 0], [0, 0, 0, 1], [0, 0, 0]):
+        frames = rng.integers(60 * len(chances) - 50, size=(len(chances), 2, 3, 16, 16), dtype=np.uint8)
+        outcomes = [Outcome(views, rng.random(3), 0.5, chance) for views, chance in zip(frames, chances)]
+        actions = list(rng.random((STRIDE * (len(chances) - 1), 2)))
+        rollouts.append(Rollout(SimpleNamespace(), "push", outcomes, actions))
+    lerobot_export.write(folder, rollouts[first:], source, STRIDE, "disc")
+
+
+def test_a_success_lasts_to_the_last_row_and_each_episode_has_its_own_statistics(tmp_path):
+    export(tmp_path / "d")
+    tables = [pyarrow.parquet.read_table(file).to_pydict() for file in sorted(tmp_path.glob("d/data/*/*.parquet"))]
+    assert [table["next.success"] for table in tables] == [[0] * 3 + [1] * 6, [0] * 5 + [1] * 2, [0] * 5]
+    episodes = pyarrow.parquet.read_table(tmp_path / "d/meta/episodes/chunk-000/file-000.parquet").to_pydict()
+    np.testing.assert_allclose(episodes["stats/action/mean"], [np.mean(table["action"], 0) for table in tables])
+    assert episodes["stats/observation.images.top/count"] == [[9], [7], [5]]
+
+
+@pytest.mark.skipif(not LEROBOT, reason="FLATWORLD_LEROBOT_PYTHON does not name a Python that has lerobot")
+def test_lerobots_own_tools_keep_the_statistics_as_they_delete_split_and_merge(tmp_path):
+    export(tmp_path / "whole")
+    export(tmp_path / "without_first", first=1)
+    subprocess.run([LEROBOT, "-c", EDIT], cwd=tmp_path, env=os.environ | {"HF_HOME": str(tmp_path)}, check=True)
+    for pair in [("deleted", "without_first"), ("merged", "whole")]:
+        theirs, ours = (json.loads((tmp_path / name / "meta/stats.json").read_text()) for name in pair)
+        assert theirs.keys() == ours.keys()
+        for key in ("min", "max", "mean", "std", "count"):
+            for name in ("action", "observation.state", "next.success"):
+                np.testing.assert_allclose(theirs[name][key], ours[name][key], atol=1e-6)
+            camera = "observation.images.top"  # whose pixels are sampled
+            np.testing.assert_allclose(theirs[camera][key], ours[camera][key], atol=0.03)
+
+
+def test_an_export_that_fails_leaves_nothing(tmp_path, monkeypatch):
+    write_table = lerobot_export.write_table
+
+    def until_the_disk_is_full(path, *contents):
+        if path.name == "tasks.parquet":
+            raise OSError(28, "No space left on device")
+        write_table(path, *contents)
+
+    monkeypatch.setattr(lerobot_export, "write_table", until_the_disk_is_full)
+    with pytest.raises(InputError, match="No space left"):
+        export(tmp_path / "d")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_videos_of_evaluate_and_label_are_never_whole_in_memory(world_model, tmp_path):
+    _, model, (start, *_) = open_run(str(world_model), "cpu")
+    frames = start.window.cache.frames(start.window.episode)
+    tracemalloc.start()
+    with video.mp4_writer(tmp_path / "replay.mp4", 5) as add_frame:
+        evaluate.replay(model, start, add_frame=add_frame)
+    video.write_mp4(tmp_path / "label.mp4", label.timed_pictures(np.concatenate([frames] * 2), 1, 5), 5)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    for name, count in {"replay.mp4": len(frames), "label.mp4": 2 * len(frames)}.items():
+        with av.open(str(tmp_path / name)) as file:
+            stream = file.streams.video[0]
+            assert stream.frames == count and peak < count * stream.height * stream.width * 3 / 2

@@ -121,7 +121,7 @@ class Inputs:
         run.identity.record("codec", self.codec.identity, "leave out --vae")
         if saved:
             self.codec.check_against(saved.extra["codec"])
-        encoder, encoder_identity, text_width = open_text_encoder(args, run.device)
+        encoder, encoder_identity, text_width = open_text_encoder(args, before, run.device)
         run.identity.record("text encoder", encoder_identity)
 
         caches = [data.EpisodeCache(source, args, self.codec.size, self.codec).prepare() for source in sources]

@@ -32,10 +32,10 @@ def lead_in(count: int) -> list[int]:
     return [0, *range(max(1, count + 1 - LEAD_IN), count)]
 
 
-def weights_digest(model: nn.Module, settings: Any) -> str:
+def weights_digest(model: nn.Module, settings: Any, dtype: torch.dtype | None = None) -> str:
     hashed = hashlib.sha256(repr(settings).encode())
     for _, tensor in sorted(model.state_dict().items()):
-        hashed.update(tensor.cpu().reshape(-1).view(torch.uint8).numpy().data)
+        hashed.update(tensor.to("cpu", dtype).reshape(-1).view(torch.uint8).numpy().data)
     return hashed.hexdigest()[:16]
 
 

@@ -44,7 +44,7 @@ class Dino:
 
     def moving(self, truth: Tensor, start: Tensor) -> Tensor:
         """(N, patches): those that have changed since the start. A sharp background can hide a blurred hand."""
-        change = (truth - start).abs().amax(1, keepdim=True)
+        change = (truth - start).abs().amax(1, keepdim=True).cpu()  # MPS pools only sizes that divide evenly
         return F.adaptive_avg_pool2d(change, self.grid(truth)).flatten(1).to(self.device) > 0.1
 
 

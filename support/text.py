@@ -1,16 +1,19 @@
 """Instructions as numbers: hashed words, or a frozen CLIP, T5 or umT5."""
 
+import hashlib
 import re
 import threading
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 
 import numpy as np
 import torch
+from torch import nn
 
 from support.codecs import pretrained, weights_digest, whole_model
 from support.errors import import_extra, require
+from support.files import digest
 
 BUCKETS = 2048
 MAX_TOKENS = 64
@@ -30,10 +33,30 @@ def hashed_words(text: str) -> np.ndarray:
     return ids
 
 
+def identity_of(model: nn.Module, vocabulary: dict[str, int]) -> str:
+    """The same under every version of transformers.
+
+    Versions differ in the names of classes and tensors, in buffers, in which tensors are tied, in the precision that
+    they load in, and in the special tokens that they add. So only the set of weights counts, rounded to bfloat16, and
+    the tokens that are not in angle brackets.
+    """
+    rounded = (weight.detach().bfloat16().flatten().view(torch.uint8) for weight in model.parameters())
+    weights = {hashlib.sha256(weight.numpy().data).hexdigest() for weight in rounded}
+    words = {word: number for word, number in vocabulary.items() if not re.fullmatch("<.+>", word)}
+    return digest([sorted(weights), words])
+
+
+def earlier_identities(model: nn.Module, vocabulary: dict[str, int]) -> Iterator[str]:
+    """As version 0.3.0 gave them. transformers 4 loaded in float32, and 5 loads in the precision of the files."""
+    for dtype in (None, torch.float32, torch.bfloat16, torch.float16):
+        yield f"{type(model).__name__} {weights_digest(model, sorted(vocabulary.items()), dtype)}"
+
+
 class TextEncoder:
     """One vector an instruction: CLIP's projected embedding, or the mean of T5's outputs."""
 
-    def __init__(self, name: str, device: torch.device) -> None:
+    def __init__(self, name: str, device: torch.device, stored: str = "") -> None:
+        """It keeps the identity that a checkpoint has `stored`, if an earlier release gave that one to this encoder."""
         transformers = import_extra("transformers")
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
@@ -49,7 +72,9 @@ class TextEncoder:
         self.model = whole_model(kind, name, subfolder, "--text_encoder", config=config)
         folder = "tokenizer" if subfolder else ""
         self.tokenizer, _ = pretrained(read_tokenizer, name, folder, "--text_encoder")
-        self.identity = f"{kind.__name__} {weights_digest(self.model, sorted(self.tokenizer.get_vocab().items()))}"
+        self.identity = identity_of(self.model, self.tokenizer.get_vocab())
+        if stored and stored != self.identity and stored in earlier_identities(self.model, self.tokenizer.get_vocab()):
+            self.identity = stored
         self.width: int = config.projection_dim if self.is_clip else config.d_model
         self.device = device
         self.lock = threading.Lock()

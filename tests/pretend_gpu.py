@@ -1,7 +1,8 @@
 """A pretend GPU: tensors that say cuda:0 and keep their values on the CPU, under CUDA's own autocast rules.
 
-It raises where devices mix, and prints each line at which a training step would wait for the device. It runs no real
-kernel and no NCCL. It needs a CUDA build of torch, whose private functions it uses, and DRIVER in LD_PRELOAD.
+It raises where devices mix, and where Apple's MPS would: at float64, and at adaptive pooling of sizes that do not
+divide. It prints each line at which a training step would wait for the device. It runs no real kernel and no NCCL.
+It needs a CUDA build of torch, whose private functions it uses, and DRIVER in LD_PRELOAD.
 """
 
 import ctypes
@@ -33,13 +34,17 @@ signed char device_count(void) { return devices; }
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) { *flags = 0; *is_active = 1; return 0; }
 """
 INDEXING = (aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_)
+POOLING = (aten._adaptive_avg_pool2d, aten.adaptive_max_pool2d)
 waits = None  # a set of places, during a step
 
 
 class OnGpu(torch.Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
+    is_mps = True  # for code that takes float64 wherever there is that
 
     def __new__(cls, values):
+        if values.dtype == torch.float64:
+            raise TypeError(f"MPS has no float64, in {our_function()}")
         layout = {"strides": values.stride(), "storage_offset": values.storage_offset(), "dtype": values.dtype}
         tensor = torch.Tensor._make_wrapper_subclass(cls, values.shape, device=GPU, **layout)
         tensor.values_on_cpu = values
@@ -109,6 +114,8 @@ def run(operator, args, kwargs):
     may_mix = packet is aten.copy_ or (packet in INDEXING and isinstance(args[0], OnGpu))
     if on_gpu and on_cpu and not may_mix:
         raise RuntimeError(f"{operator} got tensors on cuda:0 and on the CPU, in {our_function()}")
+    if on_gpu and packet in POOLING and any(max(pair) % min(pair) for pair in zip(args[0].shape[-2:], args[1])):
+        raise RuntimeError(f"MPS pools only sizes that divide, in {our_function()}")
     gives_gpu = torch.device(kwargs["device"]).type == "cuda" if kwargs.get("device") else bool(on_gpu)
     if waits is not None and would_wait(operator, args, kwargs, on_gpu, on_cpu, gives_gpu):
         waits.add(our_function())

@@ -41,6 +41,28 @@ plan_for = plans.plan_for
 plans.plan_for = lambda stage, words, folder: plan_for(stage, words + {}, folder)
 torch.nn.Module.compile = lambda *args, **options: 1 / 0
 """
+ON_A_MAC = """
+import pytest, torch, torch.nn.functional as F
+from support.dino import Dino
+from tools.env import WorldEnv
+with pytest.raises(TypeError, match="no float64"):
+    torch.ones(1, device="cuda").double()
+with pytest.raises(RuntimeError, match="sizes that divide"):
+    F.adaptive_avg_pool2d(torch.ones(1, 1, 128, 128, device="cuda"), 9)
+
+env = WorldEnv({!r}, starts=1)
+env.reset(seed=0)
+env.step(env.action_space.sample())
+model = env.episodes.model
+assert model.state.is_cuda and model.scaled_state(model.state, 1).isfinite().all()
+
+dino = Dino.__new__(Dino)
+dino.device = model.device
+dino.grid = lambda pictures: (9, 12)
+truth = torch.rand(2, 3, 128, 170) * 0.133
+expected = F.adaptive_avg_pool2d(truth.amax(1), (9, 12)).flatten(1) > 0.1
+assert dino.moving(truth.to(model.device), 0).cpu().equal(expected) and 0 < expected.sum() < expected.numel()
+"""
 
 
 @pytest.fixture(scope="session")
@@ -88,6 +110,11 @@ def test_every_trainer_trains_evaluates_and_resumes_on_a_gpu_and_waits_once_a_st
         stage, *words = NETWORKS[name]
         train(stage, tmp_path / f"cpu-{name}", *words, "--smoke")
         assert losses(tmp_path / name) == pytest.approx(losses(tmp_path / f"cpu-{name}")[:2], rel=0.02)
+
+
+def test_the_environment_and_the_dino_score_keep_the_rules_of_mps(on_gpu, world_model, tmp_path):
+    (text,) = on_gpu([(ON_A_MAC.format(str(world_model)), ["tools/env.py"])], tmp_path)
+    assert text.endswith("status 0\n"), text
 
 
 def test_the_doctor_tries_each_precision_on_a_gpu_and_goes_on_after_a_failure(on_gpu, small, tmp_path):

@@ -15,7 +15,7 @@ from parts.ctrlworld import svd
 from parts.ctrlworld.rollouts import decode_views
 from support.codecs import lead_in, load_codec
 from support.errors import InputError
-from support.text import TextEncoder
+from support.text import TextEncoder, identity_of
 from train_ctrlworld import SVD, WorldModel
 
 SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
@@ -222,3 +222,33 @@ def test_a_folder_of_the_wrong_kind_is_refused(train, tmp_path):
     train("ctrlworld", tmp_path / "w", "--text_encoder", tmp_path / "absent", status=2).refused("does not exist")
     gone = "import sys; sys.modules['diffusers'] = None"
     train("ctrlworld", tmp_path / "w", "--vae", tmp_path / "empty", prelude=gone, status=2).refused("pip install")
+
+
+def test_a_text_encoders_identity_is_in_its_weights_and_words_and_not_in_how_they_were_loaded(tmp_path):
+    save_text_encoder("t5", tmp_path)
+    encoder = TextEncoder(str(tmp_path), torch.device("cpu"))
+    words = encoder.tokenizer.get_vocab()
+    weights = [*encoder.model.state_dict().values()][::-1]  # under other names, with the tied ones twice
+    loaded_otherwise = torch.nn.ParameterList([weight.bfloat16() for weight in weights])
+    loaded_otherwise.register_buffer("position_ids", torch.arange(9))
+    assert identity_of(loaded_otherwise, words | {"<extra_id_0>": 4}) == encoder.identity
+    assert identity_of(loaded_otherwise, words | {"push": 3, "left": 2}) != encoder.identity
+    loaded_otherwise[3].data[0] += 0.1
+    assert identity_of(loaded_otherwise, words) != encoder.identity
+
+
+def test_a_run_that_stored_the_earlier_identity_of_a_text_encoder_opens_and_keeps_its_cache(train, tmp_path):
+    """That identity is made as it was under transformers 4, which loaded these bfloat16 files in float32."""
+    save_text_encoder("t5", tmp_path / "t")
+    TextEncoder(str(tmp_path / "t"), torch.device("cpu")).model.bfloat16().save_pretrained(tmp_path / "t/text_encoder")
+    earlier = """
+from support import codecs, text
+text.identity_of = lambda model, words: "T5EncoderModel " + codecs.weights_digest(model.float(), sorted(words.items()))
+"""
+    words = ["--text_encoder", tmp_path / "t", "--no_sample_video"]
+    train("ctrlworld", tmp_path / "w", *words, "--max_steps=1", prelude=earlier)
+    assert "caching" not in train("ctrlworld", tmp_path / "w", *words, "--max_steps=2").text
+    assert WorldModel.load(tmp_path / "w")._text.identity.startswith("T5EncoderModel")
+    save_text_encoder("t5", tmp_path / "other")
+    with pytest.raises(InputError, match="the text encoder was"):
+        WorldModel.load(tmp_path / "w", text_encoder=str(tmp_path / "other"))

@@ -99,10 +99,10 @@ class Episodes:
         self.frames = self.model.step(raw[:, None].repeat(self.model.actions_per_latent, 1))[:, -1].cpu().numpy()
         self.ages += 1
         zeros = np.zeros(self.count)
-        rewards = zeros if self.model.reward is None else self.model.reward.double().cpu().numpy()
+        rewards = zeros if self.model.reward is None else self.model.reward.cpu().double().numpy()
         chances = [chance.cpu().numpy() for chance in (self.model.success, self.model.end) if chance is not None]
         if self.model.novelty is not None:
-            self.novelty = self.model.novelty.double().cpu().numpy()
+            self.novelty = self.model.novelty.cpu().double().numpy()
             self.is_guessing |= self.novelty > self.novelty_limit
         rewards = np.where(self.is_guessing, self.model.worst_reward, rewards)
         return rewards, (np.max([zeros, *chances], 0) > 0.5) & ~self.is_guessing, self.ages >= self.max_frames

@@ -91,9 +91,12 @@ def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> co
     return codec
 
 
-def open_text_encoder(args: Args, device: torch.device) -> tuple[Callable[[], text.TextEncoder], str, int]:
+def open_text_encoder(
+    args: Args, before: Checkpoint | None, device: torch.device
+) -> tuple[Callable[[], text.TextEncoder], str, int]:
     """What loads the encoder, its identity, and the width of its vectors. It may be large, so few ranks load it."""
-    load = cache(partial(text.TextEncoder, args.text_encoder, device))
+    stored = before.identity.get("text encoder", "") if before else ""
+    load = cache(partial(text.TextEncoder, args.text_encoder, device, stored))
     if not (args.text_encoder and args.text_cond):
         return load, "none", 0
     return load, *ranks.on_first(lambda: (load().identity, load().width))

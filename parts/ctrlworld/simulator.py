@@ -66,8 +66,8 @@ class Simulator:
         self._success, self._labelled = success.load(saved, self.args, self._shape, self.latent_identity, device)
         self._text = None
         if self._shape["text_width"]:
-            self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device)
             before = saved.identity["text encoder"]
+            self._text = text.TextEncoder(text_encoder or self.args.text_encoder, device, before)
             require(before == self._text.identity, f"the text encoder was {before}, now {self._text.identity}")
         self._choose(None)
         self._batch: data.Batch = {}
@@ -224,7 +224,7 @@ class Simulator:
         raw = np.full((count, self.state_dim), np.nan)
         if state is not None:
             require(self.state_dim, "this model takes no state: it was trained without one")
-            raw = torch.as_tensor(state).detach().double().cpu().numpy()
+            raw = torch.as_tensor(state).detach().cpu().double().numpy()
             wanted = (count, self.state_dim)
             require(raw.shape == wanted and not np.isinf(raw).any(), f"state must be finite {wanted}, not {raw.shape}")
         return torch.from_numpy(scale_state(raw, self._embodiment, self._shape)).to(self.device)

@@ -4,8 +4,10 @@ import csv
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
+from functools import partial
 
 import gymnasium
 import h5py
@@ -164,3 +166,52 @@ def test_an_agent_does_not_drive_another_robot_of_its_model(train, tmp_path):
     run("tools/agent.py", tmp_path, "--max_steps=0", "--episodes=1", "--frames=1", "--train_episodes=1")
     words = [f"agent:{tmp_path}/agent-0", tmp_path, "--embodiment=dataset 1, 2 actions"]
     run("tools/policy.py", *words, status=2).refused("another robot")
+
+
+STAGE_THAT_SAVES = """
+import pathlib, signal, sys, time
+def save(number, frame):
+    with open("signals", "a") as file:
+        print(number, file=file)
+    time.sleep(0.3)
+    pathlib.Path("saved").touch()
+    sys.exit(int(sys.argv[1]))
+for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+    signal.signal(number, save)
+print("training", flush=True)
+time.sleep(60)
+"""
+
+
+@pytest.mark.parametrize("send", [os.kill, os.killpg])
+@pytest.mark.parametrize("number, status", [(signal.SIGTERM, 143), (signal.SIGINT, 130), (signal.SIGHUP, 0)])
+def test_the_loop_keeps_a_second_copy_out_and_waits_for_a_signalled_stage_to_save(number, status, send, tmp_path):
+    (tmp_path / "docs").mkdir()
+    shutil.copy(ROOT / "docs/online.sh", tmp_path / "docs")
+    (tmp_path / "stage.py").write_text(STAGE_THAT_SAVES)
+    (tmp_path / "run.sh").write_text(f'echo "$1" >> commands; exec "$PYTHON" stage.py {status}')
+    agent = tmp_path / "out/round-1/agent/agent.pt"
+    agent.parent.mkdir(parents=True)
+    agent.touch()
+    command = ["bash", "docs/online.sh", "CartPole-v1", "2"]
+    options = {"cwd": tmp_path, "env": dict(os.environ, PYTHON=sys.executable, OUTPUT_DIR="out"), "text": True}
+    heed = partial(signal.signal, number, signal.SIG_DFL)  # the tests themselves may run under nohup
+    loop = subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0, preexec_fn=heed, **options)
+    assert loop.stdout.readline() == "training\n"
+    second = subprocess.run(command, capture_output=True, **options)
+    send(loop.pid, number)
+    assert loop.wait(30) == 128 + number and (tmp_path / "saved").exists()
+    assert second.returncode == 2 and "another online.sh is using out" in second.stderr
+    assert (tmp_path / "signals").read_text() == f"{number}\n"
+    assert (tmp_path / "commands").read_text() == "collect\n" and agent.exists()
+
+
+def test_an_agent_whose_scoring_was_cut_off_is_scored_by_the_same_command_and_never_replaced(world_model, tmp_path):
+    words = [world_model, "--max_steps=1", "--episodes=1", "--frames=1", "--train_episodes=1", "--out", tmp_path]
+    run("tools/agent.py", *words, prelude="from tools.rollouts import Trial; Trial.run = None", status=1)
+    trained = (tmp_path / "agent.pt").read_bytes()
+    run("tools/agent.py", *words, "--lr=0.1", status=2).refused("holds an agent already")
+    run("tools/agent.py", *words)
+    assert json.loads((tmp_path / "scores.json").read_text())["train_seconds"] > 0
+    run("tools/agent.py", *words, status=2).refused("holds an agent already")
+    assert (tmp_path / "agent.pt").read_bytes() == trained

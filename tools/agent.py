@@ -344,6 +344,43 @@ def parse_args() -> Namespace:
     return parser.parse_args()
 
 
+def learn(
+    model: WorldModel, checkpoint: Path, held_out: list[Start], judge: Judge | None, args: Namespace, folder: Path
+) -> None:
+    """Train an agent, and write it into `folder`."""
+    episodes = training_episodes(checkpoint, held_out, args.train_episodes, model.codec)
+    if judge:
+        ranks.seed(model.device, args.seed)
+        learn_judge(model, training_episodes(checkpoint, held_out, args.train_episodes), judge)
+    elif args.objective in model.embodiments[args.embodiment]:
+        labels = [getattr(start.window.cache, args.objective)(start.window.episode) for start in episodes]
+        episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
+        require(episodes, f"no training episode has a {args.objective}")
+    starts = draw_starts(model, episodes)
+    inputs = features(starts["previous"], starts["previous"], starts["state"], args.reads).shape[1]
+    text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
+    sizes = [inputs, text_width, args.width, len(model.action_choices or []) or model.action_dim]
+    ranks.seed(model.device, args.seed)
+    networks = {
+        "actor": Network(*sizes).to(model.device),
+        "critic": Network(inputs, text_width, args.width, 1).to(model.device),
+    }
+    before = read_agent(Path(args.init)) if args.init else {}
+    for name in networks.keys() & before.keys():
+        checkpoints.load_weights(networks[name], before[name], args.init)
+    saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": args.embodiment}
+    saved["sees"] = view_of(model, args.embodiment, args.reads)
+    saved |= {name: network.state_dict() for name, network in networks.items()}  # training changes these in place
+    save(folder / ".agent.pt", saved)  # a disk that is full says so now, and this keeps room
+    cpu.keep_freed_memory()
+    began = time.monotonic()
+    train(model, starts, networks["actor"], networks["critic"], args)
+    saved["train_seconds"] = time.monotonic() - began
+    (folder / ".agent.pt").unlink()
+    save(folder / "agent.pt", saved, rescue=True)
+    say(f"trained for {saved['train_seconds']:.0f} s; `run.sh policy agent:{folder}` runs it again")
+
+
 def main() -> None:
     args = parse_args()
     judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
@@ -375,39 +412,13 @@ def main() -> None:
     args.run = str(checkpoint.absolute())
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
     lock = claim(folder, "another agent is being trained in")
-    require(not (folder / "agent.pt").exists(), f"{folder} holds an agent already: give another --out or --seed")
-
-    episodes = training_episodes(checkpoint, held_out, args.train_episodes, model.codec)
-    if judge:
-        ranks.seed(model.device, args.seed)
-        learn_judge(model, training_episodes(checkpoint, held_out, args.train_episodes), judge)
-    elif args.objective in model.embodiments[embodiment]:
-        labels = [getattr(start.window.cache, args.objective)(start.window.episode) for start in episodes]
-        episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
-        require(episodes, f"no training episode has a {args.objective}")
-    starts = draw_starts(model, episodes)
-    inputs = features(starts["previous"], starts["previous"], starts["state"], args.reads).shape[1]
-    text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
-    sizes = [inputs, text_width, args.width, len(model.action_choices or []) or model.action_dim]
-    ranks.seed(model.device, args.seed)
-    networks = {
-        "actor": Network(*sizes).to(model.device),
-        "critic": Network(inputs, text_width, args.width, 1).to(model.device),
-    }
-    for name in networks.keys() & (before or {}).keys():
-        checkpoints.load_weights(networks[name], (before or {})[name], args.init)
-    saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": embodiment}
-    saved["sees"] = view_of(model, embodiment, args.reads)
-    saved |= {name: network.state_dict() for name, network in networks.items()}  # training changes these in place
-    save(folder / ".agent.pt", saved)  # a disk that is full says so now, and this keeps room
-    cpu.keep_freed_memory()
-    began = time.monotonic()
-    train(model, starts, networks["actor"], networks["critic"], args)
-    seconds = time.monotonic() - began
-    (folder / ".agent.pt").unlink()
-    save(folder / "agent.pt", saved, rescue=True)
-    lock.release()
-    say(f"trained for {seconds:.0f} s; `run.sh policy agent:{folder}` runs it again")
+    if (folder / "agent.pt").exists():
+        was_cut_off = not (folder / "scores.json").exists() and read_agent(folder)["args"] == vars(args)
+        require(was_cut_off, f"{folder} holds an agent already: give another --out or --seed")
+        say(f"{folder} holds this command's agent, which has still to be scored")
+    else:
+        learn(model, checkpoint, held_out, judge, args, folder)
+    saved = read_agent(folder)
 
     is_blind = args.reads == "state"
     limit = 0 if is_blind else args.novelty_limit
@@ -425,7 +436,9 @@ def main() -> None:
         rows.append(row_of(name, trial, imagined, true))
         for index, rollout in enumerate(imagined[:4] if policy is agent and not is_blind else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
-    write_text(folder / "scores.json", to_json({"train_seconds": seconds, "policies": rows}, indent=2))
+    scores = {"train_seconds": saved.get("train_seconds"), "policies": rows}
+    write_text(folder / "scores.json", to_json(scores, indent=2))
+    lock.release()
     say(f"{len(held_out)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")
 
 

@@ -27,6 +27,7 @@ class Script:
     name: str  # the bare file name, if it is known
     text: str
     edits: list[str] = field(default_factory=list)  # in a copy of flatworld, the files of models that were changed
+    code: dict[str, str] = field(default_factory=dict)  # digests of the modules that it had imported, by their files
 
 
 @dataclass
@@ -91,6 +92,8 @@ class Checkpoint:
             saved["script_name"] = self.script.name
             if self.script.edits:
                 saved["script_edits"] = self.script.edits
+            if self.script.code:
+                saved["script_code"] = self.script.code
         taken = sorted(saved.keys() & self.extra.keys())
         require(not taken, f"a checkpoint already has {', '.join(taken)}: give the trainer's own entry another name")
         return saved | self.extra
@@ -102,6 +105,7 @@ class Checkpoint:
         script = None
         if "script" in rest:
             script = Script(rest.pop("script_name"), rest.pop("script"), rest.pop("script_edits", []))
+            script.code = rest.pop("script_code", {})
         run = rest.pop("run", {})
         return cls(
             kind=rest.pop("kind"),

@@ -24,6 +24,13 @@ from support.errors import InputError, first_line, require
 ROOT = Path(__file__).resolve().parents[1]  # the folder with the trainers
 MAX_TEXT = 32 << 20  # bytes in a JSON file, and characters in a line of JSON Lines
 MAX_NESTING = 64
+# An absolute path in a sentence, without its last part. A folder's name may have spaces, but ", " ends the path.
+FOLDERS = re.compile(
+    r"""(?<![^\s'"=:\[])/          # at the start of a word, or of a value
+        (?:(?:(?!,\ )[^/])*[^/\s'"]/)*  # folders
+        (?=[^/\s])""",
+    re.VERBOSE,
+)
 
 
 @contextmanager
@@ -106,6 +113,17 @@ def digest(value: Any) -> str:
 def slug(text: str) -> str:
     """Users' text as part of a file name."""
     return re.sub(r"[^\w-]+", "-", text).strip("-")[:40] or "data"
+
+
+def without_paths(value: Any) -> Any:
+    """Of each absolute path in these flags or sentences, only the last part."""
+    if isinstance(value, dict):
+        return {key: without_paths(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [without_paths(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    return Path(value).name if os.path.isabs(value) else FOLDERS.sub("", value)
 
 
 def open_input(path: Path) -> IO[bytes]:

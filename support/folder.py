@@ -16,21 +16,28 @@ from support.cluster import variable
 from support.errors import InputError, first_line, require
 from support.files import ROOT, claim, digest, make_folder, to_json, write_text
 from support.flags import Args, output_dir
-from support.logger import say
+from support.logger import say, some_of
 
 STALE = 60  # seconds of work that are worth a save of their own
 
 
 def code_digests(trainer: Path) -> dict[str, str]:
-    """Of our modules that this run has imported, and of those beside its script, so that a report sees an edit."""
+    """Of the modules and packages that this run has imported from flatworld, and from beside its script."""
     digests = {}
-    for module in list(sys.modules.values()):
+    for name, module in list(sys.modules.items()):
         file = Path(str(vars(module).get("__file__"))) if module else trainer
-        is_ours = file.parent in (ROOT, trainer.parent) or file.is_relative_to(ROOT / "parts")
-        if is_ours and file.suffix == ".py" and file != trainer and file.is_file():
-            name = file.relative_to(ROOT if file.is_relative_to(ROOT) else trainer.parent)
-            digests[str(name)] = digest(file.read_text(encoding="utf-8", errors="replace"))[:6]
+        package = name.partition(".")[0]
+        for folder in (ROOT, trainer.parent):
+            is_inside = file.parent == folder or file.is_relative_to(folder / package)
+            if is_inside and file.suffix == ".py" and file != trainer and file.is_file():
+                digests[str(file.relative_to(folder))] = digest(scripts.text_of(file))[:6]
     return dict(sorted(digests.items()))
+
+
+def changed_files(before: Script, now: Script) -> list[str]:
+    """A module that only one of them has imported says nothing: whatever imports it would have changed too."""
+    names = [name for name, text in now.code.items() if before.code.get(name, text) != text]
+    return names if before.text == now.text else [now.name, *names]
 
 
 def last_output_dir(run: str = "*") -> Path:
@@ -55,6 +62,8 @@ class RunFolder:
         self.on_disk: tuple[int, int] | None = None  # latest.pt's step, and the step of its last evaluation
         self.saved_step = 0  # up to which no work would be lost
         self.saved_at = time.monotonic()
+        self.script_before: Script | None = None  # of the checkpoint that this run continues
+        self.changes: list[str] = []  # that checkpoint's own list, which later ones carry on
         ranks.on_first(self.lock)
         self.resume_from = ranks.on_first(self.choose_checkpoint)
 
@@ -96,8 +105,11 @@ class RunFolder:
             saved.progress.best = None
         if self.args.eval_only:
             saved.progress.evaluated = -1
-        elif self.is_fork_of(saved):
+            return saved
+        if self.is_fork_of(saved):
             saved.progress.id = Progress().id
+        self.script_before = saved.script
+        self.changes = saved.progress.changes
         return saved
 
     def is_fork_of(self, saved: Checkpoint) -> bool:
@@ -108,6 +120,9 @@ class RunFolder:
 
     def begin(self, step: int, evaluated: int) -> None:
         """Record what is running, and drop from the logs what a run that starts at `step` will write again."""
+        self.script.code = code_digests(self.args.trainer)
+        if step and self.script_before and (changed := changed_files(self.script_before, self.script)):
+            self.changes.append(f"after step {step}, the text of {some_of(changed)}")
 
         def write() -> None:
             is_finished = self.on_disk == (step, step) and step >= self.args.max_steps
@@ -115,7 +130,7 @@ class RunFolder:
                 return  # its records describe the command that trained it
             try:
                 write_text(self.path / "config.json", to_json(vars(self.args), indent=2))
-                write_text(self.path / "code.json", to_json(code_digests(self.args.trainer), indent=2))
+                write_text(self.path / "code.json", to_json(self.script.code, indent=2))
                 if self.path / self.script.name != self.args.trainer:
                     write_text(self.path / self.script.name, self.script.text)
                 logger.rewind_metrics(self.path / "metrics.jsonl", step, evaluated)

@@ -10,16 +10,18 @@ import numpy as np
 import pytest
 import scipy.stats
 import torch
-from helpers import NASTY, browser_page, fits_a_phone, run, run_sh, summary
+from helpers import NASTY, ROOT, browser_page, edited_copy, fits_a_phone, lerobot_v2, run, run_sh, summary
 from hypothesis import given
 from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 from support import margins, metrics
+from support.files import without_paths
 from tools.reporting import charts
-from tools.reporting.comparison import Recipe, welch_half_interval
+from tools.reporting.comparison import Comparison, Recipe, welch_half_interval
 from tools.reporting.glossary import score_of
-from tools.reporting.verdicts import Margin, margins_of
+from tools.reporting.runs import find_runs
+from tools.reporting.verdicts import Margin, margins_of, remarks
 
 
 @pytest.mark.parametrize("episodes", [2, 3, 4, 30])
@@ -127,6 +129,10 @@ def test_every_run_is_listed_with_the_verdict_that_it_has_earned(train, world_mo
         expect(page.locator(".chart", has_text="PSNR by horizon")).to_contain_text("copying the last frame")
         expect(rows.locator("img, video")).to_have_count(6)
         assert fits_a_phone(page)
+        page.set_viewport_size({"width": 320, "height": 700})
+        for row in rows.all():
+            picture, score = (row.locator(part).bounding_box() for part in ("img, video", ".big"))
+            assert picture["x"] + picture["width"] < score["x"]
     run_sh("report", "absent", cwd=tmp_path, status=2).refused("holds no run")
 
 
@@ -165,6 +171,55 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
     text = compared("edited", "=a0")
     assert "(20.0 dB against 19.2 dB)" in text and "the text of optim.py" in text
     assert "(20.0 dB against 16.4 dB)" in compared(copy("unexplained", 16.4, lr=0.1), "=a0")
+
+
+@pytest.mark.parametrize(
+    "text, shown",
+    [
+        ("/home/a b/c.pt", "c.pt"),
+        ("--out=/home/a b/run", "--out=run"),
+        ("agent:/home/me/agent-0", "agent:agent-0"),
+        (
+            "--data was ['/home/a b/arm', 'hf:lab/arm'], now ['/mnt/arm']",
+            "--data was ['arm', 'hf:lab/arm'], now ['arm']",
+        ),
+        ("--text_encoder was /home/a b/t5, now google-t5/t5-small", "--text_encoder was t5, now google-t5/t5-small"),
+        ("hf://datasets/lab/arm, gym:ALE/Pong-v5 and arm / 3", "hf://datasets/lab/arm, gym:ALE/Pong-v5 and arm / 3"),
+    ],
+)
+def test_only_absolute_paths_lose_their_folders(text, shown):
+    assert without_paths(text) == shown
+
+
+def test_the_report_holds_no_absolute_path_and_an_evaluation_differs_from_its_run_in_nothing_else(train, tmp_path):
+    first, second = tmp_path / "private one/a/run", tmp_path / "private two/b/run"
+    train("ctrlworld", first, "--data", lerobot_v2(first.with_name("arm")), "--max_steps=1", "--no_sample_video")
+    run("train_ctrlworld.py", "--eval_only", "--out", first)
+    assert Comparison(find_runs([str(first)])).differing_flags().keys() == {"eval_only"}
+
+    shutil.copytree(first, second)
+    edit(second / "config.json", data=[str(second.with_name("arm"))], init=str(first / "best.pt"))
+    edit(second / "summary.json", changes=[f"after step 1, --lpips_weights was None, now {second}/alex.pt"])
+    run("tools/report.py", first, second, "--to", tmp_path / "page.html")
+    for name in ("page.html", "page.csv"):
+        text = (tmp_path / name).read_text()
+        assert "private" not in text and tmp_path.parent.name not in text
+        assert all(words in text for words in ("a/run", "b/run", "a/arm", "b/arm", "now alex.pt"))
+
+
+def test_code_that_changes_in_a_package_beside_the_trainer_or_at_a_resume_is_listed(small, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/layers.py").write_text("SCALE = 1")
+    script = edited_copy(ROOT / "train_moe.py", tmp_path / "idea.py", ("import data\n", "import data, mine.layers\n"))
+    run(script, *small("moe"), "--max_steps=1", "--out", tmp_path / "resumed")
+    shutil.copytree(tmp_path / "resumed", tmp_path / "before")
+    (tmp_path / "mine/layers.py").write_text("SCALE = 20")
+    script.write_text(script.read_text() + "\n")
+    run(script, *small("moe"), "--max_steps=2", "--out", tmp_path / "resumed")
+    runs = find_runs([str(tmp_path)])
+    assert "Changed: after step 1, the text of idea.py, mine/layers.py." in remarks(runs[1])
+    texts = [name for name in Comparison(runs).differing_flags() if "text" in name]
+    assert texts == ["the script's text", "the text of mine/layers.py"]
 
 
 def test_small_gaps_keep_their_digits():

@@ -1,17 +1,19 @@
 """Runs of one kind of model side by side: which is better, and how they differ. Seeds of one recipe count as one."""
 
 import math
+import os
 import statistics
 from collections import defaultdict
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from scipy import stats
 
-from support.files import to_json
+from support.files import to_json, without_paths
 from support.margins import student_95
 from tools.reporting.glossary import MODELS, Score, score_of
-from tools.reporting.runs import Run, main_key
+from tools.reporting.runs import Run, main_key, short_names
 from tools.reporting.verdicts import margins_of
 
 DATA_FLAGS = ("data", "max_episodes", "cameras", "frame_stride", "fit", "held_out", "holdout_types", "val_data_dir")
@@ -73,14 +75,30 @@ def welch_half_interval(first: Recipe, second: Recipe) -> float:
     return float(high - low) / 2
 
 
+def with_short_paths(values: list[Any]) -> list[Any]:
+    """One flag's values, each of which may be a list, with no absolute path. Those that differ still do."""
+    items = [item for value in values for item in (value if isinstance(value, list) else [value])]
+    names = short_names(Path(item) for item in items if isinstance(item, str) and os.path.isabs(item))
+
+    def short(value: Any) -> Any:
+        if isinstance(value, list):
+            return [short(item) for item in value]
+        return names.get(Path(value), without_paths(value)) if isinstance(value, str) else value
+
+    return short(values)
+
+
 class Comparison:
     def __init__(self, runs: list[Run]) -> None:
         self.runs = runs
         self.key = main_key(runs)
         self.score = score_of(self.key)
+        # Runs import other modules as they go other ways, and earlier releases recorded fewer.
+        names = {name for run in runs for name in run.code}
+        self.edited = [name for name in names if len({run.code[name] for run in runs if name in run.code}) > 1]
         groups = defaultdict(list)
         for run in runs:
-            flags = sorted((name, value) for name, value in run.flags.items() if name != "seed")
+            flags = sorted((name, value) for name, value in self.flags_of(run).items() if name != "seed")
             groups[to_json([flags, run.scored_step, run.status, self.value_of(run) is None])].append(run)
         self.recipes = []
         for group in groups.values():
@@ -97,15 +115,18 @@ class Comparison:
     def value_of(self, run: Run) -> float | None:
         return None if run.status == "diverged" else run.scores.get(self.key)
 
+    def flags_of(self, run: Run) -> dict[str, Any]:
+        return run.flags | {f"the text of {name}": run.code.get(name) for name in self.edited}
+
     def differing_flags(self) -> dict[str, list[Any]]:
         """For each such flag, each recipe's value."""
-        flags = [recipe.runs[0].flags for recipe in self.recipes]
+        flags = [self.flags_of(recipe.runs[0]) for recipe in self.recipes]
         names = sorted({name for own in flags for name in own} - {"seed"})
         values = {name: [own.get(name) for own in flags] for name in names}
         if len({recipe.runs[0].codec.get("identity") for recipe in self.recipes}) > 1:
             values["vae"] = [recipe.runs[0].config.get("vae") for recipe in self.recipes]
             values["the codec's weights"] = [recipe.runs[0].codec.get("identity") for recipe in self.recipes]
-        return {name: own for name, own in values.items() if any(value != own[0] for value in own)}
+        return {name: with_short_paths(own) for name, own in values.items() if any(value != own[0] for value in own)}
 
     def warnings(self) -> list[str]:
         if differing := [f"--{name}" for name in self.differing_flags() if name in DATA_FLAGS]:

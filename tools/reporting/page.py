@@ -101,7 +101,7 @@ def other_scores(run: Run) -> str:
 
 
 def origin(run: Run) -> str:
-    facts = {"Folder": run.folder} | {title: run.summary[key] for key, title in FACTS.items() if key in run.summary}
+    facts = {title: run.summary[key] for key, title in FACTS.items() if key in run.summary}
     rows = [
         [text(title, "whole"), text(f"{value:,}" if isinstance(value, int) else value)]
         for title, value in facts.items()

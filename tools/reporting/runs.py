@@ -1,6 +1,8 @@
 """What a run's folder says, whether the run has finished, stopped, diverged or crashed."""
 
 import os
+import shlex
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,7 +13,7 @@ import filelock
 from support import checkpoints, scripts
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
-from support.files import digest, read_json
+from support.files import digest, read_json, without_paths
 from support.flags import INCIDENTAL
 from support.logger import read_metrics
 from support.upgrade import KINDS
@@ -42,7 +44,12 @@ class Run:
 
     @cached_property
     def summary(self) -> dict[str, Any]:
-        return read_if_whole(self.folder / "summary.json")
+        """Without absolute paths, since the report is passed on."""
+        summary = read_if_whole(self.folder / "summary.json")
+        shown = without_paths(summary)
+        if "command" in summary:
+            shown["command"] = shlex.join(without_paths(shlex.split(summary["command"])))
+        return shown
 
     @cached_property
     def config(self) -> dict[str, Any]:
@@ -104,17 +111,21 @@ class Run:
 
     @property
     def data(self) -> str:
-        return ", ".join(
-            os.path.basename(path) if os.path.isabs(path) else path for path in self.config.get("data", [])
-        )
+        return ", ".join(without_paths(self.config.get("data", [])))
+
+    @cached_property
+    def code(self) -> dict[str, str]:
+        """Digests of the modules that it had imported."""
+        return read_if_whole(self.folder / "code.json")
 
     @cached_property
     def flags(self) -> dict[str, Any]:
         """What decides its scores, with its script's text, and its tokenizer's flags in place of that file's path."""
         flags = {name: value for name, value in self.config.items() if name not in INCIDENTAL}
+        if self.config.get("eval_only") and self.saved and not flags.get("init"):
+            flags["init"] = self.saved.args.get("init")
         if self.script:
             flags["the script's text"] = digest(scripts.text_of(self.script))[:6]
-        flags |= {f"the text of {name}": text for name, text in read_if_whole(self.folder / "code.json").items()}
         if self.summary.get("changes"):
             flags["on the way"] = "; ".join(self.summary["changes"])
         if "tokenizer" in self.codec:
@@ -126,9 +137,16 @@ class Run:
         return flags
 
     @cached_property
+    def saved(self) -> Checkpoint | None:
+        """One of its checkpoints. --eval_only writes none, and has scored the one that it names, or its run's."""
+        if not self.config.get("eval_only"):
+            return self.best or checkpoints.peek(self.folder)
+        named = [Path(self.config.get(name) or "") for name in ("init", "resume")]
+        return checkpoints.peek(next((file for file in named if file.is_file()), self.folder.parent))
+
+    @property
     def codec(self) -> dict[str, Any]:
-        saved = self.best or checkpoints.peek(self.folder)
-        return saved.extra.get("codec", {}) if saved else {}
+        return self.saved.extra.get("codec", {}) if self.saved else {}
 
     @property
     def is_finished(self) -> bool:
@@ -153,6 +171,18 @@ def is_run(folder: Path) -> bool:
     return (folder / "summary.json").exists() or ((folder / "samples").is_dir() and (folder / "train.log").exists())
 
 
+def short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """For each, as few of its last parts as tell it from the others."""
+    parts = {path: path.relative_to(path.anchor).parts for path in paths}
+    names = {}
+    for path, own in parts.items():
+        count = 2 if path.name == "eval" else 1
+        while count < len(own) and [other[-count:] for other in parts.values()].count(own[-count:]) > 1:
+            count += 1
+        names[path] = "/".join(own[-count:])
+    return names
+
+
 def find_runs(paths: list[str]) -> list[Run]:
     """These runs, or those in these folders, each followed by its --eval_only results."""
     folders: list[Path] = []
@@ -162,5 +192,4 @@ def find_runs(paths: list[str]) -> list[Run]:
         found = [folder for own in found for folder in (own, own / "eval") if is_run(folder)]
         require(found, f"{path} holds no run: there is no summary.json or train.log in or under it")
         folders += found
-    above = os.path.commonpath([folder.parent.parent if folder.name == "eval" else folder.parent for folder in folders])
-    return [Run(folder, str(folder.relative_to(above))) for folder in dict.fromkeys(folders)]
+    return [Run(folder, name) for folder, name in short_names(folders).items()]

@@ -112,6 +112,10 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             page.locator("#sliders input").first.press("Home")
             page.locator("#sliders input").last.press("End")
             expect(page.locator("#guess")).to_contain_text("Guessing since")
+            assert fits_a_phone(page)
+            model = page.locator("#model img").bounding_box()
+            assert page.locator("#guess").bounding_box()["y"] >= model["y"] + model["height"] - 0.5
+            page.set_viewport_size({"width": 1280, "height": 720})
             page.click("#run")
             page.locator("#sliders button").last.click()
             with page.expect_request(lambda request: (request.post_data_json.get("override") or [0])[:2] == [None] * 2):
@@ -152,6 +156,14 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             page.click("#reset")
             expect(page.locator("#about")).to_contain_text("the demo model")
             expect(page.locator("#instruction")).to_have_value(re.compile("^push the block"))
+            expect(page.locator("#notice")).to_contain_text("another model: the demo model")
+            page.click("#reset")
+            expect(page.locator("#notice")).to_be_hidden()
+        with serving(tmp_path / "w", port):
+            page.reload()
+            expect(page.locator("#notice")).to_contain_text("another model: best.pt")
+            expect(page.locator("#status")).to_have_text("At the start")
+            expect(page.locator("#error")).to_be_hidden()
 
 
 def test_a_choice_outlasts_a_slow_link_and_a_reload_and_a_hung_server_is_noticed(tmp_path):

@@ -43,11 +43,12 @@ class OtherRun(InputError):
 class Games:
     """Each tab names its own game in the header X-Game. Requests without it share one, which is always there."""
 
-    def __init__(self, model: WorldModel, starts: list[Start], run: str) -> None:
+    def __init__(self, model: WorldModel, starts: list[Start], file: Path) -> None:
         self.model = model
         self.starts = starts
-        self.run = run
-        self.id = digest([run, [[start.name, start.instruction] for start in starts]])
+        self.run = name_of(file)
+        choices = [[start.name, start.instruction] for start in starts]
+        self.id = digest([str(file.resolve()), file.stat().st_mtime_ns, choices])
         self.lock = threading.Lock()
         self.shared = Game(model, starts)
         self.shared.reset({"start": 0})
@@ -161,7 +162,7 @@ def main() -> None:
     file, model, starts = open_run(
         args.run, args.device, args.script, paths=args.data, cache=args.cache, size=args.size
     )
-    Handler.games = Games(model, starts, name_of(file))
+    Handler.games = Games(model, starts, file)
     try:
         server = ThreadingHTTPServer(("127.0.0.1", args.port), Handler)
     except OSError as error:

@@ -129,8 +129,9 @@ async function reset() {
     answer = await post("/reset", { start: request.start, instruction: request.instruction }, request.run);
   } catch (error) {
     if (error.status !== 409) throw error;
-    choose({ start: 0, run: undefined });  // another run has other starts and instructions
-    restart = true;
+    startAgain({ start: 0, run: undefined });  // another run has other starts and instructions
+    $("notice").textContent = `${error.message} This page now plays that one, from its first start.`;
+    $("notice").hidden = false;
     return;
   }
   if (restart) return;  // the player has chosen again meanwhile
@@ -195,7 +196,7 @@ function render() {
   const isGuessing = frame.guesses_from !== null;
   $("model").classList.toggle("guessing", isGuessing);
   $("guess").hidden = !isGuessing;
-  $("guess").textContent = `Guessing since ${seconds(frame.guesses_from)} s: the data hold nothing like this`;
+  $("guess").firstElementChild.textContent = `Guessing since ${seconds(frame.guesses_from)} s`;
   $("status").textContent = status();
   $("clock").textContent = `${seconds(frame.steps)}${steered ? "" : ` of ${seconds(game.recorded_steps)}`} s`;
   Object.assign($("progress"), { max: game.recorded_steps || 1, value: steered ? 0 : frame.steps });
@@ -259,7 +260,8 @@ async function advance() {
     await reset();
     render();
   }
-  const action = restart ? undefined : nextAction();
+  if (restart) return 0;
+  const action = nextAction();
   const [x, y] = game.world && action ? action : [0, 0];
   $("knob").style.translate = `${2 * x}rem ${2 * y}rem`;
   if (action === undefined) return POLL_MS;
@@ -302,7 +304,7 @@ function startAgain(request, nextMode = "paused") {
   restart = true;
   mode = nextMode;
   failed = false;
-  $("error").hidden = true;
+  $("error").hidden = $("notice").hidden = true;
   held.clear();
   tapped.clear();
 }

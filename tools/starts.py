@@ -180,7 +180,10 @@ def held_out_starts(
         rows = [row for row in rows if robot in (None, row[2])]
         if rows:
             has_moved = flags.is_local(path) and not Path(path).exists()
-            require(not has_moved, f"{path} does not exist: if the dataset has moved, give --data")
+            cause = f"{path} does not exist: if the dataset has moved, give --data"
+            if checkpoints.is_shared(file) and "starts" not in saved.extra:
+                cause = f"this model was shared with no first frames: give its dataset, {path}, as --data"
+            require(not has_moved, cause)
             source = open_as_asked(path, args, may_run=False)
             source.follow(known_names(saved))
             starts += starts_in(source, dataset, spread(rows, limit), args, saved, size)

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tarfile
 
 import numpy as np
 import pytest
@@ -37,15 +38,23 @@ def home(tmp_path_factory, train):
         "tools/label.py", home / "run", "--all_succeed", prelude="from parts.ctrlworld import success as s; s.STEPS = 9"
     )
     run("tools/share.py", home / "run", home / "shared")
+    run("tools/share.py", home / "run", home / "with frames", "--kept_frames")
+    evaluated = run("tools/evaluate.py", home / "shared", "--data", home / "arm")
+    (home / "evaluated.txt").write_text(evaluated.text)
     torch.save(replay(home / "run"), home / "replay.pt")
     shutil.copy(home / "run/summary.json", home)
-    for name in ("arm", "cache", "run"):
-        shutil.rmtree(home / name)
+    shutil.rmtree(home / "arm")
+    shutil.rmtree(home / "cache")
+    unused = torch.load(home / "run/success.pt") | {"sees": "another model's latents"}
+    torch.save(unused, home / "run/success.pt")
+    run("tools/share.py", home / "run", home / "bare", status=2).refused("--data", "--starts 0")
+    run("tools/share.py", home / "run", home / "bare", "--starts=0")
+    shutil.rmtree(home / "run")
     return home
 
 
 def test_it_predicts_what_its_run_did_with_no_dataset(home):
-    torch.testing.assert_close(replay(home / "shared"), torch.load(home / "replay.pt"), rtol=0, atol=0)
+    torch.testing.assert_close(replay(home / "with frames"), torch.load(home / "replay.pt"), rtol=0, atol=0)
     env = WorldEnv(home / "shared")
     env.reset(seed=0)
     assert env.step(env.action_space.sample())[0] in env.observation_space
@@ -64,9 +73,52 @@ def test_it_holds_no_path_and_no_optimizer_and_its_card_says_what_it_does_hold(h
     names = safetensors.torch.load_file(home / "shared" / packed.FILE)
     assert "/model/head.weight" in names and not [name for name in names if "optimizer" in name or "ema" in name]
     card = (home / "shared/README.md").read_text()
-    assert f"{summary(home)['eval']['psnr_copy']:.4g}" in card and "bash run.sh ctrlworld --data=arm" in card
-    assert all(words in card for words in ("first frames of 1 held-out", "training pictures", "median"))
+    assert all(words in card for words in ("first frames of 1 held-out", "arm / episode_", "median", "--data=arm"))
+    assert "training pictures" not in card and "training pictures" in (home / "with frames/README.md").read_text()
     run("tools/share.py", "demo", home / "shared", status=2).refused("is not empty")
+
+
+def test_training_frames_travel_only_if_they_are_asked_for(home):
+    jpeg = b"\xff\xd8\xff\xe0\0\x10JFIF"
+    holds_one = [jpeg in (home / name / packed.FILE).read_bytes() for name in ("shared", "bare", "with frames")]
+    assert holds_one == [False, False, True]
+
+
+def test_the_cards_scores_are_those_of_the_model_in_the_folder(home):
+    def psnr_line(file):
+        return next(line.split() for line in (home / file).read_text().splitlines() if line.startswith("psnr "))
+
+    assert psnr_line("shared/README.md") == psnr_line("evaluated.txt")
+    assert psnr_line("with frames/README.md") == ["psnr", f"{summary(home)['eval']['psnr']:.4g}"]
+    assert "psnr" not in (home / "bare/README.md").read_text()
+    assert not checkpoints.load(home / "shared").progress.eval
+
+
+def test_with_no_starts_it_has_no_frame_and_no_unused_success_and_still_steps(home):
+    assert sorted(file.name for file in (home / "bare").iterdir()) == ["README.md", packed.FILE]
+    tensors = safetensors.torch.load_file(home / "bare" / packed.FILE)
+    assert not [name for name, tensor in tensors.items() if tensor.dtype == torch.uint8 or name.startswith("/success")]
+    pictures = []
+    for name in ("bare", "shared"):
+        world = WorldModel.load(home / name)
+        world.reset(np.full((1, 1, 3, 32, 32), 99, np.uint8))
+        pictures.append(world.step(np.ones((1, 2 * world.actions_per_latent, 2))))
+    assert torch.equal(*pictures) and world.success is not None
+    run("tools/play.py", home / "bare", status=2).refused("no first frames", "--data")
+
+
+def test_a_model_of_the_first_release_is_shared_and_predicts_as_it_did(tmp_path):
+    with tarfile.open(ROOT / "tests/released/dcacb22.tar.xz") as archive:
+        archive.extractall(tmp_path, filter="data")
+    run("tools/share.py", "ctrlworld", "shared", "--data", "world:push:6", "arm", "--cache=cache", cwd=tmp_path)
+    _, shared, starts = open_run(str(tmp_path / "shared"), "cpu")
+    for start in starts:
+        pictures = []
+        for model in (WorldModel.load(tmp_path / "ctrlworld"), shared):
+            start.reset(model, "")
+            pictures.append(model.step(start.actions()[None, : model.actions_per_latent]))
+        assert torch.equal(*pictures)
+    assert len(starts) == 2 and b"/tmp/home" not in (tmp_path / "shared" / packed.FILE).read_bytes()
 
 
 def test_the_hubs_copy_serves_as_a_model_a_codec_and_a_start(home, small, tmp_path):

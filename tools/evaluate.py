@@ -133,15 +133,19 @@ def horizon_rows(name: str, replays: list[Replay]) -> list[dict[str, Any]]:
     return rows
 
 
-def print_horizons(rows: list[dict[str, Any]], whole: Scores) -> None:
+def score_table(name: str, replays: list[Replay]) -> str:
     """A line for each score: at the powers of four, at the last horizon, and over whole episodes."""
+    rows = horizon_rows(name, replays)
+    every_frame = [scores for item in replays for scores in item.by_horizon]
+    whole = summed_up(every_frame, replays[0].start.window.cache.source)
     shown = [row for row in rows if row["frames"] in (1, 4, 16, 64, 256) or row is rows[-1]]
-    print(f"\n{rows[0]['dataset']}")
+    lines = [name]
     for key in ["frames", "seconds", "episodes", *whole]:
         cells = [f"{row[key]:.4g}" if key in row else "" for row in [*shown, whole]]
-        print(
-            f"{key:<20}" + "".join(cell.rjust(9) for cell in cells).rstrip() + ("      all" if key == "frames" else "")
-        )
+        if key == "frames":
+            cells[-1] = "all"
+        lines.append(f"{key:<20}" + "".join(cell.rjust(9) for cell in cells).rstrip())
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -176,12 +180,10 @@ def main() -> None:
         episode_rows.append(row | ({"novelty": result.novelty} if model.knows_its_ground else {}))
     all_rows = []
     for dataset, replays in by_dataset.items():
-        rows = horizon_rows(model.args.data[dataset], replays)
-        every_frame = [scores for item in replays for scores in item.by_horizon]
-        print_horizons(rows, summed_up(every_frame, replays[0].start.window.cache.source))
+        print(f"\n{score_table(model.args.data[dataset], replays)}")
         if model.knows_its_ground:
             print(f"{sum(item.novelty <= 1 for item in replays)} of {len(replays)} stay on known ground throughout")
-        all_rows += rows
+        all_rows += horizon_rows(model.args.data[dataset], replays)
     weights = {"step": checkpoints.load(checkpoint, mmap=True).step}
     write_csv(folder / "horizons.csv", [row | weights for row in all_rows])
     write_csv(folder / "episodes.csv", [row | weights for row in episode_rows])

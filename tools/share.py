@@ -6,7 +6,6 @@ hf upload OWNER/NAME FOLDER
 It has model.safetensors, with no optimizer and no path of yours, and a card, README.md. See docs/sharing.md.
 """
 
-import os
 import shlex
 from argparse import Namespace
 from pathlib import Path
@@ -16,32 +15,27 @@ import numpy as np
 import torch
 from PIL import Image
 
-from parts.ctrlworld import success
-from support import checkpoints, flags, packed, scripts, video
+from parts.ctrlworld import novelty, success
+from support import checkpoints, convert, flags, packed, scripts, video
 from support.checkpoints import Checkpoint, Progress
+from support.dino import dino_for_training
 from support.errors import InputError, printable, run_main
-from support.files import load_pt, make_folder, read_json, require_new, write_text
-from support.logger import say
+from support.files import load_pt, make_folder, read_json, require_new, without_paths, write_text
+from support.logger import progress, say
 from support.summary import score_lines
-from tools.starts import Start, held_out_starts
+from tools.evaluate import Replay, replay, score_table
+from tools.starts import Start, held_out_starts, require_recordings
 from train_ctrlworld import WorldModel
 
 LONGEST = 200  # frames whose recorded actions a start keeps
+SCORED = 64  # held-out episodes of each dataset, at most
+BASELINES = "A name with a further ending, such as `_copy` or `_mean`, is a baseline of the one without."
 PRIVATE = ("config", "export", "policy_python", "wandb_project", "wandb_run_name", "wandb_entity")
 USES = {
     "tokenizer": "from flatworld import Tokenizer\n\ntokenizer = Tokenizer.load(MODEL)",
     "ctrlworld": "from flatworld import WorldModel\n\nworld = WorldModel.load(MODEL)",
     "jepa": "from flatworld import JEPA\n\nmodel = JEPA.load(MODEL)",
 }
-
-
-def without_paths(value: Any) -> Any:
-    """Of each absolute path in these flags, only the last part."""
-    if isinstance(value, dict):
-        return {key: without_paths(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [without_paths(item) for item in value]
-    return Path(value).name if isinstance(value, str) and os.path.isabs(value) else value
 
 
 def portable(saved: Checkpoint) -> Checkpoint:
@@ -51,17 +45,20 @@ def portable(saved: Checkpoint) -> Checkpoint:
         | {name: None for name in PRIVATE if name in saved.args}
         | {"cache": "cache", "out": "out"}
     )
-    extra = {name: value for name, value in saved.extra.items() if name not in ("ema", "outcomes_begun")}
+    extra = {name: value for name, value in saved.extra.items() if name not in ("ema", "outcomes_begun", "starts")}
     if "shape" in extra:
         extra["shape"] = without_paths(extra["shape"])
     if "codec" in extra:
         extra["codec"] = without_paths(extra["codec"])
         if tokenizer := saved.extra["codec"].get("tokenizer"):
-            extra["codec"]["tokenizer"] = portable(Checkpoint.from_dict(tokenizer)).to_dict()
+            extra["codec"]["tokenizer"] = portable(convert.tokenizer_checkpoint(tokenizer, "its codec")).to_dict()
     identity = {name: value for name, value in saved.identity.items() if name != "episodes"}
-    progress = Progress("", saved.progress.evaluated, saved.progress.eval, train_seconds=saved.progress.train_seconds)
+    kept = Progress("", train_seconds=saved.progress.train_seconds)
+    if saved.progress.evaluated == saved.step:  # or else they are the scores of earlier weights
+        kept.evaluated = saved.step
+        kept.eval = saved.progress.eval
     weights = saved.extra.get("ema") or saved.model
-    return Checkpoint(saved.kind, saved.step, weights, args, {}, {}, saved.script, identity, progress, extra)
+    return Checkpoint(saved.kind, saved.step, weights, args, {}, {}, saved.script, identity, kept, extra)
 
 
 def pack_starts(starts: list[Start]) -> dict[str, Any]:
@@ -88,10 +85,14 @@ def pack_starts(starts: list[Start]) -> dict[str, Any]:
 
 def add_starts(shared: Checkpoint, file: Path, args: Namespace) -> list[Start]:
     """So many of each dataset's held-out episodes, for each robot in it."""
-    model = WorldModel.load(file, script=args.script, size=args.size)
+    size = WorldModel.load(file, script=args.script, size=args.size).size
     groups: dict[tuple[int, str], list[Start]] = {}
     for robot in dict.fromkeys(row[3] for row in shared.extra["held_out"]):
-        for start in held_out_starts(file, model.size, args.starts, args.data, args.cache, robot):
+        try:
+            starts = held_out_starts(file, size, args.starts, args.data, args.cache, robot)
+        except InputError as error:
+            raise InputError(f"{error}. To share it with no first frames, give --starts 0.") from error
+        for start in starts:
             groups.setdefault((start.window.dataset, robot), []).append(start)
     shared.extra["starts"] = [pack_starts(group) for group in groups.values()]
     return [start for group in groups.values() for start in group]
@@ -131,9 +132,43 @@ def command_of(shared: Checkpoint, file: Path) -> str:
     return shlex.join(["bash", "run.sh", target, *flags.as_words(texts)])
 
 
+def stored_scores(shared: Checkpoint) -> str:
+    if not shared.progress.eval:
+        return "Its checkpoint holds no scores of these weights."
+    lines = printable("\n".join(score_lines(shared.progress.eval)))
+    return f"On held-out data, at step {shared.step:,}. {BASELINES}\n\n{code(lines)}"
+
+
+def scores_without_frames(model: WorldModel, file: Path, args: Namespace) -> str:
+    """The run's own scores are of pictures that were warped from training frames, and so are not this model's."""
+    try:
+        starts = held_out_starts(file, model.size, SCORED, args.data, args.cache)
+        require_recordings(starts, "scoring")
+    except InputError as error:
+        say(f"WARNING: the card has no scores: {error}")
+        return "It has none. Its run was scored with training frames that are left out here, and its data were gone."
+    model.args.kept_frames = 0  # it no longer warps them, and they still serve as a baseline
+    dino = dino_for_training(getattr(model.args, "dino", "none"), model.size, model.args.smoke, model.device)
+    by_dataset: dict[int, list[Replay]] = {}
+    for start in progress(starts, desc="scoring it as it is shared"):
+        by_dataset.setdefault(start.window.dataset, []).append(replay(model, start, dino))
+    names = without_paths(model.args.data)
+    tables = printable("\n\n".join(score_table(names[dataset], own) for dataset, own in by_dataset.items()))
+    say(f"its scores as it is shared, with no training frames to warp:\n{tables}")
+    return (
+        f"Of the model as it is here, on {len(starts)} held-out episodes. Each is predicted from its first frame and "
+        f"its actions, as `flatworld evaluate MODEL --data DATASET` does. {BASELINES}\n\n{code(tables)}"
+    )
+
+
+def names_of_starts(shared: Checkpoint) -> list[str]:
+    datasets = shared.extra.get("starts", [])
+    return [printable(f"{dataset['name']} / {start['name']}") for dataset in datasets for start in dataset["starts"]]
+
+
 def pictures_in(shared: Checkpoint) -> list[str]:
     found = []
-    if starts := [start for dataset in shared.extra.get("starts", []) for start in dataset["starts"]]:
+    if starts := names_of_starts(shared):
         found.append(
             f"The first frames of {len(starts)} held-out episodes, which are all in [starts.png](starts.png), with "
             "their names, instructions, first states and recorded actions."
@@ -142,7 +177,9 @@ def pictures_in(shared: Checkpoint) -> list[str]:
         found.append(f"{len(kept['ends'])} training pictures, as JPEG, which it draws from.")
     tokenizer = shared.extra.get("codec", {}).get("tokenizer", {"model": shared.model})
     if "encoder.background" in tokenizer["model"]:
-        found.append("The median of the training frames, which shows the scene without what moves.")
+        found.append("Among the tokenizer's weights, the median of the training frames: the scene without what moves.")
+    if shared.extra.get("grounds"):
+        found.append(f"For its novelty, up to {novelty.AXES} numbers about each of a sample of the training frames.")
     return found or ["None."]
 
 
@@ -154,8 +191,7 @@ def needs_of(shared: Checkpoint, own_scripts: list[str]) -> list[str]:
     return needs + [f"the {kind} {name}, on the hub or in the current folder" for kind, name in frozen.items() if name]
 
 
-def card(shared: Checkpoint, command: str, own_scripts: list[str], lacks_frames: bool) -> str:
-    scores = printable("\n".join(score_lines(shared.progress.eval)))
+def card(shared: Checkpoint, command: str, own_scripts: list[str], scores: str) -> str:
     data = [printable(name) for name in shared.args.get("data", [])]
     for name, robot in shared.extra.get("embodiments", {}).items():
         data.append(printable(f"{name}, seen through {', '.join(robot['cameras'])}"))
@@ -173,14 +209,9 @@ def card(shared: Checkpoint, command: str, own_scripts: list[str], lacks_frames:
     parts += ["## Data", code("\n".join(data)), "## Training"]
     seconds = f", in {shared.progress.train_seconds:,.0f} s" if shared.progress.train_seconds else ""
     parts += [f"{shared.step:,} steps{seconds}.", code(command, "bash"), "## Scores"]
-    if scores:
-        remark = " They were drawn from training pictures that are left out here." if lacks_frames else ""
-        parts.append(
-            f"On held-out data, at step {shared.progress.evaluated:,}. A name with a further ending, such as `_copy` "
-            f"or `_mean`, is a baseline of the one without. best.pt is chosen by these same data.{remark}"
-        )
-    parts.append(code(scores) if scores else "Its checkpoint holds none.")
-    parts += ["## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]
+    parts += [scores, "## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]
+    if names := names_of_starts(shared):
+        parts += ["The first frames, in the order of starts.png:", code("\n".join(names)), "![](starts.png)"]
     return "\n\n".join([*parts, "Any model can also draw, or give away, what it was trained on.\n"])
 
 
@@ -188,8 +219,8 @@ def main() -> None:
     parser = flags.ArgumentParser(__doc__, "run.sh share")
     parser.add_argument("run", help="a run's folder or a checkpoint, of any trainer")
     parser.add_argument("folder", type=flags.path, help="one that is empty or does not exist yet")
-    parser.add_argument("--starts", type=flags.integer(1), default=8, help="held-out first frames of each dataset")
-    parser.add_argument("--kept_frames", action=flags.Switch, default=True, help="the training pictures it draws from")
+    parser.add_argument("--starts", type=flags.integer(), default=8, help="held-out first frames of each dataset, or 0")
+    parser.add_argument("--kept_frames", action=flags.Switch, help="include the training frames that it warps")
     parser.add_argument("--size", type=flags.integer(), default=0, help="height of the starts; by default as it draws")
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
     parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default the run's own")
@@ -198,16 +229,22 @@ def main() -> None:
     folder = Path(args.folder)
     require_new(folder)
     file = checkpoints.find(args.run, "ctrlworld")
-    saved = checkpoints.load(file, verify=True)
+    saved = checkpoints.load(file)
     shared = portable(saved)
     starts = []
+    scores = stored_scores(shared)
     if saved.kind == "ctrlworld":
-        starts = add_starts(shared, file, args)
-        if file.with_name(success.FILE).is_file() and "success" not in shared.extra:
+        model = WorldModel.load(file, "auto", script=args.script)
+        if args.starts:
+            starts = add_starts(shared, file, args)
+        if model.has_labels and "success" not in shared.extra:
             shared.extra["success"] = load_pt(file.with_name(success.FILE))
-    lacks_frames = not args.kept_frames and bool(shared.extra.get("drawing", {}).get("kept"))
-    if lacks_frames:
-        shared.extra["drawing"] = shared.extra["drawing"] | {"kept": None}
+        if shared.extra.get("drawing", {}).get("kept") and not args.kept_frames:
+            shared.extra["drawing"] = shared.extra["drawing"] | {"kept": None}
+            shared.progress.eval = {}
+            scores = scores_without_frames(model, file, args)
+    if saved.progress.eval and not any(name.startswith("validation/") for name in saved.progress.eval):
+        scores += "\n\nIts run chose best.pt by scores on the held-out data."
     inner = shared.extra.get("codec", {}).get("tokenizer")
     trained = [shared, *([Checkpoint.from_dict(inner)] if inner else [])]
     own = {each.script.name: each.script.text for each in trained if each.script and scripts.is_users(each)}
@@ -218,11 +255,13 @@ def main() -> None:
             write_text(folder / name, text)
         if starts:
             write_preview(folder / "starts.png", starts)
-        write_text(folder / "README.md", card(shared, command_of(shared, file), list(own), lacks_frames))
+        write_text(folder / "README.md", card(shared, command_of(shared, file), list(own), scores))
         packed.write(folder / packed.FILE, shared.to_dict())
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Empty it, and run this again.") from error
     say("\n".join([f"{folder} has the model and its card. Pictures that it contains:", *pictures_in(shared)]))
+    for name in names_of_starts(shared):
+        say(f"  first frame: {name}")
 
 
 if __name__ == "__main__":

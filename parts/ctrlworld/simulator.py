@@ -64,6 +64,7 @@ class Simulator:
         grounds = saved.extra.get("grounds", {})
         self._grounds = {name: novelty.Ground.restored(stored, device) for name, stored in grounds.items()}
         self._success, self._labelled = success.load(saved, self.args, self._shape, self.latent_identity, device)
+        self.has_labels = self._success is not None  # from `run.sh label`
         self._text = None
         if self._shape["text_width"]:
             before = saved.identity["text encoder"]

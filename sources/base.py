@@ -92,6 +92,7 @@ class Source:
     holds = "video"  # or "scenes"
     time_limit = 0  # steps after which its world truncates an episode, if it says
     tells_ends = False  # whether its episodes say if they were `terminated`
+    silence_fails = False  # whether an episode that never mentions success has failed, if others have succeeded
     has_latents = False  # whether it comes with its own
     is_threadsafe = True  # whether several threads may read its episodes
     survives_fork = True  # whether a forked process may read it

@@ -21,6 +21,7 @@ UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_da
 # Scores from before and after a change of these still compare.
 TRAINING_ONLY = {"max_steps", "token_budget", "grad_accum", "lr", "min_lr", "min_lr_ratio", "warmup_steps", "clip"}
 TRAINING_ONLY |= {"weight_decay", "nan_cap", "init", "device", "precision", "compile", "grad_checkpoint"}
+TRAINING_ONLY |= {"lpips_weights", "no_sample_video", "video_episode", "video_num_chunks", "decode_chunk_size"}
 
 
 def refuse(args: Args, change: str, remedy: str) -> NoReturn:

@@ -10,6 +10,7 @@ import av
 import numpy as np
 import pyarrow.parquet
 import pytest
+from helpers import peer_python
 
 from sources import open_source
 from support import video
@@ -18,7 +19,6 @@ from tools import evaluate, label, lerobot_export
 from tools.rollouts import Outcome, Rollout
 from tools.starts import open_run
 
-LEROBOT = os.environ.get("FLATWORLD_LEROBOT_PYTHON")
 STRIDE = 2
 EDIT = """
 from lerobot.datasets import dataset_tools as tools
@@ -54,11 +54,11 @@ def test_a_success_lasts_to_the_last_row_and_each_episode_has_its_own_statistics
     assert episodes["stats/observation.images.top/count"] == [[9], [7], [5]]
 
 
-@pytest.mark.skipif(not LEROBOT, reason="FLATWORLD_LEROBOT_PYTHON does not name a Python that has lerobot")
 def test_lerobots_own_tools_keep_the_statistics_as_they_delete_split_and_merge(tmp_path):
+    python = peer_python("lerobot")
     export(tmp_path / "whole")
     export(tmp_path / "without_first", first=1)
-    subprocess.run([LEROBOT, "-c", EDIT], cwd=tmp_path, env=os.environ | {"HF_HOME": str(tmp_path)}, check=True)
+    subprocess.run([python, "-c", EDIT], cwd=tmp_path, env=os.environ | {"HF_HOME": str(tmp_path)}, check=True)
     for pair in [("deleted", "without_first"), ("merged", "whole")]:
         theirs, ours = (json.loads((tmp_path / name / "meta/stats.json").read_text()) for name in pair)
         assert theirs.keys() == ours.keys()

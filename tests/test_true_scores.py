@@ -93,6 +93,13 @@ def test_an_episode_that_never_mentions_success_is_a_failure(train):
     assert 0 < some["true_success"] == np.mean(is_low) < 1 and none["true_success"] == 0
 
 
+def test_it_is_a_failure_in_the_training_data_too(cached):
+    collect("p.py:low_ones_go_right", "Terse", "episodes", "--episodes=12")
+    cache = cached("episodes")
+    labels = [cache.success(episode).max() for episode in range(12)]
+    assert set(labels) == {0, 1}
+
+
 def test_copies_of_an_environment_may_share_one_simulator():
     own, first, second = (open_source(f"gym:dot_envs:{name}-v0:1") for name in ("Dot", "Shared", "Shared"))
     simulators = [world.simulator(world.begin(seed)) for world, seed in ((own, 0), (first, 0), (second, 1))]

@@ -28,14 +28,15 @@ from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
 from support.logger import progress, say
 from support.policies import Policy, Question
-from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film
-from tools.scores import row_of, table
+from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames
+from tools.scores import row_of, say_scores
 from tools.starts import Start, add_model_flags, find_checkpoint, open_for_one_robot, results_folder, training_episodes
 from train_ctrlworld import WorldModel
 
 FORMAT = 2
 STARTS = 4096  # frames that imagined episodes begin from
 JUDGED = 8000  # frames that --success is asked about
+FILMED = 4  # episodes
 
 
 class Network(nn.Module):
@@ -323,7 +324,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
     parser.add_argument("--novelty_limit", type=real(), default=1.0, help="past it, all earns the worst; 0 has none")
-    parser.add_argument("--frames", type=integer(1), help="in an episode; by default the world's time limit, or 25")
+    parser.add_argument("--frames", type=integer(1), help="in an episode; by default the longest recorded one's")
     parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
     parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
 
@@ -408,7 +409,8 @@ def main() -> None:
         require(is_alike, f"{args.init} has --embodiment {before['embodiment']} and --reads {before['args']['reads']}")
         args.width = before["sizes"][2]
     cache = held_out[0].window.cache
-    args.frames = args.frames or cache.source.time_limit // cache.stride or 25
+    true_until_end = not args.frames
+    args.frames = args.frames or usual_frames(held_out)
     args.run = str(checkpoint.absolute())
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
     lock = claim(folder, "another agent is being trained in")
@@ -423,6 +425,7 @@ def main() -> None:
     is_blind = args.reads == "state"
     limit = 0 if is_blind else args.novelty_limit
     trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit, is_blind=is_blind)
+    trial.true_until_end = true_until_end
     agent = AgentPolicy(saved, model)
     rows = []
     for name, policy in {
@@ -431,15 +434,16 @@ def main() -> None:
         "recorded": Recorded(),
     }.items():
         dreamer = StatePolicy(saved, model) if policy is agent and is_blind else policy
-        imagined = trial.run(dreamer, in_true_world=False, is_watched=policy is agent or bool(judge))
-        true = trial.run(policy, in_true_world=True) if trial.has_true_world else []
+        imagined = trial.run(dreamer, in_true_world=False, is_watched=policy is agent or bool(judge), filmed=FILMED)
+        true = trial.run(policy, in_true_world=True, filmed=FILMED) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
-        for index, rollout in enumerate(imagined[:4] if policy is agent and not is_blind else []):
+        for index, rollout in enumerate(imagined[:FILMED] if policy is agent and not is_blind else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
-    scores = {"train_seconds": saved.get("train_seconds"), "policies": rows}
+    scores = {"train_seconds": saved.get("train_seconds"), "policies": rows, "frames": args.frames}
+    scores |= {"starts": [start.name for start in held_out], "chosen_on_held_out": model.chosen_on_held_out}
     write_text(folder / "scores.json", to_json(scores, indent=2))
     lock.release()
-    say(f"{len(held_out)} held-out starts, {args.frames} frames each, with 95% intervals:\n{table(rows)}")
+    say_scores(scores)
 
 
 if __name__ == "__main__":

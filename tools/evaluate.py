@@ -23,11 +23,13 @@ from support import checkpoints, flags, logger, metrics, video
 from support.dino import DINO, Dino, find_dino
 from support.errors import run_main
 from support.files import make_folder, slug, write_csv
+from tools.scores import say_chosen
 from tools.starts import Start, add_model_flags, open_run, require_recordings, results_folder
 from train_ctrlworld import WorldModel
 
 LATENTS_AT_ONCE = 16  # which bounds the memory of a long episode
 Scores = dict[str, float]
+Guesses = dict[str, Tensor]  # frames (V, 3, H, W) in [0, 1], by their scores' suffixes
 
 
 @dataclass
@@ -37,8 +39,8 @@ class Replay:
     novelty: float  # at its worst frame. NaN for a model that has none
 
 
-def guessed_frames(model: WorldModel, start: Start) -> Iterator[tuple[dict[str, Tensor], float]]:
-    """For each frame after the first, the guesses (V, 3, H, W) in [0, 1], by their scores' suffixes, and novelty."""
+def guessed_frames(model: WorldModel, start: Start) -> Iterator[tuple[Guesses, Guesses, float]]:
+    """For each frame after the first: the guesses for PSNR, those for perceptual scores, and the novelty."""
     start.reset(model, start.instruction)
     actions = start.actions()
     actions = actions[: len(actions) - len(actions) % model.actions_per_latent]
@@ -46,15 +48,21 @@ def guessed_frames(model: WorldModel, start: Start) -> Iterator[tuple[dict[str, 
     first = torch.tensor(start.frames(0)) / 255
     for begin in range(0, len(actions), at_once):
         some = actions[None, begin : begin + at_once]
+        mean = model.nearest_frames(some, actions[None, : model.actions_per_latent])
         nearest = model.nearest_frames(some)
         for index, predicted in enumerate(model.step(some)[0].cpu()):
-            baseline = {} if nearest is None else {"_nearest": nearest[0, index].cpu()}
-            novelty = model.outcomes["novelty"][0, index // model.codec.time_factor] if model.knows_its_ground else nan
-            yield {"": predicted / 255, "_copy": first} | baseline, float(novelty)
+            latent = index // model.codec.time_factor
+            novelty = float(model.outcomes["novelty"][0, latent]) if model.knows_its_ground else nan
+            guesses = {"": predicted / 255, "_copy": first}
+            sharp_guesses = dict(guesses)
+            if mean is not None and nearest is not None:
+                guesses["_nearest"] = mean[0, latent].cpu()
+                sharp_guesses["_nearest"] = nearest[0, latent].cpu()
+            yield guesses, sharp_guesses, novelty
 
 
 @torch.no_grad()
-def looks(truth: Tensor, guesses: dict[str, Tensor], dino: Dino | None, lpips: metrics.LPIPS | None) -> Scores:
+def looks(truth: Tensor, guesses: Guesses, dino: Dino | None, lpips: metrics.LPIPS | None) -> Scores:
     scores: Scores = {}
     if dino:
         moving = dino.moving(truth, guesses["_copy"])
@@ -90,14 +98,14 @@ def replay(
         first = torch.tensor(start.frames(0))
         add_frame(picture(first, first, is_guess=False))
     worst = 0.0 if model.knows_its_ground else nan  # novelty, so far
-    for horizon, (guesses, novelty) in enumerate(guessed_frames(model, start), 1):
+    for horizon, (guesses, sharp_guesses, novelty) in enumerate(guessed_frames(model, start), 1):
         worst = max(worst, novelty)
         truth = torch.tensor(start.frames(horizon)) / 255
         scores = {
             f"mse{suffix}": metrics.squared_error(guess, truth).mean().item() for suffix, guess in guesses.items()
         }
         if horizon % 4 == 0:  # these are slow
-            scores |= looks(truth, guesses, dino, lpips)
+            scores |= looks(truth, sharp_guesses, dino, lpips)
         if isinstance(source, World) and source.has_measures:
             views = guesses[""].mul(255).round().byte().numpy()
             scores |= source.measure(views, window.cache.state(window.episode)[window.start + horizon])
@@ -184,6 +192,7 @@ def main() -> None:
         if model.knows_its_ground:
             print(f"{sum(item.novelty <= 1 for item in replays)} of {len(replays)} stay on known ground throughout")
         all_rows += horizon_rows(model.args.data[dataset], replays)
+    say_chosen(model.chosen_on_held_out)
     weights = {"step": checkpoints.load(checkpoint, mmap=True).step}
     write_csv(folder / "horizons.csv", [row | weights for row in all_rows])
     write_csv(folder / "episodes.csv", [row | weights for row in episode_rows])

@@ -309,7 +309,7 @@ def verdict_of(judge: Judge, outcome: Outcome, instruction: str) -> float:
 def usual_frames(starts: list[Start]) -> int:
     """As many as the longest of these episodes has, or as their world's time limit allows."""
     cache = starts[0].window.cache
-    recorded = max(start.window.end - start.window.start - 1 if start.has_recording else 32 for start in starts)
+    recorded = max(start.window.end - start.window.start - 1 for start in starts)
     return int(max(recorded, math.ceil(cache.source.time_limit / cache.stride)))
 
 

@@ -27,7 +27,6 @@ from tools.evaluate import Replay, replay, score_table
 from tools.starts import Start, held_out_starts, require_recordings
 from train_ctrlworld import WorldModel
 
-LONGEST = 200  # frames whose recorded actions a start keeps
 SCORED = 64  # held-out episodes of each dataset, at most
 BASELINES = "A name with a further ending, such as `_copy` or `_mean`, is a baseline of the one without."
 PRIVATE = ("config", "export", "policy_python", "wandb_project", "wandb_run_name", "wandb_entity")
@@ -67,8 +66,7 @@ def pack_starts(starts: list[Start]) -> dict[str, Any]:
     source = cache.source
     rows = []
     for start in starts:
-        arrays = {"frames": start.frames(0), "state": start.state, "pose": start.pose}
-        arrays["actions"] = start.actions()[: LONGEST * cache.stride]
+        arrays = {"frames": start.frames(0), "state": start.state, "pose": start.pose, "actions": start.actions()}
         texts = {"name": cache.label(start.window.fact("item")), "instruction": start.instruction}
         rows.append(texts | {"embodiment": start.embodiment} | {k: torch.tensor(v) for k, v in arrays.items()})
     return {
@@ -243,8 +241,8 @@ def main() -> None:
             shared.extra["drawing"] = shared.extra["drawing"] | {"kept": None}
             shared.progress.eval = {}
             scores = scores_without_frames(model, file, args)
-    if saved.progress.eval and not any(name.startswith("validation/") for name in saved.progress.eval):
-        scores += "\n\nIts run chose best.pt by scores on the held-out data."
+    if file.name == "best.pt":
+        scores += "\n\nThese weights were chosen among their run's by their score on the same held-out episodes."
     inner = shared.extra.get("codec", {}).get("tokenizer")
     trained = [shared, *([Checkpoint.from_dict(inner)] if inner else [])]
     own = {each.script.name: each.script.text for each in trained if each.script and scripts.is_users(each)}

@@ -376,6 +376,7 @@ class EpisodeCache(Store):
         self.contents_of_each: list[str] = index["contents"]  # equal for identical episodes
         self.is_blank = np.array(index["is_blank"])
         self.terminated = self.find_ends()
+        self.silence_fails = self.reader > 4 and self.source.silence_fails and any(index["success"])
         if not self.only:
             self.report_changes()
         self.lengths = np.array(index["length"])
@@ -453,7 +454,7 @@ class EpisodeCache(Store):
     def success(self, episode: int) -> np.ndarray:
         """(T,): 1 where the task is done, 0 where it is not, and NaN where the dataset does not say."""
         start, end = self.offsets["reward"][episode : episode + 2]
-        return self.flat["solved"][start:end]
+        return np.nan_to_num(self.flat["solved"][start:end]) if self.silence_fails else self.flat["solved"][start:end]
 
     def end(self, episode: int) -> np.ndarray:
         """(T,): 1 in the last frame of an episode that was terminated, else 0. NaN if the dataset does not say."""

@@ -79,6 +79,7 @@ class Collected(Source):
     format = "collected"
     suffixes = (".npz", ABOUT)
     tells_ends = True
+    silence_fails = True
 
     @staticmethod
     def find(files: Files) -> set[str]:

@@ -169,6 +169,7 @@ class Gym(Environment):
     format = "Gymnasium"
     is_threadsafe = False  # an OpenGL context belongs to one thread
     tells_ends = True
+    silence_fails = True
     can_interleave = False  # going back to an episode takes a replay from its start
     # Copies of an environment may share one simulator, as with PyBullet. So only the last to step knows where it is.
     lock: ClassVar[threading.RLock] = threading.RLock()

@@ -24,6 +24,7 @@ class Tapes(Generated):
     format = "Gymnasium"
     is_threadsafe = False
     tells_ends = True
+    silence_fails = True
 
     def __init__(self, gym: Gym, cache: str | None) -> None:
         super().__init__(gym.path, {}, gym.cameras, gym.action_keys, gym.fps, gym.columns)

@@ -91,11 +91,9 @@ def speed(runs: list[Run]) -> str:
 
 def charts_of(runs: list[Run]) -> str:
     key = main_key(runs) or next(iter(runs[0].model.headlines), "")
-    charts = [
-        over_steps(runs, key, f"{score_of(key).meaning} {score_of(key).direction}"),
-        by_horizon(runs),
-        whole_replays(runs),
-    ]
+    keys = [key, "psnr"] if key == "dino" else [key]  # DINO is scored only at the end, and PSNR chooses best.pt
+    charts = [over_steps(runs, key, f"{score_of(key).meaning} {score_of(key).direction}") for key in keys]
+    charts += [by_horizon(runs), whole_replays(runs)]
     if runs[0].kind != "tokenizer" and key != "loss":  # its loss is divided by its own running size
         charts.append(over_steps(runs, "loss", "What training minimises. Lower is better."))
     return "".join([*charts, speed(runs)])

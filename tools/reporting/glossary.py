@@ -92,6 +92,9 @@ SCORES = {
         "DINO distance", "How different the frames look to DINOv2, which no loss here uses. Blur counts.", "", True
     ),
     "lpips_in_loss": Score("LPIPS was in the loss", "The tokenizer was trained on it, so it is no fair judge."),
+    "outcomes_chosen_on_held_out": Score(
+        "Outcomes were tuned here", "These episodes chose whether outcomes are read from the frames or from the state."
+    ),
     "latent_mse": Score("Latent error", "The squared error of the predicted latents.", "", True),
     "loss": Score("Loss", "What training minimises, on held-out windows.", "", True),
     "state_mse": Score("State error", "The squared error of the predicted state, in standard deviations.", "", True),
@@ -135,7 +138,8 @@ BASELINE_MEANINGS = {
     "downsampled": "The frame shrunk to as many numbers as its latents, and enlarged again.",
     "copy": "The prediction that nothing moves.",
     "copy_codec": "The prediction that nothing moves, drawn as the model's own frames are.",
-    "nearest": "What learning the data by heart would show: of a sample, the frame with the nearest action or pixels.",
+    "nearest": "What memorising the data would show: the training frame with the nearest actions or pixels. For PSNR, "
+    "it is a weighted mean of the ten nearest, which scores higher.",
     "shuffled_actions": "The same model, given another window's actions.",
     "linear": "Every object keeps its velocity.",
     "ballistic": "Every object falls freely, and nothing collides.",

@@ -105,11 +105,13 @@ def remarks(run: Run) -> list[str]:
     said.append(
         f"The scores are from step {run.scored_step:,}" + (", by --eval_only." if run.config.get("eval_only") else ".")
     )
-    score = score_of(run.headline)
-    last = run.scores[run.headline]
-    best = run.best.progress.eval.get(run.headline) if run.best and run.best.step != run.scored_step else None
-    if run.best and best is not None and Margin(run.headline, "", best, last, None, 0).is_ahead:
+    key = "psnr" if run.headline == "dino" else run.headline  # DINO is scored only at the end
+    score = score_of(key)
+    last = run.scores.get(key)
+    best = run.best.progress.eval.get(key) if run.best and run.best.step != run.scored_step else None
+    if run.best and best is not None and Margin(key, "", best, last, None, 0).is_ahead:
         said.append(f"best.pt is better: {score.text(best)} at step {run.best.step:,}, against {score.text(last)}.")
+        said.append("It was chosen by these same held-out episodes.")
     margins = margins_of(run)
     for margin in [margin for margin in margins if margin.outcome in ("ties", "loses")][:2]:
         said.append(f"{margin.score.title} {VERBS[margin.outcome]} {margin.baseline}.")

@@ -81,7 +81,7 @@ class Source:
     white_levels: dict[str, int] = field(default_factory=dict)  # of its 16-bit cameras
     end_columns: EndColumns = field(default_factory=EndColumns)
     robot: str = ""  # its kind, if all its episodes have one and it says
-    orders: dict[str, list[int]] = field(default_factory=dict)  # by role, if `follow` has changed it
+    orders: dict[str, list[int]] = field(default_factory=dict)  # by role, if `take_order` has changed it
     left_over: dict[int, int] = field(default_factory=dict)  # by episode, its first frames that are the one before's
     footage: dict[int, Any] = field(default_factory=dict)  # by episode, for those that show how its cameras behave
 
@@ -118,7 +118,7 @@ class Source:
     def episode(self, index: int) -> Episode:
         raise NotImplementedError
 
-    def follow(self, known: Sequence[Names]) -> Names:
+    def take_order(self, known: Sequence[Names]) -> Names:
         """Take the order of cameras and joints that a model knows, and return the names. A simulator keeps its own."""
         own: Names = {"robot": self.robot, "cameras": list(self.cameras)}
         own |= {"actions": self.names_of(self.action_keys), "state": self.names_of(self.state_keys)}

@@ -167,7 +167,7 @@ class Identity:
         """
         known = list(self.names)
         for source in sorted(sources, key=lambda source: (not source.code, len(source.cameras))):
-            own = source.follow(known)
+            own = source.take_order(known)
             if own not in known:
                 known.append(own)
         self.facts["names"] = json.dumps(known)

@@ -28,7 +28,7 @@ from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
 from support.logger import progress, say
 from support.policies import Policy, Question
-from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames
+from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
 from tools.scores import row_of, say_scores
 from tools.starts import Start, add_model_flags, find_checkpoint, open_for_one_robot, results_folder, training_episodes
 from train_ctrlworld import WorldModel
@@ -184,7 +184,7 @@ def learn_judge(model: WorldModel, episodes: list[Start], judge: Judge) -> None:
         rows = range(start.window.end - 1, -1, -every)
         states = start.window.cache.state(start.window.episode)
         outcomes = [Outcome(start.frames(row), states[row] if model.state_dim else None) for row in rows]
-        labels = [Trial.judged(judge, outcome, start.instruction).success for outcome in outcomes]
+        labels = [verdict_of(judge, outcome, start.instruction) for outcome in outcomes]
         batch = model.conditions([start.instruction] * len(rows))
         with torch.no_grad():
             past = model.perceive(np.stack([outcome.frames for outcome in outcomes]), batch)

@@ -64,7 +64,7 @@ def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list
     names: Counter[str] = Counter()
     for dataset, path in enumerate(datasets_of(saved, options.data)):
         source = open_as_asked(path, args, may_run=False)
-        source.follow(known_names(saved))
+        source.take_order(known_names(saved))
         source.refuse_to_hold(Path(options.out), "--out")
         names[source.name] += 1
         prefix = source.name + (f" {names[source.name]}" if names[source.name] > 1 else "")

@@ -185,7 +185,7 @@ def held_out_starts(
                 cause = f"this model was shared with no first frames: give its dataset, {path}, as --data"
             require(not has_moved, cause)
             source = open_as_asked(path, args, may_run=False)
-            source.follow(known_names(saved))
+            source.take_order(known_names(saved))
             starts += starts_in(source, dataset, spread(rows, limit), args, saved, size)
     require(starts, f"none of the run's held-out episodes is in {', '.join(paths)}")
     return starts

@@ -13,16 +13,19 @@ SHORTEST_FREEZE = 8  # sampled frames
 def count_left_over(pictures: np.ndarray, last: np.ndarray | None = None, was_reset: bool = True) -> int:
     """How many of an episode's first pictures (T, 3, H, W) still show the `last` of the episode before.
 
-    A recording that was only cut in two also begins as it ended. So the picture must then leap, or the state must
-    show that the robot `was_reset`. Without `last`, this tells whether it is worth decoding.
+    A recording that was only cut in two also begins as it ended. So the state must show that the robot
+    `was_reset`, or else the very same picture must be followed by a leap.
+    Without `last`, this tells whether it is worth decoding.
     """
     pictures = pictures.astype(np.float32)
     steps = np.square(np.diff(pictures, axis=0)).mean((1, 2, 3))
     from_last = np.square(pictures - (pictures[0] if last is None else last)).mean((1, 2, 3))
     for count in range(1, min(MOST_LEFT_OVER + 1, len(steps) - 1)):
         leap = steps[count - 1]
-        usual = np.median(steps[count:]) if was_reset else 1.5 * steps[count:].max()
-        if leap > max(usual, NOISE, 20 * from_last[:count].max()):
+        gap = from_last[:count].max()
+        usual = np.median(steps[count:])
+        is_repeated = gap <= max(NOISE, usual / 4) and leap > 1.5 * steps[count:].max()
+        if leap > max(usual, NOISE, 20 * gap) and (was_reset or is_repeated):
             return count
     return 0
 

@@ -126,7 +126,7 @@ class Identity:
         self.before = saved.identity if saved else {}
         self.progress = saved.progress if saved else checkpoints.Progress()
         self.facts: dict[str, str] = {}
-        start = saved or (checkpoints.peek(Path(args.init)) if args.init else None)
+        start = saved or (checkpoints.peek(Path(args.init)) if getattr(args, "init", None) else None)
         self.names = known_names(start) if start else []
 
     def record(self, name: str, value: str, remedy: str = "") -> None:

@@ -73,7 +73,7 @@ def test_no_change_reuses_a_stale_cache(tmp_path, cached, tokenizer):
     assert len({cached(root, **variant).folder for variant in variants * 2}) == len(variants)
     video = v2_files(root, 0)[1]
     before = video.stat()
-    write_video(video, [numbered(200)] * 20)
+    write_video(video, [numbered(200 + n) for n in range(20)])
     os.utime(video, ns=(before.st_atime_ns, before.st_mtime_ns))  # as `cp -p` would
     assert numbers_of(cached(root).frames(0)[0, 0]) == 200
 

@@ -78,7 +78,7 @@ def test_a_run_keeps_its_split_even_when_a_tool_renumbers_the_episodes(tmp_path,
 
 
 CHANGES = {
-    "pixels": lambda root: write_video(v2_files(root, 2)[1], [numbered(200)] * 20),
+    "pixels": lambda root: write_video(v2_files(root, 2)[1], [numbered(200 + n) for n in range(20)]),
     "actions": lambda root: write_parquet(v2_files(root, 2)[0], action=[[1.0, 2]] * 20, task_index=[0] * 20),
 }
 

@@ -41,7 +41,7 @@ def export(folder, first=0):
         frames = rng.integers(60 * len(chances) - 50, size=(len(chances), 2, 3, 16, 16), dtype=np.uint8)
         outcomes = [Outcome(views, rng.random(3), 0.5, chance) for views, chance in zip(frames, chances)]
         actions = list(rng.random((STRIDE * (len(chances) - 1), 2)))
-        rollouts.append(Rollout(SimpleNamespace(), "push", outcomes, actions))
+        rollouts.append(Rollout(SimpleNamespace(), "push", outcomes, len(chances), actions=actions))
     lerobot_export.write(folder, rollouts[first:], source, STRIDE, "disc")
 
 

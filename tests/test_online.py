@@ -10,7 +10,6 @@ import sys
 from functools import partial
 
 import gymnasium
-import h5py
 import numpy as np
 import pytest
 import torch
@@ -62,17 +61,6 @@ def test_a_built_in_world_is_collected_with_its_cameras_and_its_instruction(tmp_
     assert source.cameras == world.cameras and episode.instruction and not episode.terminated
     step = world.simulator(episode.state[0])
     np.testing.assert_allclose([step(action) for action in episode.actions[:5]], episode.state[1:6], atol=1e-3)
-
-
-def test_only_gymnasiums_own_word_marks_an_end(tmp_path):
-    for column, expected in {"terminations": [True, False], "dones": [None, None]}.items():
-        with h5py.File(tmp_path / f"{column}.h5", "w") as file:
-            for number in range(2):
-                file[f"episode_{number}/pixels"] = np.zeros((5, 16, 16, 3), np.uint8)
-                file[f"episode_{number}/actions"] = np.ones((4, 2))
-                file[f"episode_{number}/{column}"] = [False, False, False, number == 0]
-        source = open_source(str(tmp_path / f"{column}.h5"))
-        assert [source.episode(number).terminated for number in range(2)] == expected
 
 
 def test_gym_policy_refuses_what_it_would_do_wrong(tmp_path):

@@ -168,7 +168,7 @@ def test_an_agent_that_learns_in_the_model_does_better_in_the_true_world(policy,
     run_sh("agent", "demo", *words, cwd=tmp_path)
     agent, random, _ = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())["policies"]
     assert agent["true_success"] >= random["true_success"] + 0.2
-    (again,) = policy("agent:out/demo/agent-0", "--episodes=30", "--frames=25")["policies"]
+    (again,) = policy("agent:out/demo/agent-0", "--episodes=30")["policies"]
     assert again["true_success_by_episode"] == agent["true_success_by_episode"]
     run("tools/agent.py", "demo", *words, cwd=tmp_path, status=2).refused("holds an agent already")
     run("tools/policy.py", "agent:out/demo/agent-0", world_model, cwd=tmp_path, status=2).refused("another codec")

@@ -208,18 +208,18 @@ def test_the_report_holds_no_absolute_path_and_an_evaluation_differs_from_its_ru
 
 
 def test_code_that_changes_in_a_package_beside_the_trainer_or_at_a_resume_is_listed(small, tmp_path):
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/layers.py").write_text("SCALE = 1")
-    script = edited_copy(ROOT / "train_moe.py", tmp_path / "idea.py", ("import data\n", "import data, mine.layers\n"))
+    (tmp_path / "blocks").mkdir()
+    (tmp_path / "blocks/layers.py").write_text("SCALE = 1")
+    script = edited_copy(ROOT / "train_moe.py", tmp_path / "idea.py", ("import data\n", "import data, blocks.layers\n"))
     run(script, *small("moe"), "--max_steps=1", "--out", tmp_path / "resumed")
     shutil.copytree(tmp_path / "resumed", tmp_path / "before")
-    (tmp_path / "mine/layers.py").write_text("SCALE = 20")
+    (tmp_path / "blocks/layers.py").write_text("SCALE = 20")
     script.write_text(script.read_text() + "\n")
     run(script, *small("moe"), "--max_steps=2", "--out", tmp_path / "resumed")
     runs = find_runs([str(tmp_path)])
-    assert "Changed: after step 1, the text of idea.py, mine/layers.py." in remarks(runs[1])
+    assert "Changed: after step 1, the text of idea.py, blocks/layers.py." in remarks(runs[1])
     texts = [name for name in Comparison(runs).differing_flags() if "text" in name]
-    assert texts == ["the script's text", "the text of mine/layers.py"]
+    assert texts == ["the script's text", "the text of blocks/layers.py"]
 
 
 def test_small_gaps_keep_their_digits():

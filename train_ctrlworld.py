@@ -46,6 +46,7 @@ from support import aliases, flags, ranks
 from support.dino import DINO
 from support.errors import require, run_main
 from support.flags import NA, Args, Switch, integer, real
+from support.logger import say
 from support.run import Run
 
 KIND = "ctrlworld"  # what its checkpoints hold
@@ -73,6 +74,7 @@ RECIPES: dict[str, Any] = {
     "n_heads":         (NA,                        (2, 6, 16),                NA),
     "depth":           ((4, 6, 16),                (3, 8, 16),                NA),
     "latent_patch":    (NA,                        0,                         NA),
+    "dropout":         (0.0,                       NA,                        NA),
     "num_history":     ((1, 3, 6),                 (2, 3, 6),                 6),
     "keep_first":      (0,                         1,                         2),
     "num_frames":      (2,                         5,                         5),
@@ -156,6 +158,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
     group.add_argument("--latent_patch", type=integer(), help="side of a token, in latents; 0 chooses one")
+    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 where --max_epochs cuts")
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
     group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
@@ -233,6 +236,19 @@ def check_args(args: Args) -> None:
     else:
         require(not args.svd_model_path, "--svd_model_path needs --backbone svd")
         require(not args.export, "--export writes the published format, so it needs svd")
+
+
+def suit_little_data(args: Args, windows: int) -> None:
+    """A default run would pass over few episodes so often that it memorised them. So it is cut, and regularised."""
+    windows_a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
+    steps = math.ceil(args.max_epochs * windows / windows_a_step)
+    if args.is_default("max_steps") and 0 < steps < args.max_steps and not args.smoke:
+        args.max_steps = steps
+        if args.is_default("weight_decay"):
+            args.weight_decay = 0.5
+        if args.is_default("dropout") and args.backbone == "mlp":
+            args.dropout = 0.5
+        say(f"on so little data: --max_steps {steps} --weight_decay {args.weight_decay} --dropout {args.dropout or 0}")
 
 
 # ----------------------------------------------------------------------------------------------------------- network
@@ -314,6 +330,7 @@ class MLP(Denoiser):
         self.acted = 2 if args.past_actions else 1  # frames whose actions it sees. A force shows a frame late
         self.action_embed = Linear(self.acted * args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
         self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
+        self.drop = nn.Dropout(args.dropout)
         self.head = zeroed(Linear(width, 2 * numbers))
 
     @property
@@ -340,7 +357,7 @@ class MLP(Denoiser):
         cond = self.action_embed(actions) + self.context(batch)[:, 0]
         hidden = self.latent_embed(latents) + cond * batch["keep"][:, None]
         for block in self.blocks:
-            hidden = hidden + block(F.layer_norm(hidden, hidden.shape[-1:]))
+            hidden = hidden + self.drop(block(F.layer_norm(hidden, hidden.shape[-1:])))
         mean, log_variance = self.head(hidden).float().chunk(2, 1)
         kept = (log_variance - 2 - 2 * sigma.log()).sigmoid()  # variance / (variance + σ²)
         clean = torch.lerp(mean, x / c_in, kept)
@@ -684,6 +701,7 @@ def main() -> int:
 
     # Data
     inputs = Inputs(args, run, sources)
+    suit_little_data(args, len(inputs.train))
     codec = inputs.codec
     read = partial(read_window, inputs.reader)
     batches = data.Batches(lambda rng: read(inputs.train.draw(rng), rng), args, device, run.step)

@@ -19,7 +19,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "backbone": {
         "keep_detail": 0.0, "beta2": 0.95, "redraw": False, "max_epochs": 0, "success_reads_motion": True,
         "text_moves": True, "past_actions": False, "state_dynamics": False, "decay_vectors": False, "keep_first": 0,
-        "noise_skew": 0.0,
+        "noise_skew": 0.0, "dropout": 0.0,
     },
     "arch": {"beta2": 0.95, "decay_vectors": False},
     "geometry": {

@@ -80,6 +80,7 @@ def test_little_data_get_few_steps_and_a_word_about_what_is_lacking(small, tmp_p
     words = [word for word in small("ctrlworld/mlp") if word not in ("--max_steps", "6")]
     done = run("train_ctrlworld.py", *words, "--max_epochs=1", "--out", tmp_path)
     assert summary(tmp_path)["step"] == 13  # 200 windows, 16 in a step
+    assert "--max_steps 13 --weight_decay 0.5 --dropout 0.5" in done.text
     assert "no better than copying the last frame" in done.text and "5 episodes" in done.text
 
 

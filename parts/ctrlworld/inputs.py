@@ -1,6 +1,5 @@
 """All that the world model trains on: frozen models, cached latents, robots, and what --init knows of them."""
 
-import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -133,9 +132,6 @@ class Inputs:
 
         self.train, val = data.split(caches, args.num_frames)
         self.train.weigh_datasets(args.data_weights)
-        if args.max_epochs and args.is_default("max_steps") and not args.smoke:
-            a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
-            args.max_steps = min(args.max_steps, math.ceil(args.max_epochs * len(self.train) / a_step))
         if saved:
             embodiments, self.shape = saved.extra["embodiments"], saved.extra["shape"]
         else:

@@ -197,6 +197,8 @@ def main() -> None:
     write_csv(folder / "horizons.csv", [row | weights for row in all_rows])
     write_csv(folder / "episodes.csv", [row | weights for row in episode_rows])
     print(f"\n{len(starts)} held-out episodes: {folder / 'horizons.csv'}")
+    if args.videos:
+        print(f"their videos are in {folder}")
 
 
 if __name__ == "__main__":

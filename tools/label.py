@@ -171,7 +171,9 @@ def check(model: WorldModel, labelled: list[tuple[Episode, float]]) -> None:
         right += bool(len(seen_at)) == (time != FAILED)
         if len(seen_at) and time != FAILED:
             errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
-    timing = f", and sees a success a median of {np.median(errors):.1f} s from your time" if errors else ""
+    timing = (
+        f", and its time of success is a median of {np.median(errors):.1f} s before or after yours" if errors else ""
+    )
     say(f"of {len(labelled)} labelled held-out episodes, it judges {right} as you do{timing}")
 
 

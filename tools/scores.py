@@ -128,7 +128,7 @@ def table(rows: list[Row]) -> str:
         low, high = row[f"{name}_interval"]
         if name.endswith("success"):
             return f"{row[name]:4.0%} ({abs(low):.0%} to {high:.0%})"
-        return f"{row[name]:.3g} ({low:.3g} to {high:.3g})"
+        return f"{row[name]:.3g} " + (f"({low:.3g} to {high:.3g})" if math.isfinite(low) else "(one episode)")
 
     lines = [["policy", *titles.values()]]
     lines += [[printable(row["policy"]), *(cell(row, name) for name in titles)] for row in rows]
@@ -160,7 +160,9 @@ def say_scores(result: Row) -> None:
         words = f"{100 * gap:.1f} points" if result["compared"] == "success" else f"{gap:.3g}"
         if math.isfinite(result.get("precision", math.nan)):
             words += f", and {result['precision']:.0%} of the imagined successes are true"
-        say(f"against the true world: rank correlation {result['rank_correlation']:.2f}, mean gap {words}")
+        correlation = result["rank_correlation"]
+        ranking = f"rank correlation {correlation:.2f}" if math.isfinite(correlation) else "all tie on one side"
+        say(f"against the true world: {ranking}, mean gap {words}")
     say_chosen(result.get("chosen_on_held_out", []))
     for doubt in result.get("warnings", []):
         say(f"WARNING: {doubt}")

@@ -28,7 +28,7 @@ from tools.starts import Start, held_out_starts, require_recordings
 from train_ctrlworld import WorldModel
 
 SCORED = 64  # held-out episodes of each dataset, at most
-BASELINES = "A name with a further ending, such as `_copy` or `_mean`, is a baseline of the one without."
+BASELINES = "`psnr_copy` is the `psnr` of a baseline, copying the first frame. Other endings name other baselines."
 PRIVATE = ("config", "export", "policy_python", "wandb_project", "wandb_run_name", "wandb_entity")
 USES = {
     "tokenizer": "from flatworld import Tokenizer\n\ntokenizer = Tokenizer.load(MODEL)",
@@ -119,10 +119,10 @@ def command_of(shared: Checkpoint, file: Path) -> str:
     summary = file.with_name("summary.json")
     words = shlex.split(read_json(summary).get("command", "")) if summary.is_file() else []
     given = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    names = ["data", "preset", *sorted(given - flags.INCIDENTAL - flags.ONE_COMMAND | given & {"vae", "init"})]
+    names = ["data", "preset", *sorted(given - flags.INCIDENTAL - flags.ONE_COMMAND | given & {"vae", "init", "dino"})]
     values = {name: shared.args[name] for name in names if shared.args.get(name) is not None}
-    if "tokenizer" in shared.extra.get("codec", {}):
-        values.pop("vae", None)
+    if "tokenizer" in shared.extra.get("codec", {}) and "vae" in values:
+        values["vae"] = "MODEL"  # which holds the very tokenizer
     texts = {
         name: [str(item) for item in value] if isinstance(value, list) else value for name, value in values.items()
     }
@@ -155,7 +155,8 @@ def scores_without_frames(model: WorldModel, file: Path, args: Namespace) -> str
     say(f"its scores as it is shared, with no training frames to warp:\n{tables}")
     return (
         f"Of the model as it is here, on {len(starts)} held-out episodes. Each is predicted from its first frame and "
-        f"its actions, as `flatworld evaluate MODEL --data DATASET` does. {BASELINES}\n\n{code(tables)}"
+        f"its actions, as `flatworld evaluate MODEL --data DATASET` does. The `_nearest` baseline was measured with "
+        f"the training frames, so that command leaves it out. {BASELINES}\n\n{code(tables)}"
     )
 
 
@@ -175,9 +176,13 @@ def pictures_in(shared: Checkpoint) -> list[str]:
         found.append(f"{len(kept['ends'])} training pictures, as JPEG, which it draws from.")
     tokenizer = shared.extra.get("codec", {}).get("tokenizer", {"model": shared.model})
     if "encoder.background" in tokenizer["model"]:
-        found.append("Among the tokenizer's weights, the median of the training frames: the scene without what moves.")
+        origin = printable(", ".join(tokenizer.get("args", shared.args)["data"]))
+        found.append(f"Among the tokenizer's weights, the median frame of {origin}: the scene without what moves.")
     if shared.extra.get("grounds"):
-        found.append(f"For its novelty, up to {novelty.AXES} numbers about each of a sample of the training frames.")
+        found.append(
+            f"To tell when it is out of distribution: up to {novelty.STEPS:,} training steps, each as its actions and "
+            f"{novelty.AXES} numbers about its latents and their motion."
+        )
     return found or ["None."]
 
 
@@ -204,7 +209,8 @@ def card(shared: Checkpoint, command: str, own_scripts: list[str], scores: str) 
         parts.append(code("flatworld play MODEL", "bash"))
     if needs := needs_of(shared, own_scripts):
         parts += ["It also needs:", code("\n".join(map(printable, needs)))]
-    parts += ["## Data", code("\n".join(data)), "## Training"]
+    held = "It holds the statistics of their actions, states and rewards, and the names of the held-out episodes."
+    parts += ["## Data", code("\n".join(data)), *([held] if shared.kind == "ctrlworld" else []), "## Training"]
     seconds = f", in {shared.progress.train_seconds:,.0f} s" if shared.progress.train_seconds else ""
     parts += [f"{shared.step:,} steps{seconds}.", code(command, "bash"), "## Scores"]
     parts += [scores, "## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]

@@ -4,6 +4,7 @@ import csv
 from collections import defaultdict
 from typing import Any
 
+from support.files import without_paths
 from support.margins import BASELINES
 from tools.reporting.charts import Point, Series, chart
 from tools.reporting.glossary import BASELINE_NAMES, score_of
@@ -71,7 +72,7 @@ def whole_replays(runs: list[Run]) -> str:
     meaning = "Every held-out episode from its first frame alone, to its end. Higher is better."
     return "".join(
         chart(
-            f"PSNR in whole replays of {dataset}",
+            f"PSNR in whole replays of {without_paths(dataset)}",
             meaning,
             "frames ahead",
             "dB",

@@ -158,7 +158,7 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
     group.add_argument("--latent_patch", type=integer(), help="side of a token, in latents; 0 chooses one")
-    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 where --max_epochs cuts")
+    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
     group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
@@ -243,10 +243,11 @@ def suit_little_data(args: Args, windows: int) -> None:
     windows_a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
     steps = math.ceil(args.max_epochs * windows / windows_a_step)
     if args.is_default("max_steps") and 0 < steps < args.max_steps and not args.smoke:
+        is_very_little = steps < 0.75 * args.max_steps
         args.max_steps = steps
-        if args.is_default("weight_decay"):
+        if is_very_little and args.is_default("weight_decay"):
             args.weight_decay = 0.5
-        if args.is_default("dropout") and args.backbone == "mlp":
+        if is_very_little and args.is_default("dropout") and args.backbone == "mlp":
             args.dropout = 0.5
         say(f"on so little data: --max_steps {steps} --weight_decay {args.weight_decay} --dropout {args.dropout or 0}")
 

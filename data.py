@@ -23,19 +23,17 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
-from sources import Source, open_as_asked, splits
+from sources import EpisodeCache as EpisodeCache
+from sources import Files, Source, find_sides, findings, open_as_asked, walk
+from sources import SceneCache as SceneCache
+from sources import TextCache as TextCache
 from sources import open_source as open_source
-from sources.base import Files, walk
-from sources.caches.episodes import EpisodeCache as EpisodeCache
-from sources.caches.scenes import SceneCache as SceneCache
-from sources.caches.text import TextCache as TextCache
-from sources.check import check as check
-from sources.check import require_agreement
 from support import ranks
-from support.cluster import stop_signals
 from support.errors import InputError, end_with, require, run_main
+from support.launch.cluster import stop_signals
 from support.logger import say
 
+check = findings.check
 Batch = dict[str, Tensor]
 Sample = dict[str, Any]  # arrays and numbers, which `collate` stacks into a Batch
 
@@ -49,10 +47,6 @@ def walk_once(root: Path) -> Files:
 
 def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = ("video",)) -> list[Source]:
     """Open datasets, and refuse at once those that lack what the trainer `needs`."""
-    if getattr(args, "gym_policy", None):
-        remedy = "record with `bash run.sh collect`, and give its folder as --data"
-        require(sum(path.startswith("gym:") for path in paths) <= 1, f"--gym_policy acts in one gym: dataset: {remedy}")
-        require("/agent:" not in args.gym_policy, f"--gym_policy takes no agent: {remedy}")
     sources = []
     for path in paths:
         source = open_as_asked(path, args, walk_once)
@@ -66,9 +60,9 @@ def open_sources(args: Namespace, paths: Sequence[str], needs: Sequence[str] = (
             source.refuse_to_hold(Path(args.out), "--out")
         is_settled = getattr(args, "actions_lead", None) or getattr(args, "stored", None)  # or the run has begun
         if "actions" in needs and not is_settled:
-            ranks.on_first(partial(require_agreement, source, args.cache, getattr(args, "max_episodes", 0)))
+            ranks.on_first(partial(findings.require_agreement, source, args.cache, getattr(args, "max_episodes", 0)))
         sources.append(source)
-    splits.find_sides(sources)
+    find_sides(sources)
     return sources
 
 
@@ -163,7 +157,7 @@ def split_one(cache: Any, stretches: np.ndarray, eligible: np.ndarray, span: int
     require(usable.any(), f"no episode of {name} has a window's {span} frames (the longest: {longest}): {remedy}")
     if too_short.any():
         say(f"{name}: {too_short.sum()} episodes are shorter than a window of {span} frames, and are left out")
-    if isinstance(cache, EpisodeCache) and cache.source.reader > 3 and 0 < cache.is_blank[usable].mean() < 0.5:
+    if isinstance(cache, EpisodeCache) and 0 < cache.is_blank[usable].mean() < 0.5:
         say(f"{name}: {cache.is_blank[usable].sum()} episodes are blank in every camera, and are left out")
         usable &= ~cache.is_blank
     stretches = stretches[usable]
@@ -206,7 +200,7 @@ def split(caches: Sequence[Any], span: int, eligible: np.ndarray | None = None) 
 
 def without_twins(train: Windows, val: Windows) -> Windows:
     """Leave out the copies of another dataset's held-out episodes. Within a dataset, its split has seen to them."""
-    if not all(isinstance(cache, EpisodeCache) and cache.source.reader > 3 for cache in train.caches):
+    if not all(isinstance(cache, EpisodeCache) for cache in train.caches):
         return train
     holders = {window.fact("contents"): window.cache for window in val.episodes()}
     is_twin = np.array([holders.get(w.fact("contents"), w.cache) is not w.cache for w in train.episodes()], bool)
@@ -393,6 +387,6 @@ def eval_batches(
 
 
 if __name__ == "__main__":
-    from sources.commands import main
+    from sources import commands
 
-    run_main(main)
+    run_main(commands.main)

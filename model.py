@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from support import cpu, ranks
+from support import ranks
 
 # ------------------------------------------------------------------------------------------------------------ layers
 
@@ -20,10 +20,10 @@ Linear = nn.Linear
 
 
 class RMSNorm(nn.RMSNorm):
-    """torch's layer, by a quicker route on CPUs."""
+    """torch's layer, in the precision of its input."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return cpu.rms_norm(x, self.weight, 1e-6)
+        return F.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), 1e-6)
 
 
 class BatchNorm(nn.BatchNorm1d):

@@ -69,7 +69,7 @@ case $target in
 test | bench) [ -d "$root/tests" ] || fail "$target comes with a git checkout, not with a wheel or a copy" ;;
 esac
 if [ "$target" = test ]; then
-    python=$("$python" -P "$root/support/setup.py" formats pretrained dev)
+    python=$("$python" -P "$root/support/launch/setup.py" formats pretrained dev)
     cd "$root"
     "$python" -m ruff check .
     "$python" -m ruff format --check .
@@ -82,7 +82,7 @@ if [ "$target" = test ]; then
 fi
 
 # The active Python if it has what we need (clusters bring their own torch), else .venv.
-python=$("$python" -P "$root/support/setup.py")
+python=$("$python" -P "$root/support/launch/setup.py")
 export PYTHONPATH="$root${PYTHONPATH:+:$PYTHONPATH}" PYTHONUNBUFFERED=1
 
 case $target in
@@ -116,8 +116,8 @@ launches=0
 torchrun() {
     launches=$((launches + 1))
     [ -z "$signal" ] || exit $((128 + $(kill -l "$signal")))
-    # support/torchrun.py is torch's own launcher, with true exit statuses.
-    FLATWORLD_LAUNCHER=$$ "$python" -P -m support.torchrun \
+    # support/launch/torchrun.py is torch's own launcher, with true exit statuses.
+    FLATWORLD_LAUNCHER=$$ "$python" -P -m support.launch.torchrun \
         --nnodes="$nodes" --node_rank="$node_rank" --nproc_per_node="$ranks" \
         --master_addr="$address" --master_port="$port" --rdzv_id="$job/$launches" \
         -- "$@" <&0 &

@@ -33,17 +33,26 @@ from parts.ctrlworld import (
     Reader,
     Shape,
     Simulator,
+    add_frozen_model_flags,
+    add_output_flags,
     choose_codec,
+    describe_data,
     example_pairs,
     inherited,
+    of_known_robots,
+    open_codec,
+    open_drawer,
+    open_grounds,
+    open_init,
     open_outcomes,
+    open_text_encoder,
     per_view,
     per_window,
+    rest,
     svd,
     with_presence,
 )
 from support import aliases, flags, ranks
-from support.dino import DINO
 from support.errors import require, run_main
 from support.flags import NA, Args, Switch, integer, real
 from support.logger import say
@@ -108,45 +117,21 @@ RECIPES: dict[str, Any] = {
     "decay_vectors":   (False,                     False,                     True),  # and not only matrices
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
-    "keep_detail":     (0.0,                       0.0,                       0.0),  # how older models were drawn
-    "success_reads_motion": (False,                False,                     False),  # and how they judged
 }
-# A checkpoint is used only with the values of these that it was trained with.
-NETWORK_FLAGS = (
-    "backbone", "d_model", "n_heads", "depth", "latent_patch", "text_cond", "num_history", "num_frames", "history_gap",
-    "max_skip", "state_cond", "outcome_width", "text_moves", "past_actions", "state_dynamics", "keep_first",
-)
 # fmt: on
-DATA_FLAGS = ("stored_latents", "height", "width", "discrete_actions")  # a resumed run cannot change these either
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
+def make_parser() -> flags.ArgumentParser:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
     flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:push_keys"])
-    parser.constants = (
-        "history_gap",
-        "max_skip",
-        "history_repeat",
-        "beta2",
-        "decay_vectors",
-        "outcome_width",
-        "eval_frames",
-        "keep_detail",
-        "success_reads_motion",
-    )
-
-    group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
-    group.add_argument("--vae", type=flags.codec, help="the codec; by default tokenizer/best.pt beside --out")
-    group.add_argument("--script", type=flags.path, help="the script of that tokenizer, if it is not found")
-    group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own; --vae then only decodes")
-    group.add_argument("--height", type=integer(1, 8192), help="of a frame for a VAE; a tokenizer has its own")
-    group.add_argument("--width", type=integer(1, 8192), help="likewise")
-    group.add_argument("--text_encoder", type=flags.folder_or_name, help="CLIP, T5 or umT5; else words are learned")
-    group.add_argument("--svd_model_path", type=flags.folder_or_name, help="fine-tune SVD, with the published settings")
-    group.add_argument("--action_stats", type=flags.path, help="the published stat.json, not the data's percentiles")
+    parser.add_constants("history_gap", "max_skip", "outcome_width", role="network")
+    parser.add_constants("beta2", "decay_vectors", role="optimization")
+    parser.add_constants("history_repeat", "eval_frames")
+    add_frozen_model_flags(parser)
+    add_output_flags(parser)
 
     group = parser.add_argument_group("network")
     group.add_argument(
@@ -158,13 +143,14 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
     group.add_argument("--latent_patch", type=integer(), help="side of a token, in latents; 0 chooses one")
-    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
     group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
     group.add_argument("--num_history", type=integer(), help="past frames")
     group.add_argument("--keep_first", type=integer(), help="so many of those are a rollout's first frame")
     group.add_argument("--past_actions", action=Switch, help="mlp also sees those that led to the current frame")
     group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
+    group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
+    group.add_argument("--state_dynamics", action=Switch, help="also predict it blind, for `agent --reads state`")
 
     group = parser.add_argument_group("diffusion")
     group.add_argument("--current_noise", type=real(), help="the current frame gets noise of σ ~ U(0, this)")
@@ -177,7 +163,6 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--guidance", type=real(), help="classifier-free; it rises to this over a chunk")
 
     group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
-    group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
     group.add_argument("--train_chunks", type=integer(1), help="chunks in a window, one after another")
     group.add_argument("--unroll", type=integer(1), help="so many in a row follow the model's own frames")
     group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of the steps before that begins")
@@ -185,37 +170,23 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--error", choices=["mse", "l1"], help="l1 is swayed less by rare large errors")
     group.add_argument("--ema", type=real(0, 1), help="decay of an average of the weights; 0 keeps none")
 
-    group = parser.add_argument_group("outcomes", "State, reward, success and the end, as far as the data have them.")
-    group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
-    group.add_argument("--state_dynamics", action=Switch, help="also predict it blind, for `agent --reads state`")
-    group.add_argument("--outcome_steps", type=integer(), help="that fit their network, up to --max_steps; 0 has none")
-
-    group = parser.add_argument_group("outputs")
-    group.add_argument(
-        "--redraw", action=Switch, default=True, help="from real frames, if the codec can; else it paints"
-    )
-    group.add_argument("--kept_frames", type=integer(), default=1000, help="of the training frames, to draw from")
-    group.add_argument(
-        "--size", type=integer(), default=0, help="height of what is drawn; 0 is up to twice the codec's"
-    )
-    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
-    group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
-    group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
-    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="a rollout is this many times as long")
-    group.add_argument("--no_sample_video", action=Switch, help="write no videos")
-    group.add_argument("--video_save_local", action=Switch, default=True, help="if false, W&B alone keeps old videos")
-    group.add_argument("--decode_chunk_size", type=integer(), default=0, help="frames decoded at once; 0 chooses")
-    group.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
-    group.add_argument("--export", type=flags.path, help="write the final weights here, as a published checkpoint")
+    group = parser.add_argument_group("optimization")
+    group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
+    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
+    group.add_argument("--outcome_steps", type=integer(), help="that fit state, reward and success; 0 leaves them out")
 
     aliases.add_reference_flags(parser, KIND)
+    return parser
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
     smoke = {"sample_steps": 2, "video_num_chunks": 2}
-    args = flags.parse(
-        parser, argv, __file__, KIND, RECIPES, choose_recipe, partial(inherited, KIND, NETWORK_FLAGS), smoke
-    )
+    args = flags.parse(make_parser(), argv, __file__, KIND, RECIPES, choose_recipe, partial(inherited, KIND), smoke)
     aliases.apply_reference_flags(args, KIND)
+    most_kept = max(0, args.num_history - 1)  # the latest past frame shows how things move
+    args.refuse_unless(args.keep_first <= most_kept, "keep_first", f"give a --num_history above {args.keep_first}")
+    args.keep_first = min(args.keep_first, most_kept)  # the recipe's own gives way
     check_args(args)
-    args.keep_first = min(args.keep_first, max(0, args.num_history - 1))  # the latest one shows how things move
     return args
 
 
@@ -236,6 +207,14 @@ def check_args(args: Args) -> None:
     else:
         require(not args.svd_model_path, "--svd_model_path needs --backbone svd")
         require(not args.export, "--export writes the published format, so it needs svd")
+    args.refuse_unless(args.backbone == "dit", "latent_patch", "it is for --backbone dit")
+    args.refuse_unless(args.sample_steps > 1, "sigma_min", "one sampling step has one σ, so raise --sample_steps")
+    args.refuse_unless(args.unroll > 1, "unroll_after", "raise --unroll")
+    args.refuse_unless(args.num_history, "history_noise", "raise --num_history")
+    args.refuse_unless(args.text_cond, "text_moves text_encoder", "--text_cond is off")
+    args.refuse_unless(args.outcome_steps, "state_dynamics", "--outcome_steps is 0")
+    args.refuse_unless("max_steps" not in args.new, "max_epochs", "--max_steps decides the steps")
+    args.refuse_unless(not args.no_sample_video, "video_every video_episode", "--no_sample_video writes none")
 
 
 def suit_little_data(args: Args, windows: int) -> None:
@@ -278,6 +257,9 @@ class Denoiser(Conditioned):
         """Views that only pad a batch become zeros."""
         return (latents.float() - self.mean) / self.std * per_view(views)
 
+    def unstandardise(self, latents: Tensor) -> Tensor:
+        return latents * self.std + self.mean
+
     def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
         """From neighbouring frames of the training split, (B, 2, V, C, h, w), with which of their views are real."""
 
@@ -288,7 +270,7 @@ class Denoiser(Conditioned):
     def context(self, batch: data.Batch) -> Tensor:
         """At a start there is no history to show how things move, so there the state stands in for it."""
         vector = super().context(batch)
-        if self.state_cond and "start_state" in batch:
+        if self.state_cond:
             vector = vector + with_presence(batch["start_state"])[:, None] @ self.state_embed
         return vector
 
@@ -332,6 +314,7 @@ class MLP(Denoiser):
         self.action_embed = Linear(self.acted * args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
         self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
         self.drop = nn.Dropout(args.dropout)
+        self.recompute = args.grad_checkpoint
         self.head = zeroed(Linear(width, 2 * numbers))
 
     @property
@@ -358,7 +341,7 @@ class MLP(Denoiser):
         cond = self.action_embed(actions) + self.context(batch)[:, 0]
         hidden = self.latent_embed(latents) + cond * batch["keep"][:, None]
         for block in self.blocks:
-            hidden = hidden + self.drop(block(F.layer_norm(hidden, hidden.shape[-1:])))
+            hidden = hidden + self.drop(run_layer(block, self.recompute, F.layer_norm(hidden, hidden.shape[-1:])))
         mean, log_variance = self.head(hidden).float().chunk(2, 1)
         kept = (log_variance - 2 - 2 * sigma.log()).sigmoid()  # variance / (variance + σ²)
         clean = torch.lerp(mean, x / c_in, kept)
@@ -510,7 +493,23 @@ def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> De
 
 # -------------------------------------------------------------------------------------------------------------- sample
 
-PER_CHUNK = ("latents", "actions", "inside", "noise", "sigma", "context_sigmas", "start_state")
+# A training batch's keys. Each shape follows the batch's own axis. T counts the past, current and future frames.
+PER_WINDOW = {
+    "views": "(V,) which are real cameras, and do not only pad the batch",
+    "embodiment": "() the robot's number",
+    "text": "(L,) the instruction's hashed words, or a frozen encoder's vector",
+    "skip": "() kept frames from one of the window's frames to the next",
+    "keep": "() whether the model sees the actions and the instruction",
+}
+PER_CHUNK = {
+    "latents": "(chunks, T, V, C, h, w) as the codec gives them",
+    "actions": "(chunks, T, actions a frame, A) the scaled ones that led to each frame",
+    "start_state": "(chunks, S) the standardised state at a start, and else NaN",
+    "inside": "(chunks,) false for one that runs past the episode's end",
+    "noise": "(chunks, T + 1, V, C, h, w) unit normal. svd has the current frame twice: as context, and to denoise",
+    "sigma": "(chunks,) the noise level of the future frames",
+    "context_sigmas": "(chunks, past + 1) that of each past frame, and of the current one",
+}
 
 
 def kept_in_training(args: Namespace) -> int:
@@ -519,10 +518,7 @@ def kept_in_training(args: Namespace) -> int:
 
 
 def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -> data.Sample:
-    """Chunks that follow one another, each with its past and current frames, and with its noise.
-
-    The entries in PER_CHUNK have the chunk as their first axis. `Reader.rows` lists the rest.
-    """
+    """Chunks that follow one another, each with its past and current frames, and with its noise."""
     args = reader.args
     chunks = args.unroll * math.ceil(args.train_chunks / args.unroll)
     last = window.end - 1
@@ -544,14 +540,13 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     sample = reader.rows(window, np.minimum(frames, last).ravel(), skip)
     for name in ("latents", "actions"):
         sample[name] = sample[name].reshape(*frames.shape, *sample[name].shape[1:])
-    sample["inside"] = frames[:, -1] <= last  # false for a chunk that runs past the episode's end
+    sample["inside"] = frames[:, -1] <= last
     is_start = gap * args.num_history == 0
     if is_start and args.past_actions:  # a rollout does not know what led to its start, and takes its first actions
         sample["actions"][:: args.unroll, -2] = sample["actions"][:: args.unroll, -1]
-    if reader.shape.get("state_dim") and args.state_cond:  # half of the starts get it
-        sample["start_state"] = np.full((chunks, reader.shape["state_dim"]), np.nan, np.float32)
-        if is_start and start % 2 == 0:
-            sample["start_state"] = reader.labels(window, frames[:, args.num_history])["state"]
+    sample["start_state"] = reader.unknown_state(chunks)
+    if is_start and args.state_cond and start % 2 == 0:  # half of the starts get it
+        sample["start_state"] = reader.labels(window, frames[:, args.num_history])["state"]
     return sample | draw_noise(args, sample["latents"].shape, rng)
 
 
@@ -568,10 +563,9 @@ def draw_noise(args: Namespace, shape: tuple[int, ...], rng: np.random.Generator
     context_sigmas = np.concatenate([history_sigmas, current_sigmas], 1)
     if args.noise_skew:  # little noise teaches precision, and much of it teaches the way back from a bad state
         context_sigmas *= (current_sigmas / max(args.current_noise, 1e-9)) ** args.noise_skew
-    # One more than the frames: svd has the current frame twice, as context and among the noisy ones.
     noise = rng.standard_normal((chunks, frames + 1, *latent_shape), np.float32)
     sigma = np.exp(rng.normal(args.sigma_mean, 1.6, chunks))
-    keep = rng.random() >= args.cond_dropout  # whether the model sees the actions and the instruction
+    keep = rng.random() >= args.cond_dropout
     return {"noise": noise, "sigma": np.float32(sigma), "context_sigmas": np.float32(context_sigmas), "keep": keep}
 
 
@@ -605,6 +599,79 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
         clean = model.confine(clean) * per_view(batch["views"])
         x = torch.lerp(clean, x, next_sigma / sigma)
     return x[:, 1:] if model.redraws_current else x
+
+
+# ------------------------------------------------------------------------------------------------------------- rollout
+
+
+def rollout(
+    model: Denoiser, past: data.Batch, actions: Tensor, args: Namespace, ends_chunk: bool = False
+) -> tuple[Tensor, data.Batch]:
+    """The frames that `actions` (B, n, actions a frame, A) lead to, and the past to go on from.
+
+    Scores, `WorldModel.step`, play and agents all come here, with or without gradients. Latents are standardised.
+    Beside the keys of PER_WINDOW, and those of `rest.entries`, `past` has:
+
+    latents      (B, T, V, C, h, w) the frames that are remembered, from the rollout's first to the current one
+    actions      (B, T + waiting, ...) those that led to them, or NaN, and then those of an unfinished chunk
+    start_state  (B, S) as in training
+    seed         (B,) of each episode's own noise. Without it the noise is torch's
+
+    An unfinished chunk is sampled again with the next actions, so that many short rollouts equal one long one.
+    With `ends_chunk`, it is taken as it is.
+    """
+    frames = list(past["latents"].unbind(1))
+    known = len(frames)
+    wanted = actions.shape[1]
+    earlier = past["actions"]
+    if wanted:  # a start that does not know what led to it takes its first actions
+        earlier = torch.where(earlier.isnan(), actions[:, :1], earlier)
+    actions = torch.cat([earlier, actions], 1)
+    total = actions.shape[1]
+    motions = rest.motions(actions[:, known - 1 :].detach(), past)
+    chunk_length = args.num_frames - 1
+    start_state = past["start_state"]
+
+    for now in range(known - 1, total - 1, chunk_length):
+        # The history: every `history_gap`-th frame back from the current one. The first frame anchors the scene.
+        context_rows = [max(0, now - args.history_gap * back) for back in range(args.num_history, -1, -1)]
+        context_rows[: args.keep_first] = [0] * args.keep_first
+        context = torch.stack([frames[row] for row in context_rows], 1)
+        # dit is causal, so it can stop short. svd always makes a whole chunk, and holds the last pose.
+        count = chunk_length if model.redraws_current else min(chunk_length, total - 1 - now)
+        future_rows = [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
+        batch = past | {"actions": actions[:, context_rows + future_rows], "start_state": start_state}
+        done = now + 1 - known
+        noise = rollout_noise(past, done, count + 1 if model.redraws_current else count)
+        chunk = sample_chunk(model, context, noise, batch, args)
+        for frame, motion in zip(chunk.unbind(1), motions[:, done:].unbind(1)):
+            pace = motion.clamp_max(1).view(-1, 1, 1, 1, 1)  # 1, unless the data show that the world rests: rest.py
+            frames.append(torch.lerp(frames[-1], frame.float(), pace))
+        start_state = start_state * math.nan
+
+    # What is remembered: the first frame, and as many of the latest as the history can reach.
+    waiting = 0 if ends_chunk or model.redraws_current else (total - known) % chunk_length
+    now = total - 1 - waiting
+    reach = args.num_history * args.history_gap
+    kept_rows = [0, *(max(0, now - back) for back in range(reach, -1, -1))]
+    later = past | {"latents": torch.stack([frames[row] for row in kept_rows], 1)}
+    later["actions"] = actions[:, kept_rows + list(range(now + 1, total))]
+    if done := now + 1 - known:
+        later |= {"start_state": start_state, "motion": motions[:, done - 1]}
+        if "seed" in past:
+            later["seed"] = past["seed"] + done
+    return torch.stack(frames, 1)[:, total - wanted :], later
+
+
+def rollout_noise(past: data.Batch, done: int, frames: int) -> Tensor:
+    """For a chunk of so many frames. An episode's own depends on its seed and on the frames that are `done`."""
+    count, _, *frame_shape = past["latents"].shape
+    device = past["latents"].device
+    if "seed" not in past:
+        return torch.randn(count, frames, *frame_shape, device=device)
+    generators = [np.random.default_rng(seed + done) for seed in past["seed"].tolist()]
+    noise = np.stack([rng.standard_normal((frames, *frame_shape), np.float32) for rng in generators])
+    return torch.from_numpy(noise).to(device)
 
 
 # ---------------------------------------------------------------------------------------------------------------- loss
@@ -649,9 +716,9 @@ def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Arg
     own_frames: list[Tensor] = []
     losses = []
     for place in range(unroll):
-        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK if name in batch}
-        if place and "start_state" in chunk:
-            del chunk["start_state"]
+        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK}
+        if place:
+            chunk["start_state"] = chunk["start_state"] * math.nan
         loss, predicted = chunk_loss(net, model, chunk, args, own_frames)
         own_frames += predicted.unbind(1)
         losses.append(loss)
@@ -671,9 +738,9 @@ class WorldModel(Simulator):
     >>> world.novelty  # (B,). Above 1, the step was unlike all in the data, and the model is guessing
     """
 
-    kind = KIND
-    make_denoiser = staticmethod(make_denoiser)
-    sample_chunk = staticmethod(sample_chunk)
+    _kind = KIND
+    _make_denoiser = staticmethod(make_denoiser)
+    _rollout = staticmethod(rollout)
 
 
 # -------------------------------------------------------------------------------------------------------------- loop
@@ -698,33 +765,53 @@ def main() -> int:
     device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
     choose_codec(args, sources)
-    run.open(sources, NETWORK_FLAGS, DATA_FLAGS)
+    run.open(sources)
+
+    # Frozen models, and the caches of what they make of the data
+    init = open_init(args, run)
+    codec = open_codec(args, run)
+    text = open_text_encoder(args, run, run.saved or init.checkpoint)
+    caches = [data.EpisodeCache(source, args, codec.size, codec).prepare() for source in sources]
+    embed_text = text.cached(caches, args)
+    run.caches_are_ready(caches)  # --cache_only ends here
 
     # Data
-    inputs = Inputs(args, run, sources)
-    suit_little_data(args, len(inputs.train))
-    codec = inputs.codec
-    read = partial(read_window, inputs.reader)
-    batches = data.Batches(lambda rng: read(inputs.train.draw(rng), rng), args, device, run.step)
-    evaluator = Evaluator(args, inputs, sample_chunk, read, diffusion_loss)
+    train, val = data.split(caches, args.num_frames)
+    train.weigh_datasets(args.data_weights)
+    suit_little_data(args, len(train))
+    embodiments, shape = describe_data(args, train, codec, text.width, run.saved, init.checkpoint)
+    reader = Reader(args, shape, embodiments, embed_text)
+    read = partial(read_window, reader)
+    batches = data.Batches(lambda rng: read(train.draw(rng), rng), args, device, run.step)
+
+    # What a trained model takes from its data: reference frames to warp, and an index to measure novelty by
+    drawer = open_drawer(args, train, reader, codec, run.saved)
+    grounds = open_grounds(train, reader, run.saved, init.checkpoint)
+    inputs = Inputs(codec, reader, train, of_known_robots(val, embodiments), drawer, grounds)
+    evaluator = Evaluator(args, run, inputs, rollout, read, diffusion_loss)
+    extra = inputs.for_checkpoint()
 
     # Model and optimizer
     ranks.seed(device, args.seed)
-    model = make_denoiser(args, inputs.shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
+    model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
     if args.backbone != "svd" and not run.saved:
-        model.fit_statistics(*example_pairs(inputs.train, inputs.shape["views"]))
+        model.fit_statistics(*example_pairs(train, shape["views"]))
     optimizer = MuonAdamW(model, args, NOT_HIDDEN, (0.9, args.beta2), args.decay_vectors)
     guard = NanGuard(args.precision)
-    run.restore(model, optimizer, guard, DATA_SHAPED, inputs.initial_weights(model))
+    run.restore(model, optimizer, guard, DATA_SHAPED, init.weights_for(model, reader, run))
     averaged = model  # this is what is evaluated and used
     if args.ema:
         averaged = copy.deepcopy(model).requires_grad_(False)
         if run.saved and "ema" in run.saved.extra:
             averaged.load_state_dict(run.saved.extra["ema"])
-        inputs.extra["ema"] = averaged.state_dict()
+        extra["ema"] = averaged.state_dict()
+    outcomes = open_outcomes(reader, run, init.checkpoint)
+    del init  # it may be large
 
     run.begin(model)
-    outcomes = open_outcomes(inputs, model, run)
+    if outcomes:  # state, reward and success are learned from true latents, so they come first
+        outcomes.fit(model, inputs, run)
+        extra |= outcomes.for_checkpoint()
     if codec.decodes and run.step == 0 and not run.stop.signal:
         run.sample("codec", evaluator.round_trip)
         if not args.smoke:
@@ -734,14 +821,14 @@ def main() -> int:
     if args.compile:
         model.compile(dynamic=False)
     net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
-    checkpoint = partial(run.checkpoint, model, optimizer, **inputs.extra)
+    checkpoint = partial(run.checkpoint, model, optimizer, **extra)
 
     try:
         while guard.bad_steps <= args.nan_cap:
             if run.is_due(args.eval_every) and not run.is_evaluated:
                 run.save_if_stale(checkpoint)
                 with evaluating(averaged):
-                    scores = evaluator.scores(averaged, outcomes)
+                    scores = evaluator.scores(averaged, outcomes.network if outcomes else None)
                     evaluator.calibrate(averaged)
                 run.record(scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
             if (
@@ -792,7 +879,7 @@ def main() -> int:
         raise
 
     evaluator.say_what_it_lacks(run.progress.eval)
-    run.export(partial(svd.published_form, averaged, inputs.reader.embodiments, codec, args))
+    run.export(partial(svd.published_form, averaged, embodiments, codec, args))
     return run.finish()
 
 

@@ -113,23 +113,18 @@ RECIPES: dict[str, Any] = {
     "trm_expectile":      (0.1,                        0.1,                        0.1),
     "trm_noise":          (0.2,                        0.2,                        0.2),
 }
-# A checkpoint is used only with the values of these that it was trained with.
-NETWORK_FLAGS = (
-    "geometry", "encoder", "height", "width", "patch", "encoder_width", "encoder_depth", "encoder_heads", "d_model",
-    "d_predictor", "d_projector", "depth", "n_heads", "head_dim", "d_mlp", "history_size", "curvature",
-    "learn_curvature", "max_tangent_norm", "stabilize", "n_points", "predictor", "head", "whiten_cost",
-    "cnn_activation", "past_actions",
-)
 # fmt: on
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
+def make_parser() -> flags.ArgumentParser:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
     flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:tworoom"], frame_stride=5, min_lr_ratio=0.02, weight_decay=1e-3, eval_batches=8)
-    parser.constants = ("trm_steps", "trm_expectile", "trm_noise")
+    parser.add_constants("block_length", role="records")  # the actions in a block, once the data have decided it
+    parser.set_defaults(block_length=0)
+    planner.add_flags(parser)
 
     group = parser.add_argument_group("network")
     group.add_argument(
@@ -166,6 +161,9 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--learn_curvature", action=Switch, help="train it too")
     group.add_argument("--max_tangent_norm", type=real(1e-3, 20), default=5.0, help="cap on a tangent vector")
     group.add_argument("--stabilize", action=Switch, default=True, help="scale tangent vectors, and cap them softly")
+    group.add_argument(
+        "--whiten_cost", action=Switch, help="a plan's cost is in units of each direction's usual change"
+    )
 
     group = parser.add_argument_group("loss")
     group.add_argument("--total_batch", type=integer(), help="which the ranks share, unless --batch_size is given")
@@ -198,35 +196,11 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--cone_radius_weight", type=real(), default=1.0, help="of not being further out")
     group.add_argument("--radius_target", type=real(), default=2.0, help="norm past which the radius term starts")
 
-    group = parser.add_argument_group("planning")
-    group.add_argument("--eval_episodes", type=integer(), default=100, help="goals in an evaluation; 0 plans none")
-    group.add_argument("--goal_steps", type=integer(1), default=25, help="a goal is this many steps after its start")
-    group.add_argument("--budget", type=integer(1), default=50, help="steps allowed")
-    group.add_argument("--goal_rule", type=flags.function, help="FILE.py:FUNCTION(state, goal): whether it is reached")
-    group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
-    group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
-    group.add_argument("--replan_every", type=integer(1), help="blocks carried out before the next plan")
-    group.add_argument(
-        "--keep_deadline", action=Switch, help="a new plan refines the last one's rest, and ends with it"
-    )
-    group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
-    group.add_argument("--cem_iterations", type=integer(1), help="rounds")
-    group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
-    group.add_argument("--cem_correlation", type=real(0, 1), help="of the noise on a row of actions; the data choose")
-    group.add_argument("--whiten_cost", action=Switch, help="a direction's unit is its usual change between frames")
-    group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
-    group.add_argument("--cost_min", type=real(), help="of the least one")
-    group.add_argument("--cost_mean", type=real(), help="of the mean one")
-    group.add_argument("--cost_progress", type=real(), help="of steps that lead away from the goal")
-    group.add_argument("--cost_cone", type=real(), help="of the goal being outside a step's cone")
-    group.add_argument("--cost_margin", type=real(), default=0.0, help="the progress that each step is asked for")
-
-    group = parser.add_argument_group("trajectory reachability metric (TRM)", "The learned time between two frames.")
-    group.add_argument("--trm", choices=["none", "replace", "add", "hybrid"], default="none", help="use in the cost")
-    group.add_argument("--trm_input", choices=["euclidean", "tangent", "lorentz"], default="tangent", help="its input")
-    group.add_argument("--trm_weight", type=real(), help="its weight in the cost; by default 0.5, and 4 for hybrid")
-
     aliases.add_reference_flags(parser, KIND)
+    return parser
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
     smoke = {
         "eval_episodes": 2,
         "hard_budget": 50,
@@ -235,9 +209,11 @@ def parse_args(argv: list[str] | None = None) -> Args:
         "cem_elites": 2,
         "cem_iterations": 1,
     }
-    args = flags.parse(parser, argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke)
+    args = flags.parse(make_parser(), argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke)
     share_batch(args)
     check_args(args)
+    refuse_unused(args)
+    planner.check_args(args)
     return args
 
 
@@ -248,7 +224,7 @@ def choose_recipe(args: Args) -> str:
 
 
 def flags_of_init(args: Args) -> dict[str, Any]:
-    return flags.of_init(args, KIND, (*NETWORK_FLAGS, "frame_stride", "fit"))
+    return flags.of_init(args, KIND, [*args.with_role("network"), "frame_stride", "fit"])
 
 
 def share_batch(args: Args) -> None:
@@ -263,16 +239,37 @@ def share_batch(args: Args) -> None:
 
 def check_args(args: Args) -> None:
     require(args.batch_size * ranks.size() > 1, "--batch_size must be at least 2: BatchNorm needs a batch")
-    require(args.cem_elites <= args.cem_samples, "--cem_elites is above --cem_samples")
-    for name, encoders in {"patch": ("vit", "points"), "encoder_heads": ("vit",), "cnn_activation": ("cnn",)}.items():
-        is_of_use = name not in args.typed or args.encoder in encoders
-        require(is_of_use, f"--{name} has no use with --encoder {args.encoder}: add --encoder {encoders[0]}")
     length = start_length(args)
     require(args.cone_offset < length, f"--cone_offset must be under the window's {length} frames")
     if args.encoder == "vit":
         whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
         require(whole_patches, "--height and --width must be multiples of --patch")
         require(args.encoder_width % args.encoder_heads == 0, "--encoder_width must be a multiple of --encoder_heads")
+
+
+def refuse_unused(args: Args) -> None:
+    is_hyperbolic = args.geometry == "hyperbolic"
+    cone = "cone_min_aperture cone_max_aperture cone_margin cone_angle_weight cone_radius_weight"
+    args.refuse_unless(
+        is_hyperbolic, f"cone_weight cone_offset cost_cone learn_curvature {cone}", "it is for --geometry hyperbolic"
+    )
+    args.refuse_unless(is_hyperbolic or args.trm_input == "lorentz", "curvature", "it is for --geometry hyperbolic")
+    args.refuse_unless(args.geometry != "lewm", "head stabilize", "--geometry lewm has no head")
+    args.refuse_unless(args.cone_weight or args.cost_cone, cone, "--cone_weight and --cost_cone are 0")
+    args.refuse_unless(args.cone_weight, "cone_offset", "--cone_weight is 0")
+    args.refuse_unless(args.encoder != "cnn", "patch", "add --encoder vit")
+    args.refuse_unless(args.encoder == "vit", "encoder_heads", "add --encoder vit")
+    args.refuse_unless(args.encoder == "cnn", "cnn_activation", "add --encoder cnn")
+    args.refuse_unless(args.encoder == "points", "n_points coverage_weight", "add --encoder points")
+    is_adaln = args.predictor == "adaln"
+    args.refuse_unless(is_adaln or args.history_size > 1, "n_heads head_dim", "a lone frame needs no attention")
+    args.refuse_unless(is_adaln or args.encoder != "points", "d_projector", "these layers have no such projector")
+    args.refuse_unless(
+        args.contrastive_weight, "temperature label_smoothing contrast_rollout", "--contrastive_weight is 0"
+    )
+    args.refuse_unless(args.sigreg_weight, "sigreg_directions sigreg_knots sigreg_range", "--sigreg_weight is 0")
+    args.refuse_unless(args.radius_weight, "radius_target", "--radius_weight is 0")
+    args.refuse_unless(args.rollout_weight or args.rollout_hyp_weight, "rollout_warmup", "--rollout_weight is 0")
 
 
 def start_length(args: Namespace) -> int:
@@ -291,6 +288,14 @@ def window_length(args: Namespace) -> int:
 
 def two_layers(inputs: int, hidden: int, outputs: int, norm: type[nn.Module]) -> nn.Sequential:
     return nn.Sequential(Linear(inputs, hidden), norm(hidden), nn.GELU(), Linear(hidden, outputs))
+
+
+def scaled_frames(pixels: Tensor) -> Tensor:
+    """(..., 3, H, W), uint8 or in [0, 1] → (N, 3, H, W) in about ±2."""
+    if video.white_level(pixels) == 1:
+        pixels = pixels * 255
+    frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
+    return frames.to(torch.float32, copy=True).div_(64).sub_(2)
 
 
 def cnn(args: Namespace) -> nn.Sequential:
@@ -466,7 +471,9 @@ class JEPA(nn.Module):
         self.register_buffer("trm_stats", torch.ones(2, width + 1))
         self.register_buffer("whitening", torch.eye(width) if args.whiten_cost else None)
         self.register_buffer("action_stats", torch.ones(4, action_width))
-        self.register_buffer("action_angles", torch.zeros(2, action_width) if args.reader > 3 else None)
+        self.register_buffer(
+            "action_angles", torch.zeros(2, action_width) if "plain_actions" not in args.legacy else None
+        )
         self.register_buffer("action_choices", None if choices is None else choices.clone())
 
     @classmethod
@@ -488,26 +495,15 @@ class JEPA(nn.Module):
 
     @property
     def frameskip(self) -> int:
-        """The actions in a block. If the data chose it, it shows in the statistics, which repeat for each."""
-        width = self.action_width
-        periods = [size for size in range(1, width + 1) if width % size == 0]
-        period = next(size for size in periods if self.action_stats.equal(self.action_stats.roll(size, 1)))
-        return self.args.frame_stride or width // period
+        return self.args.block_length or self.args.frame_stride
 
     def set_background(self, image: Tensor) -> None:
         """For points: the training set's median image, (3, H, W) in [0, 1]."""
         self.encoder.get_buffer("background").copy_(image * 255 / 64 - 2)
 
-    def encode(self, pixels: Tensor, terms: dict[str, Tensor] | None = None) -> Tensor:
-        """(..., 3, H, W), uint8 or in [0, 1] → (..., D). The encoder's own loss is added to `terms`."""
-        if video.white_level(pixels) == 1:
-            pixels = pixels * 255
-        frames = pixels.reshape(-1, *pixels.shape[-3:]).contiguous(memory_format=torch.channels_last)
-        frames = frames.to(torch.float32, copy=True).div_(64).sub_(2)
-        features = self.encoder(frames)
-        if terms is not None and isinstance(self.encoder, Points) and self.args.coverage_weight:
-            terms["coverage"] = self.encoder.coverage(frames, features)
-        return self.projector(features).view(*pixels.shape[:-3], -1)
+    def encode(self, pixels: Tensor) -> Tensor:
+        """(..., 3, H, W), uint8 or in [0, 1] → (..., D)."""
+        return self.projector(self.encoder(scaled_frames(pixels))).view(*pixels.shape[:-3], -1)
 
     def condition(self, actions: Tensor) -> Tensor:
         """Raw actions (..., T, A) → (..., T, D). A discrete one counts as the nearest choice, and goes in one-hot."""
@@ -714,61 +710,84 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
     return loss, {"positive_distance": positive, "negative_distance": negative}
 
 
+def each_start(rows: Tensor, length: int, args: Namespace) -> Tensor:
+    """(B, T, D) → (starts × B, length, D). So a frame is encoded once, and used by several starts."""
+    if args.rollout_starts == 1:
+        return rows
+    return torch.cat([rows[:, start : start + length] for start in range(args.rollout_starts)])
+
+
+def look_ahead(model: JEPA, seen: Tensor, conds: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each seen frame's embedding --num_preds steps on, and the rollout after them all, if any term takes that."""
+    args = model.args
+    history = args.history_size
+    rollout_conds = conds[:, : history + args.rollout_steps - 1]
+    # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
+    has_rollout = args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout
+    if has_rollout and history == args.num_preds == 1:  # its first step is the prediction
+        rolled = model.rollout(seen, rollout_conds)
+        return rolled[:, :1], rolled
+    predicted = seen
+    for ahead in range(args.num_preds):  # the predictor always takes one step, as it does in a plan
+        predicted = model.predict(predicted, conds[:, ahead : ahead + history])
+    return predicted, model.rollout(seen, rollout_conds) if has_rollout else None
+
+
 def loss_terms(
     model: JEPA, pixels: Tensor, actions: Tensor, directions: Tensor
 ) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
-    """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse."""
+    """The terms, unweighted, and statistics for the log. Nothing is detached: SIGReg alone prevents collapse.
+
+    `pixels` are (B, T, 3, H, W), and `actions` the raw blocks (B, T − 1, A) from each frame to the next.
+    """
     args = model.args
     history = args.history_size
     terms: dict[str, Tensor] = {}
-    encoded = model.encode(pixels, terms)  # (B, T, D)
-    embeddings = encoded
-    conds = model.condition(actions)  # (B, T − 1, D)
-    if args.rollout_starts > 1:  # each becomes a window of its own, so a frame is encoded once and used several times
-        length = start_length(args)
-        embeddings = torch.cat([encoded[:, start : start + length] for start in range(args.rollout_starts)])
-        conds = torch.cat([conds[:, start : start + length - 1] for start in range(args.rollout_starts)])
 
+    # Encode every frame.
+    frames = scaled_frames(pixels)
+    features = model.encoder(frames)
+    if isinstance(model.encoder, Points) and args.coverage_weight:
+        terms["coverage"] = model.encoder.coverage(frames, features)
+    encoded = model.projector(features).unflatten(0, pixels.shape[:2])  # (B, T, D)
+    conds = each_start(model.condition(actions), start_length(args) - 1, args)
+    embeddings = each_start(encoded, start_length(args), args)
     tangents, norms = model.tangents(embeddings)
 
-    # A rollout moves BatchNorm's running statistics, so it is not made unless it counts.
-    has_rollout = args.rollout_weight or args.rollout_hyp_weight or args.contrast_rollout
-    rollout_conds = conds[:, : history + args.rollout_steps - 1]
-    predicted = embeddings[:, :history]
-    if has_rollout and history == args.num_preds == 1:  # its first step is the prediction
-        rolled = model.rollout(embeddings[:, :history], rollout_conds)
-        predicted = rolled[:, :1]
+    # Predict from each frame that is seen.
+    predicted, rolled = look_ahead(model, embeddings[:, :history], conds)
+    predicted_tangents, _ = model.tangents(predicted)
+    predicted_rows = slice(args.num_preds, args.num_preds + history)
+    targets = tangents[:, predicted_rows]
+    terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, predicted_rows].float())
+    if args.geometry == "lewm":
+        terms["pred"] = terms["tangent"]
     else:
-        # The predictor always takes one step, as it does in a plan. To look further, it takes several.
-        for ahead in range(args.num_preds):
-            predicted = model.predict(predicted, conds[:, ahead : ahead + history])
-        if has_rollout:
-            rolled = model.rollout(embeddings[:, :history], rollout_conds)
-    frames = slice(args.num_preds, args.num_preds + history)
-    guesses, _ = model.tangents(predicted)
-    targets = tangents[:, frames]
-    sets = "(starts b) t d -> (b t) starts d"
-    terms["tangent"] = F.mse_loss(predicted.float(), embeddings[:, frames].float())
-    terms["pred"] = terms["tangent"] if args.geometry == "lewm" else model.distance(guesses, targets).square().mean()
+        terms["pred"] = model.distance(predicted_tangents, targets).square().mean()
 
-    if has_rollout:
-        frames = slice(history, history + args.rollout_steps)
+    # Go on from the predictor's own embeddings.
+    rolled_rows = slice(history, history + args.rollout_steps)
+    if rolled is not None:
         rolled_tangents, _ = model.tangents(rolled)
-        terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, frames].float())
-        terms["rollout_hyp"] = model.distance(rolled_tangents, tangents[:, frames]).square().mean()
-        if args.contrast_rollout:
-            guesses = rolled_tangents
-            targets = tangents[:, frames]
-            sets = "(starts b) t d -> b (starts t) d"
+        terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, rolled_rows].float())
+        terms["rollout_hyp"] = model.distance(rolled_tangents, tangents[:, rolled_rows]).square().mean()
 
+    # Keep the embeddings spread out, and away from the rim.
     terms["sigreg"] = sigreg(encoded, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
-    # A window's starts are not each other's negatives. They differ only in what moves fast, which would then take over.
-    guesses = rearrange(guesses, sets, starts=args.rollout_starts)
-    targets = rearrange(targets, sets, starts=args.rollout_starts)
-    terms["contrastive"], stats = contrastive(model, guesses, targets)
+
+    # Tell each target from the others. A window's starts are not each other's negatives: they differ only in what
+    # moves fast, which would then take over.
+    if args.contrast_rollout:
+        as_sets = partial(rearrange, pattern="(starts b) t d -> b (starts t) d", starts=args.rollout_starts)
+        terms["contrastive"], stats = contrastive(model, as_sets(rolled_tangents), as_sets(tangents[:, rolled_rows]))
+    else:
+        as_sets = partial(rearrange, pattern="(starts b) t d -> (b t) starts d", starts=args.rollout_starts)
+        terms["contrastive"], stats = contrastive(model, as_sets(predicted_tangents), as_sets(targets))
     stats["tangent_norm"] = norms.mean()
     stats["near_cap"] = (safe_norm(tangents) > 0.95 * args.max_tangent_norm).float().mean()
+
+    # Keep a later frame inside an earlier one's cone.
     if model.hyperbolic:
         penalty, aperture = model.cone(tangents[:, : -args.cone_offset], tangents[:, args.cone_offset :])
         terms["cone"] = penalty.mean()
@@ -803,7 +822,7 @@ def main() -> int:
     device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
     evaluation.fit_protocol(args, sources[0])
-    run.open(sources, NETWORK_FLAGS, ["discrete_actions"])
+    run.open(sources)
 
     # Data
     caches = open_caches(sources, args)
@@ -811,6 +830,7 @@ def main() -> int:
     run.caches_are_ready(caches)
     train, val = data.split(caches, window_length(args))
     actions = Actions(args, train, run)
+    args.block_length = caches[0].action_count
     drawn = data.at_every_step(train, dense_caches) if args.dense_windows else train
     drawn.weigh_datasets(args.data_weights)
     skip = caches[0].stride if args.dense_windows else 1

@@ -55,8 +55,7 @@ from parts.moe import (
     send,
     variation,
 )
-from sources.formats.scenes import Scene
-from sources.worlds.shapes import Shapes
+from sources import Scene, Shapes
 from support import aliases, cpu, flags, ranks
 from support.errors import require, run_main
 from support.flags import Args, integer, real
@@ -94,12 +93,7 @@ RECIPES: dict[str, Any] = {
     "z_weight":       (1e-3,                                       1e-3),  # of the router's z-loss
     "bias_rate":      (1e-3,                                       1e-3),  # how far a router's bias moves in a step
 }
-# A checkpoint is used only with the values of these that it was trained with.
-NETWORK_FLAGS = (
-    "vocab", "d_model", "depth", "dense_layers", "n_heads", "n_kv_heads", "head_dim", "n_experts", "top_k", "d_expert",
-)
 # fmt: on
-DATA_FLAGS = ("holdout_types",)  # a resumed run cannot change these either
 ENCODINGS = ("relative", "numeric", "bpe")
 HELD_OUT = ["pong", "bowling", "ramp_roll", "angry_birds", "hourglass", "newtons_cradle"]
 
@@ -108,18 +102,23 @@ def encoding_or_path(text: str) -> str:
     return text if text in ENCODINGS else flags.path(text)
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
+def make_parser() -> flags.ArgumentParser:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     parser.set_defaults(data=["world:physics"], max_steps=0)
-    parser.constants = ("dense_layers", "balance_weight", "z_weight", "bias_rate")
+    parser.add_constants("dense_layers", role="network")
+    parser.add_constants("balance_weight", "z_weight", "bias_rate", role="optimization")
 
-    group = parser.add_argument_group("data")
+    group = parser.add_argument_group("optimization")
     group.add_argument("--token_budget", type=integer(1), help="sets the steps, if --max_steps is 0")
     group.add_argument("--real_share", type=real(0, 1), default=0.0, help="tokens that are no padding; 0 measures it")
+
+    group = parser.add_argument_group("sequences")
     group.add_argument("--seq_len", type=integer(8), help="tokens in a window")
-    group.add_argument("--holdout_types", nargs="*", default=HELD_OUT, help="scene types that are never trained on")
     group.add_argument("--tokenizer", type=encoding_or_path, default="relative", help="numeric, bpe or a file")
+
+    group = parser.add_argument_group("dataset")
+    group.add_argument("--holdout_types", nargs="*", default=HELD_OUT, help="scene types that are never trained on")
 
     group = parser.add_argument_group("network")
     group.add_argument("--vocab", type=integer(NumericEncoding.size), default=512, help="tied embeddings")
@@ -134,12 +133,18 @@ def parse_args(argv: list[str] | None = None) -> Args:
 
     group = parser.add_argument_group("outputs")
     group.add_argument("--horizon", type=integer(1), default=15, help="frames for error_px; long/ has 4 times as many")
+    group.add_argument("--prompt_frames", type=integer(1), default=60, help="frames that --prompt is continued by")
+
+    group = parser.add_argument_group("command")
     group.add_argument("--prompt", nargs="+", type=flags.path, default=[], help="with --eval_only: scenes to continue")
-    group.add_argument("--prompt_frames", type=integer(1), default=60, help="by this many frames")
 
     aliases.add_reference_flags(parser, KIND)
+    return parser
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
     smoke = {"max_episodes": 1, "horizon": 2, "prompt_frames": 4}  # a built-in world's file has 100 scenes
-    args = flags.parse(parser, argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke)
+    args = flags.parse(make_parser(), argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke)
     aliases.apply_reference_flags(args, KIND)
     if args.smoke and args.is_default("max_episodes") and not args.data[0].startswith("world:"):
         args.max_episodes = 100
@@ -157,7 +162,7 @@ def choose_recipe(args: Args) -> str:
 
 
 def flags_of_init(args: Args) -> dict[str, Any]:
-    return flags.of_init(args, KIND, ["tokenizer", *NETWORK_FLAGS])
+    return flags.of_init(args, KIND, ["tokenizer", *args.with_role("network")])
 
 
 def steps_for_budget(args: Args) -> int:
@@ -172,6 +177,7 @@ def check_args(args: Args) -> None:
     require(args.d_model % 8 == 0 and args.d_expert % 8 == 0, "--d_model and --d_expert must be multiples of 8")
     require(args.head_dim % 4 == 0, "--head_dim must be a multiple of 4")
     require(args.eval_only or not args.prompt, "--prompt needs --eval_only")
+    args.refuse_unless(args.prompt, "prompt_frames", "add --prompt")
     for path in args.prompt:
         require(Path(path).exists(), f"{path} does not exist")
     if args.tokenizer not in ENCODINGS and not args.eval_only:
@@ -521,7 +527,7 @@ def main() -> int:
     run = Run(args, KIND)
     device = run.device
     sources = [] if args.prompt else data.open_sources(args, args.data, needs=NEEDS)  # a prompt needs no other data
-    run.open(sources, NETWORK_FLAGS, DATA_FLAGS)
+    run.open(sources)
 
     # Data
     caches = [data.SceneCache(source, args).prepare() for source in sources]

@@ -1,5 +1,4 @@
-"""A video tokenizer. At `tiny` its latents are points in the picture, which a small U-Net finds and another paints.
-For sharp pictures, `draw` then moves the pixels of real frames to where that painting has them.
+"""A video tokenizer. At `tiny` its latents are keypoints, which a small U-Net finds and another decodes.
 
 At `small` and `full` it is Dreamer 4's (arXiv 2509.24527), `--arch anchored`: a causal transformer, trained by masked
 autoencoding. `--arch mmbench2` is that repository's version of it, exactly.
@@ -80,22 +79,17 @@ RECIPES: dict[str, Any] = {
     "beta2":           (0.95,                     (0.95, 0.95, 0.999)),  # AdamW's
     "decay_vectors":   (False,                    (False, False, True)),  # and not only matrices
 }
-# A checkpoint is used only with the values of these that it was trained with.
-NETWORK_FLAGS = (
-    "arch", "height", "width", "patch", "d_model", "n_heads", "depth", "n_latents", "d_bottleneck", "mlp_ratio",
-    "time_every",
-)
 # fmt: on
 
 
-def parse_args(argv: list[str] | None = None) -> Args:
+def make_parser() -> flags.ArgumentParser:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
     parser.set_defaults(data=["world:push_keys:600"], eval_batches=32)
-    parser.constants = ("beta2", "decay_vectors")
+    parser.add_constants("beta2", "decay_vectors", role="optimization")
 
-    group = parser.add_argument_group("data")
+    group = parser.add_argument_group("clips and tasks")
     group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
     group.add_argument("--val_data_dir", nargs="+", type=flags.source, default=[], help="hold these out, and no --data")
     group.add_argument("--val_unseen_data_dir", nargs="+", type=flags.source, default=[], help="new tasks to score")
@@ -141,15 +135,23 @@ def parse_args(argv: list[str] | None = None) -> Args:
     group.add_argument("--grad_clip_enc", type=real(), help="the encoder's largest gradient norm; by default --clip")
     group.add_argument("--grad_clip_dec", type=real(), help="the decoder's")
 
-    group = parser.add_argument_group("outputs")
+    group = parser.add_argument_group("logs")
     group.add_argument("--viz_every", type=integer(), help="steps between pictures; each evaluation writes them too")
     group.add_argument("--viz_max_items", type=integer(1), default=4, help="clips in a picture")
     group.add_argument("--viz_max_T", type=integer(1), help="frames of each")
+
+    group = parser.add_argument_group("locations")
     group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
+
+    group = parser.add_argument_group("command")
     group.add_argument("--export", type=flags.path, help="write the final weights here, as a checkpoint of mmbench2")
 
     aliases.add_reference_flags(parser, KIND)
-    args = flags.parse(parser, argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke={"seq_len": 2})
+    return parser
+
+
+def parse_args(argv: list[str] | None = None) -> Args:
+    args = flags.parse(make_parser(), argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke={"seq_len": 2})
     aliases.apply_reference_flags(args, KIND)
     check_args(args)
     return args
@@ -163,7 +165,7 @@ def choose_recipe(args: Args) -> str:
 def flags_of_init(args: Args) -> dict[str, Any]:
     """--init brings its network, whether it is ours or mmbench2's."""
     published = convert.read_mmbench2(args.init) if args.init else None
-    return published["args"] if published else flags.of_init(args, KIND, NETWORK_FLAGS)
+    return published["args"] if published else flags.of_init(args, KIND, args.with_role("network"))
 
 
 def check_args(args: Args) -> None:
@@ -187,6 +189,12 @@ def check_args(args: Args) -> None:
         problem = f"--n_latents {args.n_latents} cannot share the {rows} × {columns} patches out in equal blocks"
         require(columns % latent_columns == 0, problem)
     require(args.arch == "mmbench2" or not args.export, "--export writes mmbench2's format: add --arch mmbench2")
+    args.refuse_unless(
+        args.task_weighting == "targeted", "targeted_tasks targeted_alpha", "add --task_weighting targeted"
+    )
+    args.refuse_unless(args.seq_len > 1, "motion_weight smoothness", "a clip of one frame has no motion")
+    args.refuse_unless(args.mae_p_max, "unmasked_weight", "with --mae_p_max 0, every patch is visible")
+    args.refuse_unless(args.lpips_weight, "lpips_frac", "--lpips_weight is 0")
 
 
 # ----------------------------------------------------------------------------------------------------------- network
@@ -504,94 +512,14 @@ class Decoder(Transformer):
         return self.patch_head(patches).sigmoid()
 
 
-# ------------------------------------------------------------------------------------------------------------- drawing
-# A painting from a few latents says where things are, and is blurred. Real frames are sharp, and have things elsewhere.
-# So each real frame is painted too, and the flow between the two paintings moves its pixels into place. The idea is the
-# first-order motion model's (Siarohin et al., arXiv 2003.00196). Paintings are alike enough to need no learned flow.
-
-
-def resized(pictures: Tensor, size: int | tuple[int, ...]) -> Tensor:
-    return F.interpolate(pictures.contiguous(), size, mode="bilinear")
-
-
-def local_mean(x: Tensor, radius: int) -> Tensor:
-    """Over a square around each pixel, as two small matrix products, which are far quicker than pooling."""
-    places = torch.arange(x.shape[-1], device=x.device)
-    band = ((places[:, None] - places).abs() <= radius).float()
-    band = band / band.sum(1, keepdim=True)
-    return band @ x @ band.T
-
-
-def warp(pictures: Tensor, flow: Tensor) -> Tensor:
-    """Each pixel comes from where the flow points. It may be coarser than the pictures, which span ±1."""
-    height, width = pictures.shape[2:]
-    ys, xs = ((2 * torch.arange(side, device=flow.device) + 1) / side - 1 for side in (height, width))
-    grid = resized(flow, (height, width)) + torch.stack(torch.meshgrid(xs, ys, indexing="xy"))
-    return F.grid_sample(pictures, grid.permute(0, 2, 3, 1), padding_mode="border", align_corners=False)
-
-
-def flow_between(target: Tensor, source: Tensor, sides: tuple[int, ...] = (16, 16, 32, 32)) -> Tensor:
-    """The flow that warps `source` to `target`, from coarse to fine, by Lucas and Kanade's least squares."""
-    flow = target.new_zeros(len(target), 2, 1, 1)
-    for side in sides:
-        wanted = resized(target, side)
-        moved = warp(resized(source, side), flow)
-        dy, dx = torch.gradient((wanted + moved) / 2, dim=(2, 3))
-        gap = wanted - moved
-        products = torch.stack([dx * dx, dx * dy, dy * dy, dx * gap, dy * gap], 1).sum(2)
-        xx, xy, yy, x_gap, y_gap = local_mean(local_mean(products, 2), 1).unbind(1)
-        xx = xx + 0.02  # so that what has no edges stays still
-        yy = yy + 0.02
-        pixels = torch.stack([yy * x_gap - xy * y_gap, xx * y_gap - xy * x_gap], 1) / (xx * yy - xy**2)[:, None]
-        flow = resized(flow, side) + pixels * 2 / side
-    return flow
-
-
-def draw(painting: Tensor, frames: Tensor, their_paintings: Tensor) -> Tensor:
-    """A painting (B, 3, h, w), redrawn from real frames (B, K, 3, H, W) at their size. The first is the start frame.
-
-    Each place takes the frames whose moved paintings match there, and is left painted where none does.
-    """
-    count = frames.shape[1]
-    size = frames.shape[3:]
-    is_large = size[0] > 200  # and so shows finer errors
-    wanted = resized(painting, 64).repeat_interleave(count, 0)
-    unmoved = resized(their_paintings.flatten(0, 1), 64)
-    sides = (16, 16, 32, 32, 64, 64, 64) if is_large else (16, 16, 32, 32)
-    flow = flow_between(resized(wanted, sides[-1]), resized(unmoved, sides[-1]), sides)
-    moved = warp(frames.flatten(0, 1), flow)
-    painted = warp(unmoved, flow)
-
-    def difference(a: Tensor, b: Tensor, radius: int) -> Tensor:
-        return local_mean((a - b).abs().amax(1), radius).unflatten(0, (-1, count))  # (B, K, 64, 64)
-
-    mismatch = difference(wanted, painted, 2)
-    lost = difference(resized(moved, 64), painted, 4)  # by painting
-    # The start frame is of this very scene, so it comes first. If it is painted far worse than the other frames are,
-    # they are of other scenes.
-    overall = lost.mean((2, 3), keepdim=True)
-    handicap = 0.01 + 4 * F.relu(overall[:, :1] - 2 * overall[:, 1:])
-    painted_error = 0.02 + 1.5 * torch.maximum(lost[:, :1], lost.mean(1, keepdim=True))
-    pictures = [resized(painting, size), *moved.unflatten(0, (-1, count)).unbind(1)]
-    errors = [painted_error, mismatch[:, :1], mismatch[:, 1:] + handicap]
-    if is_large:  # a flow drags along what lies beside a moving thing, so the start frame also takes part as it is
-        pictures.append(frames[:, 0])
-        errors.append(difference(wanted, unmoved, 2)[:, :1])
-    weights = (torch.cat(errors, 1) + 0.002) ** -3
-    weights = resized(weights / weights.sum(1, keepdim=True), size)
-    blend = torch.zeros_like(pictures[0])
-    for weight, picture in zip(weights.split(1, 1), pictures):
-        blend.addcmul_(weight, picture)
-    return blend
-
-
 # ------------------------------------------------------------------------------------------------------- the tokenizer
 
 
 class Tokenizer(nn.Module):
-    """Clips (B, T, 3, H, W) ↔ latents (B, T, N, C) in ±1. As a codec it needs `encode`, `decode` and `latent_shape`."""
+    """Clips (B, T, 3, H, W) ↔ latents (B, T, N, C) in ±1. As a codec it needs `encode`, `decode` and `latent_shape`.
 
-    draw = staticmethod(draw)  # without it, a world model shows what `decode` paints
+    A world model sharpens what it decodes by parts/ctrlworld/warping.py, unless this class has a `draw` of its own.
+    """
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -745,7 +673,7 @@ def main() -> int:
     run = Run(args, KIND)
     device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
-    run.open(sources, NETWORK_FLAGS)
+    run.open(sources)
     ranks.seed(device, args.seed)
     lpips = open_lpips(args, device)
 

@@ -5,7 +5,7 @@ bash run.sh policy docs/demo_policies.py:{expert,Shaky,Noisy,Late,Later,offset,a
 
 import numpy as np
 
-from sources.worlds import push, push_demos
+from sources import push, push_demos
 
 
 def target_of(instruction: str) -> np.ndarray:

@@ -22,7 +22,6 @@ KIND = "inverse_dynamics"
 NEEDS = ("video", "actions")
 
 PRESETS = {"d_model": (128, 512, 2048), "max_steps": (1000, 10_000, 100_000), "batch_size": (64, 256, 256)}
-NETWORK_FLAGS = ("d_model",)
 SIDE = 32  # of a frame, in px
 
 
@@ -30,7 +29,8 @@ def parse_args(argv: list[str] | None = None) -> flags.Args:
     parser = flags.ArgumentParser(__doc__)
     flags.add_common_flags(parser)
     flags.add_video_flags(parser)
-    parser.add_argument("--d_model", type=flags.integer(1), help="width of the hidden layers")
+    group = parser.add_argument_group("network")  # a checkpoint must match these
+    group.add_argument("--d_model", type=flags.integer(1), help="width of the hidden layers")
     parser.set_defaults(data=["world:push"])
     return flags.parse(parser, argv, __file__, KIND, PRESETS)
 
@@ -67,7 +67,7 @@ def main() -> int:
     run = Run(args, KIND)
     device = run.device
     sources = data.open_sources(args, args.data, needs=NEEDS)
-    run.open(sources, NETWORK_FLAGS)
+    run.open(sources)
 
     caches = [data.EpisodeCache(source, args, (SIDE, SIDE)).prepare() for source in sources]
     run.caches_are_ready(caches)

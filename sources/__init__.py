@@ -1,172 +1,51 @@
-"""Where episodes come from. `open_source` detects the format; a new one needs only a line in FORMATS."""
+"""Where episodes come from. The rest of flatworld uses it through these names alone, and it imports only support/.
 
-import posixpath
-from argparse import Namespace
-from collections.abc import Callable, Sequence
-from pathlib import Path
+`open_source` detects a dataset's format, and a new one needs only a line in FORMATS.
+"""
 
-from sources.base import READER, Episode, Files, Source, stamp, walk
+from sources import findings
+from sources.base import MOST_CHOICES, Episode, Files, Source, as_matrix, walk
+from sources.caches.episodes import EpisodeCache
+from sources.caches.scenes import SceneCache
+from sources.caches.text import TextCache
+from sources.formats import collected
 from sources.formats.arrays import Arrays
 from sources.formats.collected import Collected
 from sources.formats.ctrlworld import CtrlWorld
+from sources.formats.first_frames import FirstFrames
 from sources.formats.lance_tables import Lance
 from sources.formats.lerobot import LeRobot
-from sources.formats.number_files import NUMBER_FILES
-from sources.formats.pairing import stem_key
-from sources.formats.recordings import ROLE_WORDS, Recordings
+from sources.formats.number_files import cells_by_line, numbers_in_cell
 from sources.formats.rlds import Rlds
-from sources.formats.scenes import Scenes
+from sources.formats.scenes import Scene, Scenes, frame_lines, parse_scene
 from sources.formats.shards import Shards
 from sources.formats.videos import Videos
-from sources.worlds.environment import Environment
-from sources.worlds.gym import Gym, Recorder
-from sources.worlds.gym_tapes import Tapes
-from sources.worlds.maze import Maze
-from sources.worlds.physics import Physics
-from sources.worlds.push import Push, PushKeys
-from sources.worlds.push_demos import PushDemos
-from sources.worlds.tworoom import TwoRoom
-from sources.worlds.world import World
-from support import hub
-from support.errors import InputError, raise_if_passing, require
-
-__all__ = ["Environment", "Episode", "Recorder", "Scenes", "Source", "World", "open_as_asked", "open_source"]
+from sources.frames import fit, fit_all
+from sources.opening import open_as_asked, open_environment, open_source
+from sources.order import telling
+from sources.splits import find_sides
+from sources.worlds import push, push_demos
+from sources.worlds import shapes as geometry
+from sources.worlds.environment import MOST_STEPS, Environment, Simulator, State
+from sources.worlds.physics import draw_scene
+from sources.worlds.shapes import Shapes
+from sources.worlds.world import Canvas, World
 
 FORMATS: list[type[Source]] = [LeRobot, Collected, CtrlWorld, Rlds, Lance, Shards, Arrays, Scenes, Videos]
-WORLDS: dict[str, type[Push | TwoRoom | Maze | Physics]] = {
-    "push": Push,
-    "push_keys": PushKeys,
-    "push_demos": PushDemos,
-    "tworoom": TwoRoom,
-    "maze": Maze,
-    "physics": Physics,
-}
 
-
-def open_source(
-    text: str,
-    cameras: Sequence[str] = (),
-    action_keys: Sequence[str] = (),
-    list_files: Callable[[Path], Files] = walk,
-    recorder: Recorder | None = None,
-    *,
-    actions_lead: str | None = None,
-    bgr: bool = False,
-    reader: int = READER,
-    max_trim: int = 0,
-    cache: str | None = None,
-) -> Source:
-    """A dataset's path, a folder above it, `hf:OWNER/NAME`, `world:NAME[:EPISODES]` or `gym:ID[:EPISODES]`."""
-
-    def opened(source: Source) -> Source:
-        source.cameras = list(cameras)
-        source.action_keys = list(action_keys)
-        source.actions_lead = actions_lead or ""
-        source.bgr = bgr and not isinstance(source, Environment)
-        source.reader = reader
-        source.max_trim = max_trim
-        source.open()
-        return source
-
-    if text.startswith("world:"):
-        return opened(open_world(text))
-    if text.startswith("gym:"):
-        gym = Gym(text, recorder)
-        opened(gym)
-        return gym if gym.repeats else Tapes(gym, cache)
-    path, title = hub.download(text) if text.startswith("hf:") else (Path(text).absolute(), "")
-    source = detect(path, list_files)
-    source.title = title
-    if isinstance(source, Videos) and reader > 3 and (recordings := with_files_of_numbers(source, list_files)):
-        try:
-            return opened(recordings)
-        except InputError as error:
-            raise_if_passing(error)
-            source.no_actions = f"the files beside its videos are not read as actions: {error}"
-    return opened(source)
-
-
-def open_as_asked(
-    text: str, args: Namespace, list_files: Callable[[Path], Files] = walk, may_run: bool = True
-) -> Source:
-    """By a command's flags, or those that a run has stored. Only with `may_run` is a policy among them run."""
-    names = ("cameras", "action_keys", "actions_lead", "bgr", "reader", "max_trim", "cache")
-    options = {name: getattr(args, name) for name in names if name in args}
-    return open_source(text, list_files=list_files, recorder=Recorder.of(args, may_run), **options)
-
-
-def with_files_of_numbers(videos: Videos, list_files: Callable[[Path], Files]) -> Recordings | None:
-    """The same videos with the files beside them, if there are any. A lone video gets those that are named after it."""
-    if videos.path.is_dir():
-        if not any(name.lower().endswith(NUMBER_FILES) for name in videos.other_files):
-            return None
-        return Recordings(videos.path, list_files(videos.path), title=videos.title)
-    key = set(stem_key(videos.path.name))
-    numbers = {word for word in key if word.isdecimal()}
-    files = {videos.path.name: stamp(videos.path)}
-    for path in sorted(videos.path.parent.iterdir()):
-        own = set(stem_key(path.name))
-        is_its_own = own & key and numbers <= own <= key | ROLE_WORDS
-        if path.name.lower().endswith(NUMBER_FILES) and is_its_own:
-            files[path.name] = stamp(path)
-    return Recordings(videos.path.parent, files, title=videos.name) if len(files) > 1 else None
-
-
-def open_world(text: str) -> Source:
-    name, _, count = text.removeprefix("world:").partition(":")
-    require(name in WORLDS, f"{text} is not a built-in world: they are {', '.join('world:' + w for w in WORLDS)}")
-    require(not count or (count.isdecimal() and int(count) > 0), f"{text}: {count} is not a number of episodes")
-    world = WORLDS[name](Path(f"world-{name}"), {})
-    world.count = int(count or world.count)
-    return world
-
-
-def files_under(root: str, files: Files) -> Files:
-    if not root:
-        return files
-    return {name.removeprefix(f"{root}/"): stamp for name, stamp in files.items() if name.startswith(f"{root}/")}
-
-
-def find_datasets(path: Path, files: Files) -> list[tuple[type[Source], str]]:
-    """Each dataset among `files`, as its format and its root. One that is inside another does not count."""
-    folder = path if path.is_dir() else path.parent
-    found: list[tuple[type[Source], str]] = []
-    for kind in sorted(FORMATS, key=lambda kind: kind in (Arrays, Scenes, Videos)):  # these take whatever is left
-        # Loose scenes and videos count only where there is nothing else: other formats hold such files too.
-        if found and kind in (Scenes, Videos):
-            continue
-        outer = tuple(f"{root}/" if root else "" for _, root in found)
-        free = {name: stamp for name, stamp in files.items() if not name.startswith(outer)} if outer else files
-        for root in sorted(kind.find(free)):
-            parts = kind.divide(folder / root, files_under(root, free))
-            found += [(kind, f"{root}/{part}".strip("/")) for part in parts]
-        if kind is Arrays and not found and any(name.lower().endswith(".parquet") for name in files):
-            raise InputError(f"{path} has parquet files but no meta/info.json: give the LeRobot dataset's own folder")
-    return found
-
-
-def detect(path: Path, list_files: Callable[[Path], Files] = walk) -> Source:
-    require(path.exists(), f"{path} does not exist: give a dataset's path, or world:push")
-    files = list_files(path)
-    found = find_datasets(path, files)
-    require(
-        found,
-        f"{path} is not a dataset: it has no LeRobot meta/info.json, Ctrl-World annotation/, HDF5, zarr or npz "
-        "store, RLDS records, Lance table, frame shards, scene files, videos or numbered images",
-    )
-    folder = path if path.is_dir() else path.parent
-    candidates = ", ".join(str(folder / root) for _, root in found[:20])
-    require(len(found) == 1, f"{path} holds {len(found)} datasets. Give one or more to --data: {candidates}")
-    kind, root = found[0]
-    is_one_file = not path.is_dir() or root in files
-    if is_one_file:
-        name = root or path.name
-        source = kind(folder / name, {"": files[name]})
-    else:
-        inside = files_under(root, files)
-        source = kind(path / root, {name: own for name, own in inside.items() if name.lower().endswith(kind.suffixes)})
-        source.other_files = [name for name in inside if name not in source.files]
-    if root:
-        near = [name for name in files if name.count("/") <= 1 and not f"{name}/".startswith(f"{root}/")]
-        source.outer_files = {posixpath.relpath(name, root): files[name] for name in near}
-    return source
+# fmt: off
+__all__ = [
+    # Opening datasets, and checking them
+    "Episode", "Files", "Source", "find_sides", "findings", "open_as_asked", "open_source", "walk",
+    # Their caches
+    "EpisodeCache", "SceneCache", "TextCache",
+    # Worlds that can be stepped
+    "MOST_STEPS", "Canvas", "Environment", "Simulator", "State", "World", "open_environment", "push", "push_demos",
+    # Physics scenes
+    "Scene", "Shapes", "draw_scene", "frame_lines", "geometry", "parse_scene",
+    # Formats that flatworld writes itself
+    "FirstFrames", "collected",
+    # Reading frames, tables and names as the formats do
+    "MOST_CHOICES", "as_matrix", "cells_by_line", "fit", "fit_all", "numbers_in_cell", "telling",
+]
+# fmt: on

@@ -44,7 +44,7 @@ class Aligned:
     def may_be_stale(self) -> bool:
         """A world's frames are drawn from its states, and frames with no actions have nothing to be in step with."""
         has_steps = bool(self.views) and self.episode.actions is not None
-        return has_steps and self.source.reader > 4 and not self.source.code
+        return has_steps and not self.source.code
 
     @property
     def robot(self) -> np.ndarray:

@@ -17,10 +17,10 @@ from sources.ends import EndColumns
 from sources.formats import roles
 from sources.order import Names, known_order, order_like
 from support.errors import InputError, require
-from support.files import digest
+from support.storage.files import digest
 
-READER = 5  # how datasets are read. A run keeps the reader that it began with
 HOLD_OUT_EVERY = 10  # episodes, unless a dataset has a split of its own
+MOST_CHOICES = 64  # distinct actions, up to which they are taken for discrete unless the user says
 USUAL_RATE = 5  # kept frames a second, as in Ctrl-World
 Files = dict[str, tuple[int, int, int]]  # path under a root → size, and times of modification and of change
 COLOUR_WORDS = ("rgb", "rgba", "color", "colour")
@@ -70,7 +70,6 @@ class Source:
     discrete_actions: bool | None = None  # if its format says
     actions_lead: str = ""  # "from" their own row's frame, or "to" it. It holds the user's choice, like `cameras`
     bgr: bool = False  # whether red and blue are swapped
-    reader: int = READER
     max_trim: int = 0  # frames that the user knows a video to lack at its end
     side: str = ""  # "train" or "val", if it is one side of a split whose other side is another dataset
     same_robot_as: int | None = None  # for such a held-out side, the other's place in --data
@@ -79,6 +78,8 @@ class Source:
     outer_files: Files = field(default_factory=dict)  # beside its root in the folder that was given, as ../NAME
     unused_columns: list[str] = field(default_factory=list)
     white_levels: dict[str, int] = field(default_factory=dict)  # of its 16-bit cameras
+    known_actions: list[str] = field(default_factory=list)  # the columns that its format takes in any case
+    has_rate_from_beside: bool = False  # whether `fps` comes from a video or a note beside its episodes' files
     end_columns: EndColumns = field(default_factory=EndColumns)
     robot: str = ""  # its kind, if all its episodes have one and it says
     orders: dict[str, list[int]] = field(default_factory=dict)  # by role, if `take_order` has changed it
@@ -122,7 +123,7 @@ class Source:
         """Take the order of cameras and joints that a model knows, and return the names. A simulator keeps its own."""
         own: Names = {"robot": self.robot, "cameras": list(self.cameras)}
         own |= {"actions": self.names_of(self.action_keys), "state": self.names_of(self.state_keys)}
-        for role in ("cameras", "actions", "state") if self.reader > 4 and not self.code else ():
+        for role in ("cameras", "actions", "state") if not self.code else ():
             order = order_like(own[role], known_order(own, role, known))
             if order != sorted(order):
                 own[role] = [own[role][place] for place in order]
@@ -238,17 +239,13 @@ class Source:
         `read` gives a column's rows in one episode. `known` are the columns that a format takes in any case.
         """
         self.columns = columns
+        self.known_actions = list(known)
         for key in self.action_keys:
             require(key in columns, f"--action_keys {key}: {self.name} has {', '.join(columns)}")
         if self.action_keys:
             return
         candidates = roles.action_columns(columns)
-        if self.reader < 4 or read is None:  # only the columns whose names begin with the word
-            parts = [name for name in columns if re.match(r"actions?($|[._/])", name, re.IGNORECASE)]
-            whole = [name for name in parts if name.lower() in roles.ACTION_WORDS]
-            self.action_keys = list(known) or whole[:1] or parts
-        else:
-            self.action_keys = roles.distinct_actions(candidates, list(known), read)
+        self.action_keys = roles.distinct_actions(candidates, list(known), read) if read else candidates
         if not self.action_keys:
             problem = "several columns move the same arm" if candidates else "it has no `action` column"
             self.no_actions = f"{problem}; choose with --action_keys from: {', '.join(candidates or columns) or 'none'}"

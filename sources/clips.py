@@ -21,7 +21,7 @@ from sources.base import Frame, stamp
 from sources.frames import MAX_PIXELS, check_size
 from sources.views import View, picked_in_order
 from support.errors import InputError, require
-from support.files import open_input
+from support.storage.files import open_input
 
 # A playlist under a video's name must not make FFmpeg open other files or addresses.
 CONTAINERS = {"format_whitelist": "mov,mp4,matroska,webm,avi,gif,mpegts", "protocol_whitelist": "file"}

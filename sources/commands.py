@@ -18,19 +18,23 @@ from typing import Any
 
 import numpy as np
 
-from sources import Scenes, Source, open_as_asked, splits
+from sources import splits
+from sources.base import Source
 from sources.caches.episodes import EpisodeCache
 from sources.caches.scenes import SceneCache
 from sources.caches.text import TextCache
 from sources.caches.tidy import tidy
-from sources.check import check, print_findings, require_force, require_usable
+from sources.findings import check, print_findings, require_force, require_usable
+from sources.formats.scenes import Scenes
+from sources.opening import open_as_asked
 from sources.preview import preview
-from support import flags, ranks, scripts, video
-from support.codecs import load_codec, tokenizer_flags
+from support import flags, ranks, video
 from support.errors import InputError, require
 from support.flags import Switch, integer
+from support.frozen.codecs import load_codec, tokenizer_flags
+from support.frozen.text import TextEncoder
 from support.logger import note, say
-from support.text import TextEncoder
+from support.storage import scripts
 
 
 def parse_args() -> Namespace:

@@ -11,7 +11,7 @@ from PIL import Image, ImageOps
 
 from sources.base import Frame
 from support.errors import InputError, first_line, raise_if_passing, require
-from support.files import open_input
+from support.storage.files import open_input
 from support.video import white_level
 
 MAX_PIXELS = 8192 * 8192

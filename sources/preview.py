@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from sources import Source
 from sources.align import align
+from sources.base import Source
 from sources.caches.episodes import stride_of
-from sources.check import describe_lengths
+from sources.findings import describe_lengths
 from sources.frames import fit
 from support.errors import InputError, printable, raise_if_passing
 

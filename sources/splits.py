@@ -13,7 +13,7 @@ import numpy as np
 from sources.base import HOLD_OUT_EVERY, Source, grouped, name_checksum
 from sources.formats.roles import flattened, words_of
 from support.errors import require
-from support.files import read_json, read_text
+from support.storage.files import read_json, read_text
 
 SIDES = dict.fromkeys(["train", "training"], "train")
 SIDES |= dict.fromkeys(["val", "valid", "validation", "test", "testing", "eval", "evaluation"], "val")
@@ -83,7 +83,7 @@ def find_sides(sources: Sequence[Source]) -> None:
 
     So are one whose name holds it out, such as val.h5, and the one with its columns whose path is most like its own.
     """
-    on_disk = [place for place, source in enumerate(sources) if not source.code and source.reader > 3]
+    on_disk = [place for place, source in enumerate(sources) if not source.code]
     paths = [str(sources[place].path) for place in on_disk]
     unmarked = [[word for word in words_of(path) if word not in SIDES] for path in paths]
     for place, path, words in zip(on_disk, paths, unmarked):
@@ -94,7 +94,7 @@ def find_sides(sources: Sequence[Source]) -> None:
                 sources[other].side = "train"
 
     named = compress(on_disk, named_held_out([sources[place].path.name for place in on_disk]))
-    held_out = [sources[place] for place in named if sources[place].reader > 4 and not sources[place].side]
+    held_out = [sources[place] for place in named if not sources[place].side]
     for source in held_out:
         source.side = "val"
     for source in held_out:
@@ -140,9 +140,7 @@ def own_split(source: Source, items: Sequence[int], stated: Sequence[str]) -> np
     by_name = np.array(sides_in(source.names))[list(items)] == "val"
     splits = np.array(stated) == "val", is_named(source, listed + source.held_out_names)[list(items)], by_name
     held_out = next((held_out for held_out in splits if held_out.any()), by_name)
-    if source.reader > 4:
-        held_out = held_out | np.array(named_held_out(source.names))[list(items)]
-    return held_out
+    return held_out | np.array(named_held_out(source.names))[list(items)]
 
 
 def is_named(source: Source, entries: Sequence[str]) -> np.ndarray:

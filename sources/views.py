@@ -11,7 +11,7 @@ import numpy as np
 from sources.base import Episode, Frame, Source, stamp
 from sources.frames import read_image
 from support.errors import require
-from support.files import open_input
+from support.storage.files import open_input
 
 
 class View:

@@ -81,7 +81,7 @@ def apply_reference_flags(args: Args, kind: str) -> None:
 def use_mmbench2_folders(args: Args) -> None:
     """mmbench2 needs no --data, because it looks in these folders."""
     found = [flags.path(folder) for folder in MMBENCH2_FOLDERS if os.path.isdir(folder)]
-    if found and args.is_default("data"):
+    if found and args.arch == "mmbench2" and args.is_default("data"):
         args.data = found
         if os.path.isdir(MMBENCH2_VALIDATION) and args.is_default("val_data_dir"):
             args.val_data_dir = [flags.path(MMBENCH2_VALIDATION)]

@@ -12,9 +12,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support import hub, packed, upgrade
 from support.errors import InputError, require
-from support.files import ROOT, atomic, load_pt, refuse_unzipped
+from support.legacy import upgrade
+from support.storage import hub, packed
+from support.storage.files import ROOT, atomic, load_pt, refuse_unzipped
 
 FORMAT = 1
 DEMO = ROOT / "tools/demo.pt"  # a trained model of world:push, which tools/demo.py makes

@@ -7,9 +7,10 @@ from typing import Any
 
 from torch import Tensor
 
-from support import checkpoints, scripts
+from support import checkpoints
 from support.checkpoints import Checkpoint
 from support.errors import require
+from support.storage import scripts
 
 # Flags that mean the same to mmbench2 as to us, and its defaults for those that a checkpoint may lack.
 MMBENCH2_FLAGS = ("patch", "d_model", "n_heads", "depth", "n_latents", "d_bottleneck")
@@ -55,8 +56,10 @@ def to_mmbench2(tokenizer: Any, step: int = 0) -> dict[str, Any]:
     return {"model": weights, "args": args, "step": step, "epoch": 0, "opt": {}}
 
 
-def tokenizer_checkpoint(saved: Any, where: str) -> Checkpoint:
-    """What was read from a tokenizer's file, ours or mmbench2's."""
+def tokenizer_in(saved: Any, where: str) -> Checkpoint:
+    """From what was read of a tokenizer's file, ours or mmbench2's, or of a world model's, which holds its own."""
+    if isinstance(saved, dict) and "tokenizer" in saved.get("codec", {}):
+        saved = saved["codec"]["tokenizer"]
     if isinstance(saved, dict) and "format" in saved:
         return checkpoints.check(saved, where, "tokenizer")
     converted = from_mmbench2(saved) or saved
@@ -68,10 +71,7 @@ def tokenizer_checkpoint(saved: Any, where: str) -> Checkpoint:
 
 def load_tokenizer(cls: type, path: str | Path, script: scripts.Choice) -> Any:
     file = checkpoints.find(path, "tokenizer")
-    stored = checkpoints.load_any(file)
-    if isinstance(stored, dict) and "tokenizer" in stored.get("codec", {}):  # a world model holds its own
-        stored = stored["codec"]["tokenizer"]
-    saved = tokenizer_checkpoint(stored, str(file))
+    saved = tokenizer_in(checkpoints.load_any(file), str(file))
     with scripts.preferring(script):
         model = scripts.class_for(cls, saved)(Namespace(**saved.args))
     checkpoints.load_weights(model, saved.model, str(path))

@@ -4,8 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.codecs import whole_model
 from support.errors import InputError, import_extra
+from support.frozen.codecs import whole_model
 from support.logger import say
 
 DINO = "facebook/dinov2-small"

@@ -10,13 +10,14 @@ from typing import Any
 import filelock
 import torch
 
-from support import checkpoints, logger, ranks, scripts
+from support import checkpoints, logger, ranks
 from support.checkpoints import Checkpoint, Progress, Script
-from support.cluster import variable
 from support.errors import InputError, first_line, require
-from support.files import ROOT, claim, digest, make_folder, to_json, write_text
 from support.flags import Args, output_dir
+from support.launch.cluster import variable
 from support.logger import say, some_of
+from support.storage import scripts
+from support.storage.files import ROOT, claim, digest, make_folder, to_json, write_text
 
 STALE = 60  # seconds of work that are worth a save of their own
 

@@ -15,9 +15,12 @@ from typing import Any
 
 import torch
 
-from support import cpu, gpus, logger, openmp, ranks
+from support import logger, ranks
 from support.errors import InputError, first_line
-from support.files import ROOT
+from support.launch import gpus
+from support.storage.files import ROOT
+
+CPUINFO = Path("/proc/cpuinfo")
 
 
 def runs_on(build: str, capability: int) -> bool:
@@ -67,9 +70,6 @@ def set_up(args: Namespace) -> torch.device:
     args.precision = args.precision or ranks.default_precision(device)
     ranks.follow_launcher()
     ranks.connect(device)
-    cpu.keep_freed_memory()
-    if device.type == "cpu":
-        openmp.yield_when_busy()
     return device
 
 
@@ -77,7 +77,7 @@ def describe(device: torch.device) -> str:
     if device.type != "cpu":
         module = torch.get_device_module(device)
         return module.get_device_name(device) if hasattr(module, "get_device_name") else str(device)
-    lines = cpu.CPUINFO.read_text().splitlines() if cpu.CPUINFO.exists() else []
+    lines = CPUINFO.read_text().splitlines() if CPUINFO.exists() else []
     names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     return f"{names[0] if names else platform.machine()}, {torch.get_num_threads()} threads"
 

@@ -15,7 +15,7 @@ from tqdm import tqdm
 
 from support import ranks, video
 from support.errors import InputError, first_line, printable
-from support.files import to_json, write_text
+from support.storage.files import to_json, write_text
 
 log_file: Path | None = None  # set by the run that owns this process
 unwritable: set[Path] = set()

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from support import margins, ranks
 from support.errors import first_line, require
-from support.files import load_pt
+from support.storage.files import load_pt
 
 NEAREST = 10  # training frames whose mean is the baseline for PSNR. A perceptual score gets the nearest one alone
 BACKBONES = {  # torchvision's ImageNet weights

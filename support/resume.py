@@ -8,20 +8,13 @@ from typing import Any, NoReturn
 
 from torch import Tensor
 
-from support import checkpoints, lineage, upgrade
+from support import checkpoints
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
-from support.flags import INCIDENTAL, Args, as_words
+from support.flags import Args, as_words, decides_the_model
+from support.legacy import datasets as legacy
 from support.logger import say
-
-# The common flags that decide what is trained on, and how.
-FIXED_FLAGS = ["seed", "optimizer", "max_episodes", "cameras", "action_keys", "frame_stride", "fit", "bgr"]
-FIXED_FLAGS += ["actions_lead", "held_out", "reader"]
-UNREMARKABLE = ("out", "resume", "config", "eval_only", "cache_only", "accept_data_changes")
-# Scores from before and after a change of these still compare.
-TRAINING_ONLY = {"max_steps", "token_budget", "grad_accum", "lr", "min_lr", "min_lr_ratio", "warmup_steps", "clip"}
-TRAINING_ONLY |= {"weight_decay", "nan_cap", "init", "device", "precision", "compile", "grad_checkpoint"}
-TRAINING_ONLY |= {"lpips_weights", "no_sample_video", "video_episode", "video_num_chunks", "decode_chunk_size"}
+from support.storage import lineage
 
 
 def refuse(args: Args, change: str, remedy: str) -> NoReturn:
@@ -44,7 +37,7 @@ def way_back(saved: Checkpoint, args: Args, refused: list[str]) -> str:
 def refuse_without_training(saved: Checkpoint, args: Args, changes: dict[str, str]) -> None:
     """With no step left to take, other flags would be recorded beside weights that they had no part in."""
     ends_here = {"max_steps"} if saved.step == args.max_steps else set()
-    listed = [change for name, change in changes.items() if name not in ends_here | {"device", "compile"}]
+    listed = [change for name, change in changes.items() if name not in ends_here]
     advice = (
         f"To start another, give another --out than {args.out}; to train this one further, raise --max_steps; "
         "to score it with other flags, add --eval_only."
@@ -58,9 +51,12 @@ def refuse_without_training(saved: Checkpoint, args: Args, changes: dict[str, st
 
 
 def check_flags(
-    saved: Checkpoint, args: Args, kind: str, network_flags: Collection[str], data_flags: Collection[str] = ()
+    saved: Checkpoint, args: Args, kind: str, network_flags: Collection[str] = (), data_flags: Collection[str] = ()
 ) -> None:
-    """The network's flags can never change, and the data's only for an evaluation. Other changes are printed."""
+    """The network's flags can never change, and the dataset's only for an evaluation. Other changes are printed.
+
+    `network_flags` and `data_flags` are any that were declared outside the groups of those roles.
+    """
     if kind != saved.kind:
         script = (saved.script and saved.script.name) or f"train_{saved.kind}.py"
         refuse(args, f"it holds a {saved.kind} model, and this script trains a {kind} model", f"run {script}")
@@ -68,17 +64,18 @@ def check_flags(
     changes = {
         name: f"--{name} was {before}, now {now[name]}"
         for name, before in saved.args.items()
-        if name in now and now[name] != before
+        if name in now and now[name] != before and args.roles.get(name) != "records"
     }
-    fixed = set(network_flags)
+    fixed = {*args.with_role("network"), *network_flags}
     if not args.eval_only:
-        fixed.update(FIXED_FLAGS, data_flags)
+        fixed.update(args.with_role("dataset", "start"), data_flags)
         if args.init:
             fixed.add("init")
     refused = [name for name in changes if name in fixed]
     if refused:
         refuse(args, "; ".join(changes[name] for name in refused), way_back(saved, args, refused))
-    of_note = args.given - INCIDENTAL - {"eval_only", "data"}  # whether the data have only moved, Identity finds out
+    of_note = {name for name in args.given if decides_the_model(name, args.roles)}
+    of_note.discard("data")  # whether the data have only moved, Identity finds out
     asked_for = {name: change for name, change in changes.items() if name in of_note}
     if saved.step >= args.max_steps and not args.eval_only:
         refuse_without_training(saved, args, asked_for)
@@ -87,12 +84,13 @@ def check_flags(
 
     if saved.step and not args.eval_only:
         saved.progress.changes += [f"after step {saved.step}, {change}" for change in asked_for.values()]
-    if asked_for.keys() - TRAINING_ONLY:
-        saved.progress.best = None
+    if asked_for.keys() - set(args.with_role("optimization", "machine", "command")):
+        saved.progress.best = None  # the scores before and after may not compare
     for name, change in sorted(changes.items()):
-        if name not in UNREMARKABLE and (now[name] or name in args.given):
+        if args.roles.get(name) != "command" and (now[name] or name in args.given):
             say(f"changed: {change}")
-    kept = [f"--{name} {now[name]}" for name, default in args.stored.items() if now[name] != default]
+    differing = [name for name, default in args.stored.items() if now[name] != default]
+    kept = [f"--{name} {now[name]}" for name in differing if args.roles.get(name) != "records"]
     if kept and not args.eval_only:
         say(f"kept from the checkpoint, where the default differs: {', '.join(kept)}")
     if saved.script and saved.script.name not in ("", args.trainer.name):
@@ -106,14 +104,9 @@ def formats_in(identities: str) -> list[str]:
     return [identity.partition(" ")[0] for identity in identities.split(", ")]
 
 
-def is_read_anew(identity: dict[str, str], source: Any) -> bool:
-    """Whether a run knows these very files, but by the signatures of an earlier reader."""
-    return "reader" not in identity and not source.code and source.identity in identity.get("dataset", "")
-
-
 def known_names(saved: Checkpoint) -> list[dict[str, Any]]:
     """The cameras and joints of a run's datasets, in the order in which its model takes them."""
-    return json.loads(saved.identity["names"]) if "names" in saved.identity else upgrade.names(saved.extra)
+    return json.loads(saved.identity.get("names", "[]"))
 
 
 class Identity:
@@ -177,34 +170,35 @@ class Identity:
         if "episodes" in self.before:
             for record, cache in zip(json.loads(self.before["episodes"]), caches):
                 changes = lineage.compare(record, cache)
-                if str(changes) and is_read_anew(self.before, cache.source):
+                if str(changes) and legacy.is_read_anew(self.before, cache.source):
                     say(f"{cache.source.name} is now read differently. Of its episodes, {changes}")
                 elif str(changes):
                     self.data_changed(f"the dataset was changed. Of {cache.source.name}'s episodes, {changes}")
                 is_another = len(changes.changed) + len(changes.added) == len(cache.names)
                 cache.kept_split = {} if is_another and self.args.eval_only else changes.kept_split
+            legacy.keep_own_split(self.before, caches)
         elif self.before:
             self.continue_first_release(caches)
         self.facts["episodes"] = json.dumps([lineage.record_of(cache) for cache in caches])
-        self.facts["reader"] = "4"
+        self.facts["reader"] = legacy.READER
 
     def continue_first_release(self, caches: Sequence[Any]) -> None:
         """Version 0.1.0's runs know their data by a digest alone, and hold episodes out by their places."""
         before = self.before.get("dataset's contents")
-        if before and before != " ".join(cache.contents for cache in caches):
+        if before and before != " ".join(map(legacy.first_contents, caches)):
             self.data_changed("the dataset was another, in its episodes or actions, or it is now read differently")
             say("WARNING: this run did not record its split, so episodes that it was trained on may now be held out")
             return
         if before and self.before.get("dataset") != self.facts["dataset"]:
             say("changed: some of the dataset's files. Its episodes and actions are the same; this run knows no more")
         for cache in caches:
-            cache.kept_split = dict(enumerate(cache.held_out_by_place().tolist()))
+            cache.kept_split = dict(enumerate(legacy.first_split(cache)))
 
 
 def initial_weights(args: Args, kind: str, network_flags: Collection[str], identity: Identity) -> dict[str, Tensor]:
     """The weights in --init, which must come from the same network and the same frozen models."""
     saved = checkpoints.load(args.init, kind)
-    for name in sorted(set(network_flags) & set(saved.args)):
+    for name in sorted({*args.with_role("network"), *network_flags} & set(saved.args)):
         theirs = saved.args[name]
         ours = getattr(args, name)
         require(theirs == ours, f"{args.init} does not fit: --{name} is {theirs} there and {ours} here")

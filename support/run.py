@@ -26,8 +26,13 @@ class Run:
         self.device = hardware.set_up(args)
         self.is_best = False  # whether the weights have just had the best score so far
 
-    def open(self, sources: Sequence[Any], network_flags: Collection[str], data_flags: Collection[str] = ()) -> None:
-        """Claim --out, and find the checkpoint to continue from. What does not fit is refused before any long work."""
+    def open(
+        self, sources: Sequence[Any], network_flags: Collection[str] = (), data_flags: Collection[str] = ()
+    ) -> None:
+        """Claim --out, and find the checkpoint to continue from. What does not fit is refused before any long work.
+
+        `network_flags` and `data_flags` are any that were declared outside the groups "network" and "dataset".
+        """
         checkpoints.check_export(getattr(self.args, "export", None), self.args.out)
         self.folder = folder.RunFolder(self.args)
         self.saved = self.folder.load(self.device)
@@ -160,7 +165,7 @@ class Run:
 
     def export(self, make: Callable[[], Any]) -> None:
         """Write --export, unless the run was cut short."""
-        if self.args.export and not self.stop.signal and not self.guard.divergence(self.args.nan_cap):
+        if "export" in self.args.given and not self.stop.signal and not self.guard.divergence(self.args.nan_cap):
             folder.export(self.args.export, make)
 
     def finish(self, **facts: Any) -> int:

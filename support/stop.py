@@ -4,7 +4,7 @@ import os
 import signal
 import time
 
-from support.cluster import stop_signals
+from support.launch.cluster import stop_signals
 
 # run.sh builds the caches in a process of their own, and their time counts too.
 BEGAN = float(os.environ.get("FLATWORLD_BEGAN") or time.time())

@@ -11,10 +11,10 @@ from torch import nn
 from support import hardware, ranks
 from support.checkpoints import Progress
 from support.errors import Diverged
-from support.files import to_json, write_text
 from support.flags import Args
 from support.logger import Logger, say
 from support.stop import StopRequest
+from support.storage.files import to_json, write_text
 
 FOR_THE_REPORT = ("margin/", "horizon/", "type/")
 

@@ -11,7 +11,7 @@ from PIL import Image, ImageDraw, ImageFont
 from torch import Tensor
 
 from support.errors import require
-from support.files import atomic
+from support.storage.files import atomic
 
 ORANGE = (255, 160, 0, 255)
 
@@ -97,7 +97,7 @@ def as_png(picture: np.ndarray) -> bytes:
 
 def write_png(path: Path, picture: np.ndarray) -> None:
     with atomic(path) as temporary:
-        Image.fromarray(enlarge(picture)).save(temporary, format="png")
+        temporary.write_bytes(as_png(enlarge(picture)))
 
 
 @contextmanager

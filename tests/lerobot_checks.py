@@ -10,7 +10,7 @@ from lerobot.policies.diffusion.configuration_diffusion import DiffusionConfig
 from lerobot.policies.factory import get_policy_class, make_pre_post_processors
 from lerobot.processor.relative_action_processor import AbsoluteActionsProcessorStep, RelativeActionsProcessorStep
 
-from support.lerobot_policy import Camera, LeRobotPolicy, is_lerobot, read_folder
+from support.policies.lerobot_policy import Camera, LeRobotPolicy, is_lerobot, read_folder
 
 PICTURE = "observation.images.top"
 CAMERAS = [Camera("top")]

@@ -25,6 +25,8 @@ from sources.clips import Clip
 from sources.frames import fit
 from support.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 VIDEO = "videos/cam/chunk-000/file-000.mp4"
 
 

@@ -14,6 +14,8 @@ import data
 from sources import open_source
 from support.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 def replay_buffer(path, version=2, convert=lambda frames: frames, ends=(7, 12, 30)):
     """Row n shows the number n, and its action and state are n too."""

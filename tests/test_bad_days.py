@@ -1,7 +1,6 @@
 """Errors, lost terminals, moved runs and busy networks cost no work, and the remedy that a refusal names works."""
 
 import json
-import os
 import re
 import shlex
 import shutil
@@ -11,7 +10,7 @@ import sys
 import pytest
 from helpers import ROOT, STAGES, losses, run, summary
 
-from support import checkpoints, openmp
+from support import checkpoints
 from tools.soak import same_bits
 
 FAIL_IN_STEP_4 = """
@@ -67,7 +66,8 @@ def test_a_cache_that_is_removed_in_training_is_named_and_made_again(train, tmp_
     remove = f"""
 import shutil
 from sources.caches import episodes
-from support import meter, store
+from support import meter
+from support.storage import store
 episodes.mapped = lambda load, item: load(item)
 episodes.EpisodeCache.fits_in_memory = property(lambda cache: False, lambda cache, value: None)
 end_step = meter.Meter.end_step
@@ -188,26 +188,3 @@ os.keep = closed
     for name in "ab":
         assert json.loads((tmp_path / name / "summary.json").read_text())["status"] == "done"
         assert list(tmp_path.glob(f"{name}/wandb/offline-run-*/*.wandb"))
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
-def test_openmp_gets_sleeping_threads_only_while_other_programs_take_the_cores():
-    program = """
-import os, time
-from support import openmp
-load = [0]
-openmp.seconds_of_others = lambda cores: load[0] * time.monotonic()
-def until(is_so):
-    while not is_so(len(os.listdir("/proc/self/task"))):
-        time.sleep(0.02)
-openmp.yield_when_busy()
-idle = len(os.listdir("/proc/self/task"))
-load[0] = 10_000
-until(lambda threads: threads > idle + len(os.sched_getaffinity(0)))
-load[0] = 0
-until(lambda threads: threads == idle)
-"""
-    subprocess.run([sys.executable, "-c", program], cwd=ROOT, env={"OMP_NUM_THREADS": "2"}, check=True, timeout=120)
-    before = openmp.seconds_of_others(os.sched_getaffinity(0))
-    subprocess.run([sys.executable, "-c", "import time\nwhile time.process_time() < 0.5: pass"], check=True)
-    assert openmp.seconds_of_others(os.sched_getaffinity(0)) - before > 0.25

@@ -11,9 +11,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import data
-from support import store
-from support.codecs import TokenizerCodec
 from support.errors import InputError, ReadFailed
+from support.frozen.codecs import TokenizerCodec
+from support.storage import store
 from tools.bench.caches import hdf5_file
 from train_tokenizer import Tokenizer
 
@@ -92,7 +92,8 @@ def test_a_build_that_is_killed_continues(tmp_path, cached):
     root = lerobot_v2(tmp_path / "d", episodes=8)
     kill = """
 import os
-from support import ranks, store
+from support import ranks
+from support.storage import store
 ranks.cores = lambda: 1
 add = store.RowWriter.add
 frames = iter(range(999))
@@ -122,7 +123,7 @@ import os, resource
 from argparse import Namespace
 resource.setrlimit(resource.RLIMIT_NOFILE, ({limit}, {limit}))
 import data
-from support.store import mapped
+from support.storage.store import mapped
 
 args = Namespace(cache="cache", frame_stride=1, fit="crop", max_episodes=0, min_usable=0.5)
 cache = data.EpisodeCache(data.open_source("a.h5"), args, (8, 8)).prepare()

@@ -6,8 +6,9 @@ import pytest
 import torch
 from helpers import ROOT, edited_copy, run, summary
 
-from support import checkpoints, scripts
+from support import checkpoints
 from support.errors import InputError
+from support.storage import scripts
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
 from train_tokenizer import Tokenizer
@@ -100,7 +101,7 @@ def test_a_checkpoint_cannot_make_other_code_run(home, monkeypatch, name):
 
 def test_an_edited_script_of_the_first_release_has_to_be_named(home):
     saved = checkpoints.read("out/mind/best.pt") | {"kind": "DiT"}
-    del saved["script_name"]
+    del saved["script_name"], saved["args"]["legacy"]
     torch.save(saved, "out/old.pt")
     with pytest.raises(InputError, match="trained by an edited script"):
         WorldModel.load("out/old.pt")

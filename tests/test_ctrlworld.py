@@ -28,6 +28,7 @@ def test_a_frame_gets_exactly_the_actions_that_led_to_it(tmp_path, cached, strid
             expected = [*range(shown[frame - 1], shown[frame]), *[0] * ((2 - skip) * stride)]
             assert (sample["actions"][0, frame, :, 0] * 256).round().tolist() == expected
         skips.add(skip)
+    assert sample.keys() == train_ctrlworld.PER_WINDOW.keys() | train_ctrlworld.PER_CHUNK.keys()
     assert skips == {1, 2}
 
 
@@ -133,7 +134,7 @@ def test_datasets_with_other_action_widths_and_views_train_together(train, tmp_p
     train("ctrlworld", tmp_path / "w", "--data", "world:push:6", other, "--eval_batches=40", "--guidance=2")
     assert {"view/top/psnr", "view/cam/psnr"} <= summary(tmp_path / "w")["eval"].keys()
     world = WorldModel.load(tmp_path / "w/best.pt")
-    push, arm = world.embodiments.values()
+    push, arm = world.trained.embodiments.values()
     assert (len(push["low"]), len(arm["low"])) == (2, 5)
     assert max(push["high"]) <= 1
     assert 70 < arm["high"][0] < 80  # the held-out episode, with actions of 80 to 99, is in no statistic

@@ -15,10 +15,11 @@ from released.make import write_scenes
 import data
 from sources import clips
 from sources.caches.episodes import EpisodeCache
-from support import checkpoints, resume, store
+from support import checkpoints, resume
 from support.checkpoints import Checkpoint
-from support.codecs import TokenizerCodec
 from support.errors import InputError
+from support.frozen.codecs import TokenizerCodec
+from support.storage import store
 from train_tokenizer import Tokenizer
 
 

@@ -6,7 +6,7 @@ import torch
 from helpers import write_hdf5
 
 from parts.jepa import planner
-from sources import discrete
+from parts.robots import discrete
 from support.errors import InputError
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
@@ -48,7 +48,7 @@ def test_the_world_model_gets_each_action_as_its_own_input_and_refuses_any_other
     train("ctrlworld", tmp_path / "w", "--data", game, "--frame_stride=1", "--max_steps=1")
     world = WorldModel.load(tmp_path / "w/best.pt")
     assert (world.action_dim, world.action_choices) == (1, [[n] for n in range(6)])
-    assert torch.equal(world._scaled(np.arange(6.0).reshape(6, 1, 1))[:, 0], torch.eye(6))
+    assert torch.equal(world.robot.scaled(np.arange(6.0).reshape(6, 1, 1))[:, 0, 0], torch.eye(6))
     world.reset(np.zeros((1, 1, 3, 32, 32), np.uint8))
     assert world.step([[[5], [0]]]).shape[:2] == (1, 2)
     with pytest.raises(InputError, match="must be one of"):

@@ -2,13 +2,13 @@
 
 import re
 import shutil
-import textwrap
 
 import numpy as np
 import pytest
 from helpers import ROOT, diffs_in, edited_copy, losses, run, run_sh, summary
 
 from support import checkpoints
+from train_ctrlworld import WorldModel
 
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
 # The commands whose flags each page may name.
@@ -25,7 +25,7 @@ PAGES = {
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],
     "docs/moe.md": ["train_moe.py"],
-    "docs/pages.md": ["tools/play.py", "tools/report.py", *TRAINERS],
+    "docs/pages.md": ["tools/play/__main__.py", "tools/report/__main__.py", *TRAINERS],
     "docs/policies.md": [
         "train_ctrlworld.py",
         "tools/policy.py",
@@ -69,7 +69,7 @@ def test_the_walk_through_a_step_quotes_the_real_loop():
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / "docs/architecture.md").read_text(), re.DOTALL)
     assert blocks
     for block in blocks:
-        assert textwrap.indent(block, " " * 12) in (ROOT / "train_ctrlworld.py").read_text()
+        assert " ".join(block.split()) in " ".join((ROOT / "train_ctrlworld.py").read_text().split())
 
 
 def section(title):
@@ -130,3 +130,19 @@ def test_a_new_data_source_feeds_a_trainer_in_a_copy_of_the_tree(tmp_path):
         np.savetxt(tmp_path / f"d/{index}.csv", np.ones((9, 2)), delimiter=",")
     done = run(tmp_path / "mine/train_tokenizer.py", "--smoke", "--data=d", cwd=tmp_path)
     assert "2 episodes to train on and 1 held out" in done.text
+
+
+def test_one_edit_to_the_rollout_changes_how_history_is_kept_for_scores_steps_and_agents(small, train, tmp_path):
+    changes = diffs_in(section("Change how history is kept"))
+    script = edited_copy(ROOT / "train_ctrlworld.py", tmp_path / "far.py", *changes)
+    run(script, *small("ctrlworld"), "--out=far", cwd=tmp_path)
+    train("ctrlworld", tmp_path / "near")
+    assert losses(tmp_path / "far") == losses(tmp_path / "near")
+    assert summary(tmp_path / "far")["eval"]["rollout/psnr"] != summary(tmp_path / "near")["eval"]["rollout/psnr"]
+    far, near = WorldModel.load(tmp_path / "far", script=script), WorldModel.load(tmp_path / "near")
+    latents = []
+    for world, steps in ((far, 1), (far, 6), (near, 1)):
+        world.reset(np.zeros((2, 2, 3, 32, 32), np.uint8))
+        latents.append([world.step(np.ones((2, 24 // steps, 2)), decode=False) for _ in range(steps)][-1][:, -1])
+    assert latents[0].equal(latents[1]) and not latents[0].equal(latents[2])
+    run("tools/agent.py", "far", "--max_steps=3", "--batch_size=4", "--frames=6", "--episodes=1", cwd=tmp_path)

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from helpers import lerobot_v2, numbers_of, run, summary
 
 from parts.ctrlworld.drawing import Drawer
+from parts.ctrlworld.warping import draw, flow_between
+from parts.trials.replays import nearest_frames
 from support import checkpoints
 from support.errors import InputError
 from train_ctrlworld import WorldModel
-from train_tokenizer import draw, flow_between
 
 
 def scene(shift=0, seed=0, side=128):
@@ -63,7 +64,9 @@ def test_a_model_draws_in_the_cameras_aspect_at_a_chosen_size_from_training_fram
         world = WorldModel.load(tmp_path / "w/best.pt", size=size)
         world.reset(np.zeros((1, 1, 96, 144, 3), np.uint8))
         assert world.step(np.zeros((1, 2, 2))).shape == (1, 2, 1, 3, *expected)
-    shown = numbers_of(world.nearest_frames(np.arange(100.0).repeat(2).reshape(1, 100, 2))[0, :, 0] * 255)
+    shown = numbers_of(
+        nearest_frames(world, torch.zeros(1, 3, 96, 144), np.arange(100.0).repeat(2).reshape(1, 100, 2))[0, :, 0] * 255
+    )
     assert shown == sorted(shown) and 75 < max(shown) < 80  # frames 80 to 99 are held out
     run("tools/policy.py", "random", tmp_path / "w", "--size=48", "--frames=2")
 
@@ -85,7 +88,7 @@ def test_little_data_get_few_steps_and_a_word_about_what_is_lacking(small, tmp_p
 
 
 def test_a_model_with_flipped_signs_scores_below_copying(small, tmp_path):
-    astray = "from parts.ctrlworld import rollouts as r, evaluation as e; e.imagine = lambda *a: -r.imagine(*a)"
+    astray = "from parts.ctrlworld import Evaluator as E; own = E.imagined; E.imagined = lambda *a: -own(*a)"
     done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--kept_frames=1", "--out", tmp_path, prelude=astray)
     scores = summary(tmp_path)["eval"]
     assert scores["psnr"] < scores["psnr_copy"] - 0.5 and "no better than copying" in done.text
@@ -96,7 +99,7 @@ def test_the_nearest_frames_baseline_averages_noise_away_and_keeps_an_exact_matc
     """Each kept frame is as bright as its action, plus noise."""
     actions = torch.linspace(0, 1, 101)[:, None, None]
     noise = 20 * torch.randn(101, 3, 8, 8)
-    drawer = Drawer(Namespace(redraw=False), SimpleNamespace(size=(8, 8)), None, (8, 8))
+    drawer = Drawer(Namespace(redraw=False), SimpleNamespace(size=(8, 8), draw=None), None, (8, 8))
     drawer.kept = {"actions": actions, "cameras": torch.zeros(101, 2)}
     drawer.picture = lambda row: 255 * actions[row] + noise[row]
     wanted = torch.tensor([0.1, 0.505, 0.7]).view(1, 3, 1, 1)

@@ -12,12 +12,13 @@ import pyarrow.parquet
 import pytest
 from helpers import peer_python
 
+from parts.trials import lerobot_export
+from parts.trials.rollouts import Outcome, Rollout
+from parts.trials.starts import open_run
 from sources import open_source
 from support import video
 from support.errors import InputError
-from tools import evaluate, label, lerobot_export
-from tools.rollouts import Outcome, Rollout
-from tools.starts import open_run
+from tools import evaluate, label
 
 STRIDE = 2
 EDIT = """

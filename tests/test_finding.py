@@ -8,10 +8,10 @@ import pytest
 import torch
 from helpers import run
 
+from parts.trials.starts import find_checkpoint
 from support import checkpoints, flags
 from support.errors import InputError
 from tools.agent import read_agent
-from tools.starts import find_checkpoint
 from train_ctrlworld import WorldModel
 
 
@@ -22,7 +22,7 @@ def test_a_tool_takes_the_run_that_was_trained_last_unless_a_variable_names_anot
     for number, folder in enumerate([*folders, folders[0], folders[1]]):
         os.utime(folder / "ctrlworld/train.log", (0, 4e9 + number))
         assert find_checkpoint(None) == folder / "ctrlworld/best.pt"
-    run("tools/report.py")
+    run("tools/report/__main__.py")
     assert [(folder / "report.html").exists() for folder in folders] == [False, True, False]
     monkeypatch.setenv("DATA_ROOT", "gym:CartPole-v1")
     assert find_checkpoint(None) == folders[2] / "ctrlworld/best.pt"

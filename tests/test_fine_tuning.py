@@ -46,8 +46,8 @@ def test_a_robot_with_no_name_is_known_unless_its_actions_or_the_user_say_no(
 ):
     path = gentle(tmp_path / "d.h5", scale=scale)
     done = train("ctrlworld", tmp_path / "w", "--init", world_model / "best.pt", "--data", path, *words)
-    (before,) = WorldModel.load(world_model / "best.pt").embodiments.values()
-    (after,) = WorldModel.load(tmp_path / "w/best.pt").embodiments.values()
+    (before,) = WorldModel.load(world_model / "best.pt").trained.embodiments.values()
+    (after,) = WorldModel.load(tmp_path / "w/best.pt").trained.embodiments.values()
     assert (after["high"] == before["high"]) == (after["id"] == before["id"]) == is_kept
     assert ("keeps the statistics" if is_kept else "is new to --init") in done.text
 
@@ -70,7 +70,7 @@ def test_a_named_robot_keeps_its_statistics_with_a_warning_and_the_others_stay(t
     done = train("ctrlworld", tmp_path / "b", "--init", tmp_path / "a/best.pt", "--data", tmp_path / "new")
     assert "of the actions of arm, 2 actions are outside the range of --init" in done.text
     assert "skipped" not in done.text
-    before, after = (WorldModel.load(tmp_path / name / "best.pt").embodiments for name in "ab")
+    before, after = (WorldModel.load(tmp_path / name / "best.pt").trained.embodiments for name in "ab")
     assert after == before and next(iter(after)) == "arm, 2 actions"
 
 

@@ -13,6 +13,8 @@ import train_tokenizer
 from support import flags
 from support.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 def parse(*words):
     parser = flags.ArgumentParser("A user's trainer.")
@@ -49,7 +51,7 @@ def test_a_users_own_flags_win_over_aliases_and_survive_a_config(tmp_path):
 @pytest.mark.parametrize(
     "trainer, words",
     [
-        (train_tokenizer, ["--targeted_tasks", "a b", "c"]),
+        (train_tokenizer, ["--task_weighting=targeted", "--targeted_tasks", "a b", "c"]),
         (train_ctrlworld, ["--text_cond=false", "--cameras", "one"]),
         (train_jepa, ["--trm=hybrid", "--geometry=lewm"]),
         (train_moe, ["--holdout_types"]),  # an empty list
@@ -59,7 +61,7 @@ def test_every_flag_survives_config_json(tmp_path, trainer, words):
     args = trainer.parse_args(words)
     (tmp_path / "c.json").write_text(json.dumps(vars(args)))
     assert vars(trainer.parse_args(["--config=c.json"])) == vars(args) | {"config": str(tmp_path / "c.json")}
-    assert set(trainer.NETWORK_FLAGS) <= set(vars(args))
+    assert {"d_model", "depth"} <= set(args.with_role("network")) <= set(vars(args))
 
 
 def test_a_preset_for_a_flag_that_does_not_exist_is_refused():
@@ -84,7 +86,7 @@ FOLLOW = {"total_batch": "batch_size", "batch_size": "total_batch", "bf16": "pre
 def test_a_flag_changes_nothing_but_itself(trainer):
     fixed = ["--max_steps=5"]  # the physics model would derive them from its batch
     defaults = vars(trainer.parse_args(fixed))
-    tried = {name: 2 * value for name, value in defaults.items() if type(value) in (int, float)}
+    tried = {name: 2 * value or type(value)(1) for name, value in defaults.items() if type(value) in (int, float)}
     tried |= {name: not value for name, value in defaults.items() if type(value) is bool}
     accepted = 0
     for name, value in (tried | {"data": "world:push"}).items():
@@ -92,6 +94,7 @@ def test_a_flag_changes_nothing_but_itself(trainer):
             args = vars(trainer.parse_args([*fixed, f"--{name}={value}"]))
             changed = {key for key in args if args[key] != defaults[key]}
             assert changed <= {name, FOLLOW.get(name)} or name in CHOOSE_A_RECIPE, name
+            assert name in changed, name  # it is not put back without a word
             accepted += 1
     assert accepted > 25
 
@@ -105,8 +108,20 @@ def test_a_flag_changes_nothing_but_itself(trainer):
         (train_ctrlworld, ["--beta2=0.9"], "edit its row in RECIPES"),
         (train_jepa, ["--n_points=4"], "add --encoder points"),
         (train_jepa, ["--encoder_heads=4"], "add --encoder vit"),
+        (train_jepa, ["--geometry=euclidean", "--cone_weight=5"], "for --geometry hyperbolic"),
+        (train_jepa, ["--trm_weight=1"], "add --trm hybrid"),
+        (train_ctrlworld, ["--backbone=mlp", "--keep_first=1"], "give a --num_history above 1"),
+        (train_ctrlworld, ["--sigma_min=0.1"], "raise --sample_steps"),
+        (train_tokenizer, ["--targeted_alpha=0.9"], "add --task_weighting targeted"),
+        (train_moe, ["--min_lr=0", "--min_lr_ratio=0.5"], "--min_lr decides"),
     ],
 )
-def test_a_flag_of_another_architecture_is_refused_with_the_flag_to_add(trainer, words, remedy):
+def test_a_flag_that_would_do_nothing_is_refused_with_the_flag_to_add(trainer, words, remedy):
     with pytest.raises(InputError, match=remedy):
         trainer.parse_args(words)
+
+
+def test_only_mmbench2_looks_in_its_own_folders(tmp_path):
+    (tmp_path / "data/expert-shards").mkdir(parents=True)
+    assert train_tokenizer.parse_args([]).data[0].startswith("world:")
+    assert train_tokenizer.parse_args(["--arch=mmbench2"]).data == [str(tmp_path / "data/expert-shards")]

@@ -54,14 +54,14 @@ env = WorldEnv({!r}, starts=1)
 env.reset(seed=0)
 env.step(env.action_space.sample())
 model = env.episodes.model
-assert model.state.is_cuda and model.scaled_state(model.state, 1).isfinite().all()
+assert model.state.is_cuda and model.robot.scaled_state(model.state, 1).isfinite().all()
 
 dino = Dino.__new__(Dino)
-dino.device = model.device
+dino.device = model.state.device
 dino.grid = lambda pictures: (9, 12)
 truth = torch.rand(2, 3, 128, 170) * 0.133
 expected = F.adaptive_avg_pool2d(truth.amax(1), (9, 12)).flatten(1) > 0.1
-assert dino.moving(truth.to(model.device), 0).cpu().equal(expected) and 0 < expected.sum() < expected.numel()
+assert dino.moving(truth.to(dino.device), 0).cpu().equal(expected) and 0 < expected.sum() < expected.numel()
 """
 
 
@@ -204,7 +204,7 @@ def test_set_up_installs_the_torch_that_suits_the_driver_once(line, build, tmp_p
     (tmp_path / ".venv/bin/python").chmod(0o755)
     env = os.environ | fake_nvidia_smi(tmp_path, line)
     for _ in range(2):
-        subprocess.run([sys.executable, "-P", tmp_path / "support/setup.py"], env=env, check=True)
+        subprocess.run([sys.executable, "-P", tmp_path / "support/launch/setup.py"], env=env, check=True)
     installs = [call.split()[-1] for call in (tmp_path / "calls").read_text().splitlines() if "pip install" in call]
     assert installs == [f"https://download.pytorch.org/whl/{build}"] * bool(build) + ["not-installed"]
 

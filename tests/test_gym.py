@@ -8,22 +8,13 @@ import pytest
 import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import check_env
-from helpers import ROOT, run, run_sh, summary
+from helpers import ROOT, run, summary
 
 from sources import open_source
-from sources.worlds import versions
 from sources.worlds.gym_spaces import Layout
 from support.errors import InputError
-from support.files import digest
 from tools.env import WorldEnv, WorldVectorEnv
 from train_jepa import JEPA
-
-RIGHT = """import numpy as np
-rng = np.random.default_rng()  # not seeded
-def act(frames, instruction, state):
-    assert frames.shape == (1, 3, 32, 32) and frames[0, 0, int(state[1]), int(state[0])] == 255
-    return [[9, rng.normal(), 0]] * 2
-"""
 
 
 @pytest.fixture
@@ -101,9 +92,8 @@ def test_an_environment_that_never_repeats_is_recorded_once_for_every_cache(cach
     np.testing.assert_array_equal(first.frames(1)[::2], second.frames(1))
     for frame, (x, y) in zip(first.frames(1), first.state(1).astype(int)):
         assert frame[0, :, y : y + 6, x : x + 6].min() == 255
-    (home / "p.py").write_text(RIGHT)
     data = "--data=gym:dot_envs:Unseeded-v0:6"
-    train("ctrlworld", "w", data, "--gym_policy=p.py:act", cwd=home)
+    train("ctrlworld", "w", data, cwd=home)
     assert "true return" not in run("tools/policy.py", "recorded", "w", "--frames=2", data, cwd=home).text
 
 
@@ -114,23 +104,11 @@ def test_a_goal_is_not_reached_by_the_discrete_part_of_an_observation_alone():
     assert world.reached(start, start) and not world.reached(start, far)
 
 
-def test_versions_keep_the_keys_of_recorded_episodes():
-    assert digest(versions.GYM) + digest(versions.ENVIRONMENT) == "13103913699eedc1f8381da679841210"
-    assert open_source("world:push").code == "c5ad9d8c54b4442d"
-
-
-def test_a_random_policy_is_recorded_once_and_only_the_command_line_runs_it(home):
-    (home / "p.py").write_text(RIGHT + "print('the policy was loaded')")
-    words = ["--data=gym:dot_envs:Dot-v0:6", "--gym_policy=p.py:act", "--smoke"]
-    run_sh("ctrlworld", *words, cwd=home, OUTPUT_DIR="out")
-    recordings = [np.load(file) for file in home.glob("cache/*-policy-*/*.npy")]
-    assert len(recordings) == 6
-    assert all(actions.shape == (30, 3) and (actions[:, 0] == 3).all() for actions in recordings)
-    assert {"state_mse", "reward_mse", "success_brier"} <= summary(home / "out/ctrlworld-smoke")["eval"].keys()
-    done = run("tools/policy.py", "recorded", "out/ctrlworld-smoke", "--frames=8", "--videos=0", words[0], cwd=home)
-    assert "100% (" in done.text and "true return" in done.text and "was loaded" not in done.text
-    done = run("train_jepa.py", "--config=out/tokenizer-smoke/config.json", words[0], cwd=home, status=None)
-    assert "counts only on the command line" in done.text and "was loaded" not in done.text
+def test_a_world_model_learns_an_environments_outcomes_and_is_compared_with_it(home, train):
+    data = "--data=gym:dot_envs:Dot-v0:6"
+    train("ctrlworld/mlp", "w", data, cwd=home)
+    assert {"state_mse", "reward_mse", "success_brier"} <= summary(home / "w")["eval"].keys()
+    assert "true return" in run("tools/policy.py", "recorded", "w", "--frames=8", "--videos=0", data, cwd=home).text
 
 
 @pytest.mark.parametrize(("name", "width"), [("Dot", 3), ("Keys", 1)])

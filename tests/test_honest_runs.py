@@ -15,12 +15,12 @@ import torch
 from helpers import ROOT, constants, lerobot_v2, run, run_sh, summary
 from test_promises import same_state, signal_at
 
+from parts.trials.starts import held_out_starts
 from support import checkpoints
 from support.checkpoints import DEMO
-from support.files import write_csv
+from support.storage.files import write_csv
 from tools.env import WorldVectorEnv
 from tools.soak import same_bits
-from tools.starts import held_out_starts
 from train_jepa import JEPA
 
 

@@ -147,8 +147,8 @@ print(any([world.reached(step(action), goal) for action in actions]))
 @pytest.mark.parametrize(
     "words",
     [
-        "--geometry=lewm --trm=replace --trm_input=euclidean --encoder=vit --replan_every=1 --rollout_warmup=3",
-        "--geometry=euclidean --trm=add --stabilize=false --num_preds=2 --data=world:push:6",
+        "--geometry=lewm --trm=replace --trm_input=euclidean --encoder=vit --replan_every=1",
+        "--geometry=euclidean --trm=add --stabilize=false --num_preds=2 --data=world:push:6 --rollout_warmup=3",
         "--trm=hybrid --trm_input=lorentz --rollout_hyp_weight=1 --tangent_weight=1 --radius_weight=1",
     ],
 )
@@ -173,11 +173,12 @@ def test_encode_reads_floats_as_it_reads_bytes_and_refuses_normalised_ones():
 
 
 @pytest.mark.parametrize("num_preds", [1, 2, 3])
-def test_a_perfect_one_step_predictor_has_no_loss_at_any_num_preds(num_preds):
+def test_a_perfect_one_step_predictor_has_no_loss_at_any_num_preds(num_preds, monkeypatch):
     """In this world an embedding is a position, and an action is added to it."""
     args = train_jepa.parse_args([f"--num_preds={num_preds}", "--history_size=2"])
     jepa = JEPA(args, args.d_model)
-    jepa.encode = lambda positions, terms: positions
+    monkeypatch.setattr(train_jepa, "scaled_frames", lambda positions: positions.flatten(0, 1))
+    jepa.encoder = jepa.projector = torch.nn.Identity()
     jepa.condition = lambda actions: actions
     jepa.predict = lambda positions, actions: positions + actions
     positions = torch.randn(4, train_jepa.window_length(args), args.d_model)
@@ -231,7 +232,7 @@ def test_what_was_trained_before_there_was_a_choice_of_activation_keeps_gelu(tra
     train("jepa", tmp_path / "old", "--cnn_activation=gelu")
     for file in tmp_path.glob("old/*.pt"):
         saved = torch.load(file)
-        saved["args"].pop("cnn_activation", None)
+        del saved["args"]["cnn_activation"], saved["args"]["legacy"]
         torch.save(saved, file)
     for name, activation, layer in [("new", "relu", torch.nn.ReLU), ("old", "gelu", torch.nn.GELU)]:
         best = tmp_path / name / "best.pt"

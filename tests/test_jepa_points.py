@@ -15,6 +15,8 @@ from parts.jepa import planner
 from sources import open_source
 from train_jepa import JEPA
 
+pytestmark = pytest.mark.quick
+
 
 def points_model(*words):
     return JEPA(train_jepa.parse_args(["--encoder=points", *words]), 10).eval()
@@ -55,10 +57,11 @@ def test_dense_windows_start_at_every_step_keep_their_actions_and_stay_out_of_th
     assert starts == set(range(5))
 
 
-def test_every_start_of_a_window_is_paired_with_its_own_actions():
+def test_every_start_of_a_window_is_paired_with_its_own_actions(monkeypatch):
     """In this world an embedding is a position, and an action is added to it."""
     model = points_model("--history_size=2")
-    model.encode = lambda positions, terms: positions
+    monkeypatch.setattr(train_jepa, "scaled_frames", lambda positions: positions.flatten(0, 1))
+    model.encoder = model.projector = torch.nn.Identity()
     model.condition = lambda actions: actions
     model.predict = lambda positions, actions: positions + actions
     positions = torch.randn(4, train_jepa.window_length(model.args), model.args.d_model)

@@ -10,8 +10,9 @@ import time
 import pytest
 from helpers import ROOT, finish, free_port, lerobot_v2, numbered, run_sh, start_run_sh, summary, write_video
 
-from support import cluster, scripts
 from support.errors import InputError
+from support.launch import cluster
+from support.storage import scripts
 from tools import stages as planner
 from tools.soak import children
 

@@ -13,7 +13,7 @@ from helpers import ROOT, peer_python, run
 
 from sources.frames import fit as fitted
 from support.errors import InputError
-from support.lerobot_policy import Camera, LeRobotPolicy
+from support.policies.lerobot_policy import Camera, LeRobotPolicy
 
 COUNTING = """from test_lerobot import StandIn
 class Counting(StandIn):

@@ -65,7 +65,7 @@ def test_a_copys_checkpoint_loads_in_its_folder_and_elsewhere_says_how(programs,
     assert {file.name: file.read_text() for file in mine.glob("*.py")} == {
         file.name: file.read_text() for file in ROOT.glob("*.py")
     }
-    assert (mine / "tools/pages/play.html").exists()
+    assert (mine / "tools/play/play.html").exists()
     edited_copy(mine / "model.py", mine / "model.py", ("class SwiGLU(", "IS_MINE = True\n\n\nclass SwiGLU("))
     subprocess.run([programs / "python", "train_jepa.py", "--smoke"], cwd=mine, check=True)
     assert summary(mine / "out/jepa-smoke")["status"] == "done"

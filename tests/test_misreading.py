@@ -10,12 +10,12 @@ import torch
 from helpers import ROOT, SHARED, check, real_data, run, v2_files, write_info, write_parquet, write_video
 
 import data
+from parts.robots.embodiments import find_embodiments, standardised
+from parts.trials.starts import held_out_starts
 from sources import ends, splits
-from sources.embodiments import find_embodiments, standardised
 from sources.order import order_like
 from support import checkpoints
 from support.errors import InputError
-from tools.starts import held_out_starts
 from train_jepa import JEPA
 
 
@@ -90,10 +90,13 @@ def test_contradicting_pictures_are_refused_until_the_flag_settles_it(tmp_path, 
     assert data.open_sources(Namespace(cache=tmp_path / "cache"), [str(late)], ("video",))
 
 
+UNCHECKED = "from sources import findings; findings.require_agreement = lambda *words: None"
+
+
 def test_the_launcher_refuses_them_before_its_tokenizer_and_a_stored_run_goes_on(tmp_path, late, train):
     words = [tmp_path, "ctrlworld", ROOT / "train_ctrlworld.py", "--data", late]
     run("tools/stages.py", *words, status=2).refused("--actions_lead to")
-    train("jepa", tmp_path / "j", "--data", late, "--reader=4", "--max_steps=1")
+    train("jepa", tmp_path / "j", "--data", late, "--max_steps=1", prelude=UNCHECKED)
     assert "resuming" in train("jepa", tmp_path / "j", "--data", late, "--max_steps=2").text
 
 
@@ -104,7 +107,7 @@ def test_the_verdict_is_kept_until_the_files_change(tmp_path, late, monkeypatch)
     with pytest.raises(InputError, match="contradict"):
         open_late()
     with monkeypatch.context() as patch, pytest.raises(InputError, match="contradict"):
-        patch.delattr("sources.check.read_items")
+        patch.delattr("sources.findings.read_items")
         open_late()
     for number in range(6):
         np.savez(late / f"{number}.npz", **wander(number))
@@ -167,7 +170,7 @@ def test_joints_and_cameras_are_matched_by_name_in_a_mix_after_init_and_in_the_t
         assert_in_base_order(held_out_starts(tmp_path / name / "latest.pt", (32, 32)))
 
     saved = torch.load(tmp_path / "mix/best.pt")
-    del saved["identity"]["names"]  # as earlier versions stored it
+    del saved["identity"]["names"], saved["args"]["legacy"]  # as earlier versions stored it
     torch.save(saved, tmp_path / "old.pt")
     train("ctrlworld", tmp_path / "from_old", "--data", other, "--init", tmp_path / "old.pt", "--max_steps=1")
     assert_in_base_order(held_out_starts(tmp_path / "from_old/best.pt", (32, 32)))
@@ -310,7 +313,6 @@ def test_frames_left_over_from_the_episode_before_are_cut_off(tmp_path, cached, 
         own["image"][:count] = before["image"][-1]
     root = save_lerobot(tmp_path / "d", episodes)
     assert f"frame {count}: episode_000001, episode_000002, episode_000003" in check(root)["notes"][0]
-    assert cached(root, (48, 48), reader=4).lengths.tolist() == [24] * 4
     cache = cached(root, (48, 48), stream_frames=streams)
     assert cache.lengths.tolist() == [24, *[24 - count] * 3]
     assert np.abs(cache.frames(1)[0, 0].transpose(1, 2, 0) - episodes[1]["image"][count].astype(int)).mean() < 3
@@ -320,13 +322,12 @@ def test_frames_left_over_from_the_episode_before_are_cut_off(tmp_path, cached, 
 
 @pytest.mark.parametrize("frozen", [slice(6, None), slice(0, None), slice(10, 25)])
 @pytest.mark.parametrize("columns", [("image", "action", "state"), ("image", "action")], ids=["state", "actions"])
-def test_an_episode_whose_camera_froze_is_left_out_but_a_stored_run_keeps_it(tmp_path, cached, frozen, columns):
+def test_an_episode_whose_camera_froze_is_left_out(tmp_path, cached, frozen, columns):
     episodes = [{key: wander(seed, 36)[key] for key in columns} for seed in range(4)]
     episodes[2]["image"][frozen] = episodes[2]["image"][frozen.start]
     root = save_lerobot(tmp_path / "d", episodes)
     [reason] = check(root)["skipped"]
     assert reason.startswith(f"episode_000002: image is frozen from frame {frozen.start} ")
-    assert cached(root, frame_stride=3, reader=4).index["item"] == [0, 1, 2, 3]
     assert cached(root, frame_stride=3).index["item"] == [0, 1, 3]
 
 
@@ -344,7 +345,8 @@ def test_a_robot_at_rest_or_out_of_view_a_blank_camera_and_a_cut_recording_raise
 @real_data
 @pytest.mark.parametrize("name", ["hdf5/tworoom_v005.h5", "hdf5/pusht_v005.h5"])
 def test_real_frames_are_not_stale(name):
-    assert check(SHARED / name)["lengths"] == check(SHARED / name, reader=4)["lengths"]
+    found = check(SHARED / name)
+    assert not found["skipped"] and not any("left over" in note for note in found["notes"])
 
 
 # ------------------------------------------------------------------------------------------------ files beside videos
@@ -382,4 +384,23 @@ def test_a_text_that_is_named_after_a_video_is_its_instruction(tmp_path, cached,
         assert cache.index["instruction"] == ["", text, "öffne die Tür"]
         assert cached(root / "take7.mp4").index["instruction"] == [text]
     assert cache.index["action_dim"] == [2 if actions else 0] * 3
-    assert cached(root, reader=4).index["instruction"] == [""] * 3
+
+
+def test_a_run_reads_its_data_as_it_began_to_though_detection_would_now_differ(tmp_path, train):
+    root = save_each(tmp_path / "d", [wander(seed) for seed in range(5)])
+    train("jepa", tmp_path / "j", "--data", root, "--max_steps=1")
+    [reading] = checkpoints.load(tmp_path / "j/latest.pt").args["readings"]
+    assert (reading["action_keys"], reading["actions_lead"]) == (["action"], "from")
+    other_rule = (
+        "from sources.formats.tables import Tables as T; T.lead_by_first_rows = lambda s, t: s.choose_lead('to', '')"
+    )
+    assert (
+        "changed: the dataset"
+        not in train("jepa", tmp_path / "j", "--data", root, "--max_steps=2", prelude=other_rule).text
+    )
+
+
+def test_reader_3_takes_only_the_columns_that_begin_with_action(tmp_path, cached):
+    episodes = [wander(seed) | {"base_action": np.random.default_rng(seed).random((24, 1))} for seed in range(3)]
+    root = save_each(tmp_path / "d", episodes)
+    assert [cached(root, reader=reader).index["action_dim"][0] for reader in (3, 4)] == [2, 3]

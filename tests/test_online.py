@@ -63,11 +63,8 @@ def test_a_built_in_world_is_collected_with_its_cameras_and_its_instruction(tmp_
     np.testing.assert_allclose([step(action) for action in episode.actions[:5]], episode.state[1:6], atol=1e-3)
 
 
-def test_gym_policy_refuses_what_it_would_do_wrong(tmp_path):
-    (tmp_path / "p.py").write_text(LEFT)
-    two = ["--data", "gym:CartPole-v1:5", "gym:CartPole-v1:9", "--gym_policy=p.py:act"]
-    for words in (two, ["--data=gym:CartPole-v1", "--gym_policy=agent:out/agent-0"]):
-        run("train_jepa.py", *words, cwd=tmp_path, status=2).refused("run.sh collect")
+def test_gym_policy_is_refused_with_the_command_that_replaces_it():
+    run("train_jepa.py", "--data=gym:CartPole-v1", "--gym_policy=p.py:act", status=2).refused("run.sh collect")
 
 
 def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
@@ -137,7 +134,7 @@ def test_a_state_that_runs_away_in_its_own_dynamics_does_not_ruin_an_agent(train
     train("ctrlworld/mlp", tmp_path, "--state_dynamics")
     doubling = """
 from parts.ctrlworld.outcomes import Dynamics
-from tools.rollouts import Trial
+from parts.trials.rollouts import Trial
 Dynamics.forward = lambda self, x, context: 9 * x[..., : self.head.out_features]
 Trial.has_true_world = False
 """
@@ -196,7 +193,7 @@ def test_the_loop_keeps_a_second_copy_out_and_waits_for_a_signalled_stage_to_sav
 
 def test_an_agent_whose_scoring_was_cut_off_is_scored_by_the_same_command_and_never_replaced(world_model, tmp_path):
     words = [world_model, "--max_steps=1", "--episodes=1", "--frames=1", "--train_episodes=1", "--out", tmp_path]
-    run("tools/agent.py", *words, prelude="from tools.rollouts import Trial; Trial.run = None", status=1)
+    run("tools/agent.py", *words, prelude="from parts.trials.rollouts import Trial; Trial.run = None", status=1)
     trained = (tmp_path / "agent.pt").read_bytes()
     run("tools/agent.py", *words, "--lr=0.1", status=2).refused("holds an agent already")
     run("tools/agent.py", *words)

@@ -3,11 +3,11 @@ from argparse import Namespace
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch import nn
 
 from optim import MuonAdamW, NanGuard, cosine
-from support import cpu
+
+pytestmark = pytest.mark.quick
 
 
 def flags(**changes):
@@ -141,17 +141,3 @@ def test_a_bad_step_leaves_every_buffer_as_it_was():
     assert not take_step(guard, model, model(torch.full((4, 2), torch.nan)))
     torch.testing.assert_close(dict(model.named_buffers()), before, rtol=0, atol=0)
     assert "gradient of norm.weight" in guard.culprits
-
-
-def assert_same_value_and_gradients(ours, theirs, inputs):
-    upstream = torch.randn_like(theirs)
-    results = [(y, *torch.autograd.grad(y, inputs, upstream)) for y in (ours, theirs)]
-    torch.testing.assert_close(*results, atol=2e-4, rtol=1e-4)
-
-
-def test_the_quick_rms_norm_equals_torchs():
-    x = torch.randn(4, 64, 96)[..., :48].requires_grad_()
-    weight = torch.randn(48, requires_grad=True)
-    ours = cpu.rms_norm(x, weight, 1e-6)
-    assert ours.grad_fn.name() == "_RMSNormBackward"
-    assert_same_value_and_gradients(ours, F.rms_norm(x, (48,), weight, 1e-6), [x, weight])

@@ -8,11 +8,13 @@ import pytest
 import torch
 from helpers import constants, lerobot_v2, summary, v2_files, write_info, write_parquet
 
+from parts.trials.starts import held_out_starts, reset_to
 from sources import open_source
 from support.checkpoints import DEMO
 from support.errors import InputError
-from tools.starts import held_out_starts, reset_to
 from train_ctrlworld import WorldModel
+
+pytestmark = pytest.mark.quick
 
 NAN = math.nan
 

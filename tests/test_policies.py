@@ -13,9 +13,9 @@ from helpers import ROOT, peer_python, run, run_sh
 from hypothesis import given
 from hypothesis import strategies as st
 
+from parts.trials.scores import rank_correlation
 from support import policies
 from support.errors import InputError
-from tools.scores import rank_correlation
 
 POLICIES = """import threading
 import numpy as np
@@ -82,11 +82,11 @@ def test_the_rank_correlation_is_scipys(pairs):
 
 
 def test_the_demo_model_ranks_policies_as_the_true_world_does(policy, cached):
-    names = [f"{ROOT}/docs/push_policies.py:{name}" for name in ("still", "pusher", "hasty")]
+    names = [f"{ROOT}/docs/demo_policies.py:{name}" for name in ("still", "chase", "expert")]
     result = policy(*names, "recorded", "--episodes=30", "--frames=25")
     assert result["rank_correlation"] > 0.7 and result["mean_gap"] < 0.12
-    still, _, hasty, recorded = result["policies"]
-    assert still["success_interval"][1] < hasty["success_interval"][0]
+    still, _, expert, recorded = result["policies"]
+    assert still["success_interval"][1] < expert["success_interval"][0]
     world = cached("world:push:1").source
     in_the_data = [world.episode(int(name[-6:])).solved[1:51].any() for name in result["starts"]]
     assert recorded["true_success_by_episode"] == in_the_data
@@ -166,9 +166,10 @@ def test_lerobot_loads_imagined_episodes_and_its_policy_acts_in_the_model(policy
 def test_an_agent_that_learns_in_the_model_does_better_in_the_true_world(policy, world_model, tmp_path, cache_dir):
     words = ["--max_steps=600", "--horizon=4", "--train_episodes=100", "--episodes=30", "--cache", cache_dir]
     run_sh("agent", "demo", *words, cwd=tmp_path)
-    agent, random, _ = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())["policies"]
+    scores = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())
+    agent, random, _ = scores["policies"]
     assert agent["true_success"] >= random["true_success"] + 0.2
-    (again,) = policy("agent:out/demo/agent-0", "--episodes=30")["policies"]
+    (again,) = policy("agent:out/demo/agent-0", "--episodes=30", f"--frames={scores['frames']}")["policies"]
     assert again["true_success_by_episode"] == agent["true_success_by_episode"]
     run("tools/agent.py", "demo", *words, cwd=tmp_path, status=2).refused("holds an agent already")
     run("tools/policy.py", "agent:out/demo/agent-0", world_model, cwd=tmp_path, status=2).refused("another codec")

@@ -12,10 +12,10 @@ from helpers import download, lerobot_v2, run, summary
 import train_ctrlworld
 from model import mlp
 from parts.ctrlworld import svd
-from parts.ctrlworld.rollouts import decode_views
-from support.codecs import lead_in, load_codec
+from parts.ctrlworld.drawing import decode_views
 from support.errors import InputError
-from support.text import TextEncoder, identity_of
+from support.frozen.codecs import lead_in, load_codec
+from support.frozen.text import TextEncoder, identity_of
 from train_ctrlworld import SVD, WorldModel
 
 SHAPE = {"views": 1, "latent": [4, 8, 8], "latent_scale": 0.18215, "action_dim": 7, "text_width": 512, "embodiments": 1}
@@ -102,8 +102,8 @@ def test_wan_decodes_from_an_episodes_first_latent_on(train, tmp_path):
     assert (at_once.int() - in_turn.int()).abs().max() <= 1
 
     latents = torch.randn(1, 6, 1, 4, 2, 2)
-    whole = world.codec.decode(latents[:, :, 0])
-    later = decode_views(world.codec, [latents[0, lead_in(4)]], latents[:, 4:])
+    whole = world.trained.codec.decode(latents[:, :, 0])
+    later = decode_views(world.trained.codec, [latents[0, lead_in(4)]], latents[:, 4:])
     torch.testing.assert_close(later[:, :, 0], whole[:, 13:])
     assert lead_in(30) == [0, *range(22, 30)]
 
@@ -133,7 +133,7 @@ def test_t5_small_with_its_real_weights(train, tmp_path):
     train("ctrlworld", tmp_path, "--text_encoder", download("google-t5/t5-small"))
     assert (tmp_path / "samples/rollout_0000006.mp4").exists()
     texts = ["push the block to the left", "shove the block leftward", "the weather in Paris is mild"]
-    a, b, c = torch.tensor(WorldModel.load(tmp_path / "best.pt")._text(texts))
+    a, b, c = torch.tensor(WorldModel.load(tmp_path / "best.pt").trained.text(texts))
     assert torch.cosine_similarity(a, b, 0) > torch.cosine_similarity(a, c, 0)
 
 
@@ -203,12 +203,16 @@ def test_published_checkpoints_go_in_and_out(tmp_path):
     }
     torch.nn.ModuleDict(theirs).load_state_dict(ours, strict=True)
     world = WorldModel.load(tmp_path / "out/ctrlworld-smoke/best.pt")
-    assert (world.args.num_history, world.args.guidance, [e["low"] for e in world.embodiments.values()]) == (
+    assert (
+        world.trained.args.num_history,
+        world.trained.args.guidance,
+        [e["low"] for e in world.trained.embodiments.values()],
+    ) == (
         6,
         2,
         [[-3, -4]],
     )
-    assert (world.args.fit, world.args.beta2) == ("stretch", 0.999)
+    assert (world.trained.args.fit, world.trained.args.beta2) == ("stretch", 0.999)
     world.reset(np.zeros((1, 1, 3, 16, 16), np.uint8), "push", pose=np.zeros((1, 2)))
     assert world.step(np.zeros((1, 4, 2))).shape == (1, 2, 1, 3, 16, 16)
     done = run("train_ctrlworld.py", *words, "--out=two", "--no_sample_video", cwd=tmp_path, ranks=2)
@@ -242,13 +246,13 @@ def test_a_run_that_stored_the_earlier_identity_of_a_text_encoder_opens_and_keep
     save_text_encoder("t5", tmp_path / "t")
     TextEncoder(str(tmp_path / "t"), torch.device("cpu")).model.bfloat16().save_pretrained(tmp_path / "t/text_encoder")
     earlier = """
-from support import codecs, text
+from support.frozen import codecs, text
 text.identity_of = lambda model, words: "T5EncoderModel " + codecs.weights_digest(model.float(), sorted(words.items()))
 """
     words = ["--text_encoder", tmp_path / "t", "--no_sample_video"]
     train("ctrlworld", tmp_path / "w", *words, "--max_steps=1", prelude=earlier)
     assert "caching" not in train("ctrlworld", tmp_path / "w", *words, "--max_steps=2").text
-    assert WorldModel.load(tmp_path / "w")._text.identity.startswith("T5EncoderModel")
+    assert WorldModel.load(tmp_path / "w").trained.text.identity.startswith("T5EncoderModel")
     save_text_encoder("t5", tmp_path / "other")
     with pytest.raises(InputError, match="the text encoder was"):
         WorldModel.load(tmp_path / "w", text_encoder=str(tmp_path / "other"))

@@ -75,6 +75,7 @@ def repeatable(folder):
 
 
 @each_architecture
+@pytest.mark.quick
 def test_a_run_that_is_stopped_and_killed_ends_with_the_bits_of_an_unbroken_one(train, tmp_path, stage):
     words = [
         "--max_steps=9",

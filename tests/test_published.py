@@ -14,11 +14,10 @@ import train_ctrlworld
 import train_jepa
 import train_tokenizer
 from parts.jepa.actions import noise_correlation
+from parts.trials.starts import open_run
 from support import checkpoints, hardware
 from support.errors import InputError
 from support.video import as_png
-from tools.starts import open_run
-from train_ctrlworld import WorldModel
 
 
 @pytest.mark.parametrize("preset", ["small", "full"])
@@ -62,32 +61,18 @@ def test_the_references_variables_name_the_data_and_the_cache(tmp_path):
     assert list(tmp_path.glob("theirs/world-maze-frames-*/index.json"))
 
 
-def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(world_model):
+def test_a_rollout_keeps_its_first_frame_in_the_history_however_it_is_stepped(world_model, monkeypatch):
     _, world, [start] = open_run(str(world_model), "cpu")
     contexts = []
-
-    def sample_chunk(model, context, *rest):
-        contexts.append(context)
-        return WorldModel.sample_chunk(model, context, *rest)
-
-    world.sample_chunk = sample_chunk
+    sample_chunk = train_ctrlworld.sample_chunk
+    monkeypatch.setattr(
+        train_ctrlworld, "sample_chunk", lambda *words: contexts.append(words[1]) or sample_chunk(*words)
+    )
     start.reset(world, "")
     for _ in range(3):
-        world.advance(np.ones((1, 6 * world.actions_per_latent, 2)))
+        world.step(np.ones((1, 6 * world.actions_per_latent, 2)), decode=False)
     assert all(context[:, 0].equal(contexts[0][:, -1]) for context in contexts)
     assert not contexts[-1][:, -1].equal(contexts[0][:, -1])
-
-    contexts.clear()
-    actions = torch.ones(1, world.actions_per_latent, 2)
-    batch = world.conditions([""])
-    past = world.perceive(np.zeros((1, 2, 3, 32, 32), np.uint8), batch)
-    batch |= world.recall(past[:, -1], np.zeros((1, 2)))
-    state = world.state_of(past, None, batch)
-    for _ in range(5):
-        past, _ = world.dream(past, state, actions, batch)
-    assert all(context[:, 0].equal(contexts[0][:, -1]) for context in contexts)
-    assert contexts[-1][:, 1].equal(contexts[-2][:, -1])
-    assert not contexts[-1][:, 1].equal(contexts[0][:, -1])
 
 
 def test_a_run_shows_its_codecs_round_trip(train, tmp_path):

@@ -16,12 +16,12 @@ from hypothesis import strategies as st
 from playwright.sync_api import expect
 
 from support import margins, metrics
-from support.files import without_paths
-from tools.reporting import charts
-from tools.reporting.comparison import Comparison, Recipe, welch_half_interval
-from tools.reporting.glossary import score_of
-from tools.reporting.runs import find_runs
-from tools.reporting.verdicts import Margin, margins_of, remarks
+from support.storage.files import without_paths
+from tools.report import charts
+from tools.report.comparison import Comparison, Recipe, welch_half_interval
+from tools.report.glossary import score_of
+from tools.report.runs import find_runs
+from tools.report.verdicts import Margin, margins_of, remarks
 
 
 @pytest.mark.parametrize("episodes", [2, 3, 4, 30])
@@ -145,7 +145,7 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
 
     names = [copy(f"=a{seed}", 20 + seed / 5, seed=seed, lr=0.1) for seed in range(3)]
     names += [copy(f"b{seed}", 25 + seed / 5, seed=seed, lr=0.2) for seed in range(3)]
-    text = run("tools/report.py", *names, cwd=tmp_path).text
+    text = run("tools/report/__main__.py", *names, cwd=tmp_path).text
     assert "b0, b1, b2 is better than =a0, =a1, =a2, by 5.0 dB of PSNR (25.2 dB against 20.2 dB), which" in text
     assert "lr: 0.2 against 0.1" in text and "WARNING" not in text
     [table] = tmp_path.glob("out/compare-*.csv")
@@ -156,12 +156,12 @@ def test_a_comparison_groups_seeds_names_the_better_recipe_and_leaves_the_report
     ]
     assert float(rows[0]["recipe_half_interval"]) == pytest.approx(scipy.stats.t.ppf(0.975, 2) * 0.2 / 3**0.5, rel=1e-3)
 
-    text = run("tools/report.py", "b0", copy("c", 25.05, data=["world:push:9"], lr=0.2), cwd=tmp_path).text
+    text = run("tools/report/__main__.py", "b0", copy("c", 25.05, data=["world:push:9"], lr=0.2), cwd=tmp_path).text
     assert "The data differ (--data)" in text and "too few seeds to tell" in text and "by 0.05 dB" in text
     assert len(list(tmp_path.glob("out/*.html"))) == 2 and not (tmp_path / "out/report.html").exists()
 
     def compared(*names):
-        return run("tools/report.py", *names, cwd=tmp_path).text
+        return run("tools/report/__main__.py", *names, cwd=tmp_path).text
 
     assert "report-b0-" in compared("b0") and not (tmp_path / "out/report.html").exists()
     assert "25.1 dB, the mean of 25.0 dB with seed 0, 25.2 dB with seed 1." in compared("b0", "b1")
@@ -200,7 +200,7 @@ def test_the_report_holds_no_absolute_path_and_an_evaluation_differs_from_its_ru
     shutil.copytree(first, second)
     edit(second / "config.json", data=[str(second.with_name("arm"))], init=str(first / "best.pt"))
     edit(second / "summary.json", changes=[f"after step 1, --lpips_weights was None, now {second}/alex.pt"])
-    run("tools/report.py", first, second, "--to", tmp_path / "page.html")
+    run("tools/report/__main__.py", first, second, "--to", tmp_path / "page.html")
     for name in ("page.html", "page.csv"):
         text = (tmp_path / name).read_text()
         assert "private" not in text and tmp_path.parent.name not in text

@@ -13,12 +13,12 @@ import data
 import train_ctrlworld
 import train_tokenizer
 from optim import update_average
-from parts.ctrlworld.drawing import with_detail
+from parts.trials.starts import open_run
 from sources import open_source
 from support import checkpoints
 from support.checkpoints import DEMO
 from support.dino import Dino
-from tools.starts import open_run
+from support.legacy.pictures import with_detail
 from train_ctrlworld import WorldModel
 from train_tokenizer import PointEncoder, Tokenizer, motion_weights
 
@@ -105,10 +105,10 @@ def test_the_default_stages_make_a_demo_that_predicts_what_its_run_does(tmp_path
     rollouts = []
     for file in ("demo.pt", "out/ctrlworld-smoke/best.pt"):
         world = WorldModel.load(tmp_path / file)
-        world._drawer.kept = None  # the demo keeps no frames
+        world.trained.drawer.kept = None  # the demo keeps no frames
         world.reset(open_source("world:push:1").render(STATE, 64, 64)[None])
         rollouts.append(world.step(np.ones((1, 8, 2))).int())
-        assert world.args.backbone == "mlp"
+        assert world.trained.args.backbone == "mlp"
     assert (rollouts[0] - rollouts[1]).abs().max() <= 1
 
 
@@ -173,12 +173,9 @@ def test_push_keys_ends_with_games_that_begin_late():
 
 def test_a_rollout_that_has_gone_astray_stays_within_the_codecs_range():
     world = WorldModel.load(DEMO)
-    batch = world.conditions([""])
-    past = world.perceive(open_source("world:push:1").render(STATE, 64, 64)[None], batch)
-    batch |= world.recall(past[:, -1], np.zeros((1, 2)))
-    state = world.state_of(past, None, batch)
-    past, _ = world.dream(past + 1000, state, torch.zeros(1, world.actions_per_latent, 2), batch)
-    latents = past[:, -1] * world._model.std + world._model.mean
+    world.reset(open_source("world:push:1").render(STATE, 64, 64)[None])
+    world._episodes["latents"] = world._episodes["latents"] + 1000
+    latents = world.step(np.zeros((1, world.actions_per_latent, 2)), decode=False)
     assert latents.abs().max().item() == pytest.approx(1, abs=1e-4)
 
 
@@ -207,6 +204,7 @@ def test_an_unrolled_chunk_sees_the_models_own_frames_and_sends_its_gradient_thr
         "noise": torch.zeros(1, 6, 4, 1, 1, 1, 1),
         "sigma": torch.full((1, 6), 1e6),
         "context_sigmas": torch.zeros(1, 6, 2),
+        "start_state": torch.zeros(1, 6, 0),
         "views": torch.ones(1, 1, dtype=torch.bool),
     }
     model = Doubling()
@@ -256,7 +254,7 @@ def test_unrolling_and_the_average_resume_exactly_and_agree_across_ranks(train, 
     resumed = checkpoints.load(tmp_path / "resumed/latest.pt")
     torch.testing.assert_close(whole.extra["ema"], resumed.extra["ema"], atol=0, rtol=0)
     assert losses(tmp_path / "two") == pytest.approx(losses(tmp_path / "whole"), rel=2e-3)
-    loaded = WorldModel.load(tmp_path / "whole/latest.pt")._model.head.weight
+    loaded = WorldModel.load(tmp_path / "whole/latest.pt").trained.denoiser.head.weight
     assert torch.equal(loaded, whole.extra["ema"]["head.weight"])
     assert not torch.equal(loaded, whole.model["head.weight"])
     assert {"dataset/arm/psnr_copy", "dataset/world-push/psnr"} <= summary(tmp_path / "whole")["eval"].keys()

@@ -5,10 +5,12 @@ import pytest
 import torch
 from helpers import SHARED, real_data, write_hdf5
 
+from parts.robots.embodiments import action_scale, moments, scaled_actions, scaled_width, standardised
 from sources import open_source
-from sources.embodiments import action_scale, moments, scaled_actions, scaled_width, standardised
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
+
+pytestmark = pytest.mark.quick
 
 
 def episodes():

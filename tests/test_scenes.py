@@ -12,6 +12,8 @@ from sources import open_source
 from sources.formats.scenes import frame_lines, parse_scene
 from support.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 def header(objects=2):
     body = {"type": "circle", "radius": 9, "material": {"mass": 1, "friction": 0.5, "elasticity": 0.5}}

@@ -10,11 +10,12 @@ import safetensors.torch
 import torch
 from helpers import ROOT, lerobot_v2, run, serving_as_hub, summary
 
-from support import checkpoints, packed
+from parts.trials.starts import open_run
+from support import checkpoints
 from support.errors import InputError
+from support.storage import packed
 from tools.env import WorldEnv
-from tools.game import Game
-from tools.starts import open_run
+from tools.play.game import Game
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
 from train_tokenizer import Tokenizer
@@ -104,7 +105,7 @@ def test_with_no_starts_it_has_no_frame_and_no_unused_success_and_still_steps(ho
         world.reset(np.full((1, 1, 3, 32, 32), 99, np.uint8))
         pictures.append(world.step(np.ones((1, 2 * world.actions_per_latent, 2))))
     assert torch.equal(*pictures) and world.success is not None
-    run("tools/play.py", home / "bare", status=2).refused("no first frames", "--data")
+    run("tools/play/__main__.py", home / "bare", status=2).refused("no first frames", "--data")
 
 
 def test_a_model_of_the_first_release_is_shared_and_predicts_as_it_did(tmp_path):
@@ -129,7 +130,9 @@ def test_the_hubs_copy_serves_as_a_model_a_codec_and_a_start(home, small, tmp_pa
         run("train_ctrlworld.py", *words, "--init=hf:lab/arm", "--out=tuned", **options)
         run("tools/policy.py", "random", "hf:lab/absent", status=2, **options).refused("cannot be downloaded")
     run("train_ctrlworld.py", *words, "--vae", home / "shared", "--out=new", cwd=tmp_path)
-    codecs = {WorldModel.load(path).codec.identity for path in (home / "shared", tmp_path / "tuned", tmp_path / "new")}
+    codecs = {
+        WorldModel.load(path).trained.codec.identity for path in (home / "shared", tmp_path / "tuned", tmp_path / "new")
+    }
     assert len(codecs) == 1
     assert [file.name for file in tmp_path.glob("hf/hub/models--lab--arm/snapshots/*/*")] == [packed.FILE]
 
@@ -173,7 +176,7 @@ def test_a_module_that_a_model_names_runs_only_if_the_user_names_it(train, tmp_p
     train("ctrlworld/mlp", "run", data, cwd=tmp_path)
     run("tools/share.py", "run", "shared", data, cwd=tmp_path)
     (tmp_path / "imported").unlink()
-    commands = [["tools/policy.py", "random", "run"], ["tools/play.py", "run"], ["tools/label.py", "run"]]
+    commands = [["tools/policy.py", "random", "run"], ["tools/play/__main__.py", "run"], ["tools/label.py", "run"]]
     commands += [["train_ctrlworld.py", "--out=run", "--eval_only"], ["train_ctrlworld.py", "--config=run/config.json"]]
     for command in commands:
         run(*command, cwd=tmp_path, status=2).refused("would run that module", "--data gym:theirs:Dot-v0:6")

@@ -13,6 +13,8 @@ import data
 from sources import splits
 from support.errors import InputError
 
+pytestmark = pytest.mark.quick
+
 
 def episode(number):
     return {"camera": np.stack([numbered(4 * number + t) for t in range(4)]), "action": np.full((4, 1), number + 1.0)}

@@ -14,6 +14,8 @@ from support import metrics
 from support.convert import from_mmbench2
 from train_tokenizer import Tokenizer
 
+pytestmark = pytest.mark.quick
+
 SIZE = ["--H=32", "--W=32", "--n_latents=4", "--d_model=32"]
 
 
@@ -146,7 +148,7 @@ def test_the_references_command_line_reports_domains_and_unseen_tasks(tmp_path):
     make(tmp_path / "data/expert-shards")
     make(tmp_path / "data/val-shards")
     shards(tmp_path / "new", hop=9, run=9)
-    reference = """arch=anchored
+    reference = """arch=mmbench2
         val_unseen_data_dir=new val_every=1 val_batches=4 seq_len=2 num_workers=2 shard_cache_size=4
         prefetch_factor=2 samples_per_shard=8 val_samples_per_shard=8 task_weighting=uniform targeted_alpha=0.5
         batch_size=2 C=3 patch=8 n_heads=2 depth=1 d_bottleneck=4 dropout=0.05 mlp_ratio=4 time_every=1 mae_p_min=0

@@ -12,12 +12,12 @@ import pytest
 import torch
 from helpers import ROOT, lerobot_v2, run
 
+from parts.trials.rollouts import Outcome, verdict_of
 from sources import open_source
 from support import policies
 from support.errors import InputError
-from support.files import to_json
+from support.storage.files import to_json
 from tools.collect import Recording
-from tools.rollouts import Outcome, verdict_of
 
 POLICIES = """import os, signal
 def right(frames, instruction):
@@ -186,7 +186,7 @@ module.{function} = full
     [
         (["p.py:killed"], "", 143),
         (["--videos=1"], FULL.format(module="support.video", function="write_mp4"), 2),
-        (["--save_dataset=saved"], FULL.format(module="tools.lerobot_export", function="fill"), 2),
+        (["--save_dataset=saved"], FULL.format(module="parts.trials.lerobot_export", function="fill"), 2),
     ],
     ids=["SIGTERM", "a full disk", "a failed export"],
 )

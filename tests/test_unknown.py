@@ -12,13 +12,13 @@ import torch
 from helpers import SMALL, run, write_hdf5
 
 from parts.ctrlworld import novelty
+from parts.trials.scores import interval_of
+from parts.trials.starts import open_run, reset_to
 from support import metrics
 from support.errors import InputError
 from tools.agent import lambda_returns
 from tools.env import WorldEnv
-from tools.game import Game
-from tools.scores import interval_of
-from tools.starts import open_run, reset_to
+from tools.play.game import Game
 
 pytestmark = pytest.mark.xdist_group("unknown")
 LENGTH = 30
@@ -83,6 +83,28 @@ def test_the_world_rests_when_the_robot_does(world):
     assert (frames[:, 0] - frames[:, -1]).abs().mean() < 2 and (model.novelty < 1).all()
 
 
+def test_an_agent_learns_in_the_dynamics_that_score_it(world):
+    """A held action, with a gradient and without."""
+    model, _, actions = world
+    held = actions[:, :1].repeat(30, 1)
+    episodes = model._episodes
+    scored = model.step(held, decode=False)
+    for action in model.robot.scaled(held).requires_grad_().split(1, 1):
+        frames, _, episodes = model.robot.advance(episodes, action)
+    assert frames.requires_grad
+    torch.testing.assert_close(model.trained.denoiser.unstandardise(frames[:, -1]), scored[:, -1], atol=1e-5, rtol=0)
+
+
+def test_the_worst_novelty_lasts_until_a_restart(world):
+    model, starts, actions = world
+    model.step(actions[:, :2] + [0, 0, 0, 5], decode=False)
+    worst = model.novelty
+    model.step(actions[:, 2:4], decode=False)
+    assert (worst > 1).all() and (model.worst_novelty >= worst).all() and (model.novelty < worst).all()
+    reset_to(model, starts[:1], [""], 0, rows=[1])
+    assert (model.worst_novelty > 1).tolist() == [row != 1 for row in range(len(starts))]
+
+
 @pytest.mark.parametrize(("data", "rests"), [("world:push_demos:20", True), ("gym:dot_envs:Swing-v0:20", False)])
 def test_the_data_decide_whether_it_rests_and_a_held_velocity_is_no_rest(data, rests, train, tmp_path):
     train("ctrlworld/mlp", tmp_path, "--data", data, "--max_steps=2", "--outcome_steps=0")
@@ -92,7 +114,7 @@ def test_the_data_decide_whether_it_rests_and_a_held_velocity_is_no_rest(data, r
 
 def test_recorded_actions_are_known_and_departures_are_not(world):
     model, starts, actions = world
-    embodiment = next(iter(model.embodiments.values()))
+    embodiment = next(iter(model.trained.embodiments.values()))
     rng = np.random.default_rng(0)
     departures = {
         "random": rng.uniform(embodiment["low"], embodiment["high"], actions.shape),
@@ -171,8 +193,8 @@ def test_an_agent_learns_from_a_users_function(folder, tmp_path):
 
 @pytest.mark.parametrize(("event", "expected"), [("leaves", [-0.9, -1]), ("end", [0.9 * (0.8 * 8.2 - 0.2), 8.2])])
 def test_no_reward_after_leaving_known_ground_or_after_an_end_reaches_an_agent(event, expected):
-    args = Namespace(discount=0.9, return_lambda=0.8, objective="reward", embodiment="arm")
-    model = Namespace(worst_reward=1, embodiments={"arm": {"reward": [2, 1]}})  # so nothing is −2, and the worst −1
+    args = Namespace(discount=0.9, return_lambda=0.8, objective="reward")
+    model = Namespace(worst_reward=1, embodiment={"reward": [2, 1]})  # so nothing is −2, and the worst −1
     steps = {
         "reward": torch.tensor([0.0, 100, 100, 100])[:, None],
         "leaves": torch.zeros(4, 1),
@@ -206,7 +228,7 @@ def test_labels_are_filled_in_beside_videos_and_a_bad_row_is_refused_by_its_line
     _, model, starts = open_run(str(folder), "cpu")
     starts[0].reset(model, "")
     model.step(starts[0].actions()[None])
-    assert (model.outcomes["success"][0, [5, -1]] > 0.5).tolist() == [False, True] and model.failures == 1
+    assert (model.outcomes["success"][0, [5, -1]] > 0.5).tolist() == [False, True] and model.robot.failures == 1
 
 
 def test_play_replays_while_a_slider_overrides(world):

@@ -10,6 +10,8 @@ from sources.clips import Clip
 from sources.formats.sequences import sequences
 from sources.frames import fit
 
+pytestmark = pytest.mark.quick
+
 
 def shown(cache):
     return [numbers_of(cache.frames(episode)[:, 0]) for episode in range(len(cache.lengths))]

@@ -1,1 +1,1 @@
-"""Things to do with a trained model. Run them as `python -m tools.NAME`, or through run.sh."""
+"""The commands, and the environment. Run a command through run.sh, or as `python -m tools.NAME`."""

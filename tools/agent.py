@@ -19,48 +19,28 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from model import Linear, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine, update_average
-from sources.embodiments import usual_actions
-from support import checkpoints, cpu, flags, policies, ranks, text, upgrade
+from parts.ctrlworld.simulator import BlindSimulator
+from parts.ctrlworld.trained import Robot, replaced
+from parts.trials.actor import FORMAT, AgentPolicy, Network, StatePolicy, features, read_agent, require_fit, view_of
+from parts.trials.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
+from parts.trials.scores import row_of, say_scores
+from parts.trials.starts import (
+    Start,
+    add_model_flags,
+    open_for_one_robot,
+    results_folder,
+    training_episodes,
+)
+from support import checkpoints, flags, policies, ranks
 from support.errors import InputError, require, run_main
-from support.files import claim, load_pt, to_json, write_text
 from support.flags import integer, real
 from support.logger import progress, say
-from support.policies import Policy, Question
-from tools.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
-from tools.scores import row_of, say_scores
-from tools.starts import Start, add_model_flags, find_checkpoint, open_for_one_robot, results_folder, training_episodes
-from train_ctrlworld import WorldModel
+from support.storage.files import claim, to_json, write_text
 
-FORMAT = 2
 STARTS = 4096  # frames that imagined episodes begin from
 JUDGED = 8000  # frames that --success is asked about
 FILMED = 4  # episodes
-
-
-class Network(nn.Module):
-    """From what is seen and the instruction, `outputs` numbers."""
-
-    def __init__(self, inputs: int, text_width: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.latent_embed = Linear(inputs, width)
-        words = nn.EmbeddingBag(text.BUCKETS, width, mode="sum", padding_idx=0)
-        self.text_embed = Linear(text_width, width) if text_width else words
-        nn.init.zeros_(self.text_embed.weight)
-        self.blocks = SwiGLUStack(width, 3)
-        self.head = zeroed(Linear(width, outputs))
-
-    def forward(self, seen: Tensor, instruction: Tensor) -> Tensor:
-        """`seen` is (..., B, inputs), and `instruction` is `text_embed` of each episode's text, (B, width)."""
-        return self.head(self.blocks(self.latent_embed(seen) + instruction))
-
-
-def features(previous: Tensor, current: Tensor, state: Tensor, reads: str) -> Tensor:
-    """The last two frames' latents, or the state that the model has read off all the frames so far."""
-    if reads == "state":
-        return state
-    return torch.cat([current.flatten(1), (current - previous).flatten(1)], 1)
 
 
 def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
@@ -70,152 +50,67 @@ def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
     return (outputs + noise * torch.randn_like(outputs)).tanh()
 
 
-class AgentPolicy(Policy):
-    """The actor, which sees frames through the model's codec. It holds one action for each frame."""
-
-    def __init__(self, saved: dict[str, Any], model: WorldModel) -> None:
-        self.model = model
-        self.name = saved["embodiment"]
-        self.embodiment = model.embodiments[self.name]
-        self.reads = saved["args"]["reads"]
-        self.actor = Network(*saved["sizes"]).to(model.device)
-        checkpoints.load_weights(self.actor, saved["actor"], "the agent")
-        model.conditions([""], self.name)
-
-    @classmethod
-    def load(cls, path: Path, model: WorldModel | None = None, run: str | None = None) -> "AgentPolicy":
-        """It sees through `model`, or that of `run`, or else the one that it was trained in."""
-        saved = read_agent(path)
-        if not (model or run):
-            around = (path if path.is_dir() else path.parent).absolute().parent  # its run, if both have moved
-            run = saved["args"]["run"] if Path(saved["args"]["run"] or "").is_file() else str(around)
-        model = model or WorldModel.load(find_checkpoint(run))
-        require_fit(saved, model, path)
-        return cls(saved, model)
-
-    def reset(self, count: int) -> None:
-        self.batch: data.Batch = {}
-        self.past: Tensor | None = None
-
-    def look(self, questions: list[Question]) -> Tensor:
-        """The actor's inputs. Of a question it reads only the frames, and what was done since the last."""
-        past = self.model.perceive(np.stack([question.frames for question in questions]), self.batch)
-        if self.past is None:
-            self.past = past
-            self.state = self.model.state_of(past, None, self.batch)
-        elif self.reads == "state":
-            taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
-            self.state = self.model.follow(self.past, self.state, past[:, -1:], np.array(taken), self.batch)
-        seen = features(self.past[:, -1], past[:, -1], self.state, self.reads)
-        self.past = past
-        return seen
-
-    @torch.no_grad()
-    def act(self, questions: list[Question]) -> list[Any]:
-        self.batch = self.batch or self.model.conditions([question.instruction for question in questions])
-        outputs = self.actor(self.look(questions), self.actor.text_embed(self.batch["text"])).cpu().numpy()
-        if "choices" in self.embodiment:
-            actions = np.array(self.embodiment["choices"], np.float32)[outputs.argmax(1)]
-        else:
-            low, high = usual_actions(self.embodiment)
-            actions = low + (np.tanh(outputs) + 1) / 2 * (high - low)
-        self.answers: list[Any] = list(actions[:, None].repeat(self.model.actions_per_latent, 1))
-        return self.answers
-
-
-class StatePolicy(AgentPolicy):
-    """The same actor in the state's own dynamics, where there are no frames to read it off."""
-
-    def look(self, questions: list[Question]) -> Tensor:
-        return self.model.scaled_state(np.array([question.state for question in questions]), len(questions))
-
-
-def read_agent(path: Path) -> dict[str, Any]:
-    saved = load_pt(path / "agent.pt" if path.is_dir() else path, verify=True)
-    require(isinstance(saved, dict) and saved.get("kind") == "agent", f"{path} is not from `run.sh agent`")
-    require(saved["format"] <= FORMAT, f"{path} is from a later flatworld")
-    return upgrade.agent(saved)
-
-
-def require_fit(saved: dict[str, Any], model: WorldModel, path: Path) -> None:
-    name = saved["embodiment"]
-    fits = name in model.embodiments and saved["sees"] == view_of(model, name, saved["args"]["reads"])
-    require(fits, f"{path} was trained in a model with another codec, robot or statistics")
-
-
-def view_of(model: WorldModel, embodiment: str, reads: str) -> str:
-    """What gives an agent's inputs and outputs their meaning."""
-    own: Any = model.embodiments[embodiment]
-    low, high = own.get("usual", [own["low"], own["high"]])
-    inputs = own.get("state") if reads == "state" else model.latent_identity
-    return to_json([inputs, embodiment, low, high, own.get("choices")])
-
-
-# ---------------------------------------------------------------------------------------------------------- training
-
-
 @torch.no_grad()
-def draw_starts(model: WorldModel, episodes: list[Start]) -> data.Batch:
+def draw_starts(robot: Robot, episodes: list[Start]) -> data.Batch:
     """From episodes of latents: one in eight is a first frame, and the others come with their past and their state."""
     rng = np.random.default_rng(0)
     lengths = np.array([start.window.end - 1 for start in episodes])
     chosen = [(episodes[place], 0) for place in rng.integers(len(episodes), size=STARTS // 8)]
     for place in rng.choice(len(episodes), STARTS - len(chosen), p=lengths / lengths.sum()):
         chosen.append((episodes[place], rng.integers(lengths[place])))
-    batch = model.conditions([start.instruction for start, _ in chosen])
-    frames = []
-    for back in reversed(range(max(2, model.history))):
-        frames.append(model.standardised(np.stack([start.frames(max(0, row - back)) for start, row in chosen]), batch))
-    past = torch.stack(frames[-model.history :], 1)
-    known = np.full((len(chosen), model.state_dim), np.nan)
+    args = robot.trained.args
+    backs = range(max(1, args.num_history * args.history_gap), -1, -1)
+    past = robot.standardised(np.array([[start.frames(max(0, row - back)) for back in backs] for start, row in chosen]))
+    states = np.full((len(chosen), robot.state_dim), np.nan)
     for place, (start, row) in enumerate(chosen):
-        if row and start.window.fact("state_dim") == model.state_dim:
-            known[place] = start.window.cache.state(start.window.episode)[row]
-    state = model.state_of(past, np.where(np.isfinite(known), known, np.nan), batch)
+        if row and start.window.fact("state_dim") == robot.state_dim:
+            states[place] = start.window.cache.state(start.window.episode)[row]
+    known = np.where(np.isfinite(states), states, np.nan) if robot.state_dim else None
     poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in chosen])
-    return batch | model.recall(past[:, -1], poses) | {"past": past, "previous": frames[-2], "state": state}
+    starts = robot.start(past, [start.instruction for start, _ in chosen], poses, known)
+    return starts | {"previous": past[:, -2], "start_state": starts["start_state"] * np.nan}  # the past stands for it
 
 
-def learn_judge(model: WorldModel, episodes: list[Start], judge: Judge) -> None:
+def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
     """A user's function has no gradient, so the model learns what it says of the training frames."""
     every = sum(start.window.end for start in episodes) // JUDGED + 1
     parts = []
     for start in episodes:
         rows = range(start.window.end - 1, -1, -every)
         states = start.window.cache.state(start.window.episode)
-        outcomes = [Outcome(start.frames(row), states[row] if model.state_dim else None) for row in rows]
+        outcomes = [Outcome(start.frames(row), states[row] if robot.state_dim else None) for row in rows]
         labels = [verdict_of(judge, outcome, start.instruction) for outcome in outcomes]
-        batch = model.conditions([start.instruction] * len(rows))
         with torch.no_grad():
-            past = model.perceive(np.stack([outcome.frames for outcome in outcomes]), batch)
-        parts.append(batch | {"latents": past[:, -1], "labels": past.new_tensor(labels)})
+            latents = robot.standardised(robot.encode(np.stack([outcome.frames for outcome in outcomes])))[:, 0]
+        batch = robot.conditions([start.instruction] * len(rows))
+        parts.append(batch | {"latents": latents, "labels": latents.new_tensor(labels)})
     failures = sum(bool(part["labels"].max() <= 0.5) for part in parts)
     require(failures < len(parts), "--success finds none in the training episodes, so there is nothing to learn from")
     batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    model.learn_success(batch.pop("latents"), batch.pop("labels"), batch, {episodes[0].embodiment: failures})
+    robot.trained.learn_success(batch.pop("latents"), batch.pop("labels"), batch, {robot.name: failures})
 
 
-def reward_in(outcomes: data.Batch, model: WorldModel, args: Namespace) -> Tensor:
+def reward_in(outcomes: data.Batch, args: Namespace) -> Tensor:
     """The data's reward, or the chance of success. Its logarithm has a slope even where the chance is nil."""
     if args.objective == "reward":
         return outcomes["reward"]
     return outcomes["success"].sigmoid() + args.shaping * F.logsigmoid(outcomes["success"])
 
 
-def in_units(reward: float, model: WorldModel, args: Namespace) -> float:
+def in_units(reward: float, robot: Robot, args: Namespace) -> float:
     """A reward of the data's, in the units of `reward_in`."""
-    mean, deviation = model.embodiments[args.embodiment]["reward"] if args.objective == "reward" else (reward, 1)
+    mean, deviation = robot.embodiment["reward"] if args.objective == "reward" else (reward, 1)
     return (reward - mean) / deviation
 
 
-def lambda_returns(steps: data.Batch, values: Tensor, model: WorldModel, args: Namespace) -> Tensor:
+def lambda_returns(steps: data.Batch, values: Tensor, robot: Robot, args: Namespace) -> Tensor:
     """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
 
     After an "end" nothing is earned. If a step "leaves" known ground, it and all that follow earn the worst reward.
     """
     rewards = steps["reward"]
-    worst = rewards.detach().amin(0).clamp_max(in_units(model.worst_reward, model, args))
-    afterwards = rewards.detach() if args.objective == "success" else torch.full_like(rewards, in_units(0, model, args))
+    worst = rewards.detach().amin(0).clamp_max(in_units(robot.worst_reward, robot, args))
+    afterwards = rewards.detach() if args.objective == "success" else torch.full_like(rewards, in_units(0, robot, args))
     returns = [values[-1]]
     for step in reversed(range(len(rewards))):
         later = torch.lerp(values[step], returns[-1], args.return_lambda)
@@ -230,53 +125,54 @@ def without_outliers(gradient: Tensor) -> Tensor:
     return gradient * (3 * norms.median() / norms.clamp_min(1e-20)).clamp_max(1)
 
 
-def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network, args: Namespace) -> None:
+def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, args: Namespace) -> None:
     slow_critic = copy.deepcopy(critic).requires_grad_(False)
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
-    is_discrete = bool(model.action_choices)
-    episodes = {name: value[: args.batch_size] for name, value in starts.items()}
+    device = robot.trained.device
+    robot.trained.denoiser.requires_grad_(False)
+    is_discrete = "choices" in robot.embodiment
+    episodes: data.Batch = {}
     # In the state's own dynamics, known ground is this box. Outside it, frames are also read less well.
     least, most = starts["state"].quantile(starts["state"].new_tensor([0.02, 0.98]), 0)
     margin = ((most - least) / 2).clamp_min(1)
-    is_over = torch.ones(args.batch_size, dtype=torch.bool, device=model.device)
+    is_over = torch.ones(args.batch_size, dtype=torch.bool, device=device)
     for step in progress(range(args.max_steps), desc="agent"):
         # Episodes start anew when they are over, and at random, so that they last at most --frames on average.
-        drawn = torch.randint(len(starts["past"]), (args.batch_size,), device=model.device)
-        goes_on = ~is_over & (torch.rand(args.batch_size, device=model.device) > args.horizon / args.frames)
-        for name, value in starts.items():
-            mask = goes_on.view(-1, *[1] * (value.ndim - 1))
-            episodes[name] = torch.where(mask, episodes[name].detach(), value[drawn]) if step else value[drawn]
+        drawn = torch.randint(len(starts["frame"]), (args.batch_size,), device=device)
+        goes_on = ~is_over & (torch.rand(args.batch_size, device=device) > args.horizon / args.frames)
+        fresh = {name: value[drawn] for name, value in starts.items()}
+        episodes = replaced(episodes, fresh, ~goes_on) if step else fresh
 
         # Imagine
         instruction = actor.text_embed(episodes["text"])
-        seen = [features(episodes["previous"], episodes["past"][:, -1], episodes["state"], args.reads)]
+        seen = [features(episodes["previous"], episodes["frame"], episodes["state"], args.reads)]
         outputs = []
         columns: dict[str, list[Tensor]] = {"reward": [], "end": [], "leaves": []}
-        for _ in range(args.horizon):
+        for ahead in range(1, args.horizon + 1):
             blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
-            held = (-1, model.actions_per_latent, -1)
+            held = (-1, robot.actions_per_latent, -1)
             wish = outputs[-1][:, None]
             wish.register_hook(without_outliers)
-            actions = choose(wish, is_discrete, args.action_noise).expand(held)
-            previous = episodes["previous"] = episodes["past"][:, -1]
+            actions = robot.widened(choose(wish, is_discrete, args.action_noise).expand(held))
             if args.reads == "state":
-                outcomes = model.dream_blind(episodes["state"], actions, episodes)
-            else:
-                episodes["past"], outcomes = model.dream(episodes["past"], episodes["state"], actions, episodes)
-            episodes["state"] = outcomes["state"]
-            seen.append(features(previous, episodes["past"][:, -1], episodes["state"], args.reads))
-            reward = reward_in(outcomes, model, args)
+                frames, predicted, episodes = robot.advance_blind(episodes, actions)
+            else:  # episodes may start anew after the last step, so no chunk stays unfinished
+                frames, predicted, episodes = robot.advance(episodes, actions, ends_chunk=ahead == args.horizon)
+            outcomes = {name: value[:, 0] for name, value in predicted.items()}
+            episodes["previous"] = frames[:, 0]
+            seen.append(features(episodes["previous"], episodes["frame"], episodes["state"], args.reads))
+            reward = reward_in(outcomes, args)
             leaves = torch.zeros_like(reward)
             if args.novelty_limit and args.reads == "state":  # by degrees, so that its gradient leads back
                 beyond = torch.maximum(least - episodes["state"], episodes["state"] - most) / margin
                 leaves = (beyond.amax(1) / args.novelty_limit).clamp(0, 1).square()
-            elif args.novelty_limit:
-                meant = actions if is_discrete else wish.tanh().expand(held)  # the noise is not its fault
-                novelty = model.novelty_of(previous, episodes["past"][:, -1], meant, episodes)
-                leaves = (novelty > args.novelty_limit).float()
+            elif args.novelty_limit and robot.ground:
+                meant = actions if is_discrete else robot.widened(wish.tanh().expand(held))  # without the noise
+                novelty, episodes = robot.novelty(episodes, frames, meant)
+                leaves = (novelty[:, 0] > args.novelty_limit).float()
             columns["reward"].append(reward)
-            columns["end"].append(outcomes["end"].sigmoid() if "end" in model.predicts else torch.zeros_like(reward))
+            columns["end"].append(outcomes["end"].sigmoid() if "end" in robot.predicts else torch.zeros_like(reward))
             columns["leaves"].append(leaves)
         steps = {name: torch.stack(column) for name, column in columns.items()}
         lasts = (1 - steps["end"].detach()).cumprod(0)  # the chance that an episode is still on, after each step
@@ -285,7 +181,7 @@ def train(model: WorldModel, starts: data.Batch, actor: Network, critic: Network
         # The actor climbs the returns, and the critic learns them.
         path = torch.stack(seen)
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
-        returns = lambda_returns(steps, values, model, args)
+        returns = lambda_returns(steps, values, robot, args)
         weights = F.pad(lasts[:-1], (0, 0, 1, 0), value=1)
         actor_loss = args.saturation * torch.stack(outputs).square().mean() - (weights * returns).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
@@ -346,36 +242,36 @@ def parse_args() -> Namespace:
 
 
 def learn(
-    model: WorldModel, checkpoint: Path, held_out: list[Start], judge: Judge | None, args: Namespace, folder: Path
+    robot: Robot, checkpoint: Path, held_out: list[Start], judge: Judge | None, args: Namespace, folder: Path
 ) -> None:
     """Train an agent, and write it into `folder`."""
-    episodes = training_episodes(checkpoint, held_out, args.train_episodes, model.codec)
+    device = robot.trained.device
+    episodes = training_episodes(checkpoint, held_out, args.train_episodes, robot.trained.codec)
     if judge:
-        ranks.seed(model.device, args.seed)
-        learn_judge(model, training_episodes(checkpoint, held_out, args.train_episodes), judge)
-    elif args.objective in model.embodiments[args.embodiment]:
+        ranks.seed(device, args.seed)
+        learn_judge(robot, training_episodes(checkpoint, held_out, args.train_episodes), judge)
+    elif args.objective in robot.embodiment:
         labels = [getattr(start.window.cache, args.objective)(start.window.episode) for start in episodes]
         episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
         require(episodes, f"no training episode has a {args.objective}")
-    starts = draw_starts(model, episodes)
+    starts = draw_starts(robot, episodes)
     inputs = features(starts["previous"], starts["previous"], starts["state"], args.reads).shape[1]
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
-    sizes = [inputs, text_width, args.width, len(model.action_choices or []) or model.action_dim]
-    ranks.seed(model.device, args.seed)
+    sizes = [inputs, text_width, args.width, len(robot.embodiment.get("choices", [])) or robot.action_dim]
+    ranks.seed(device, args.seed)
     networks = {
-        "actor": Network(*sizes).to(model.device),
-        "critic": Network(inputs, text_width, args.width, 1).to(model.device),
+        "actor": Network(*sizes).to(device),
+        "critic": Network(inputs, text_width, args.width, 1).to(device),
     }
     before = read_agent(Path(args.init)) if args.init else {}
     for name in networks.keys() & before.keys():
         checkpoints.load_weights(networks[name], before[name], args.init)
     saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": args.embodiment}
-    saved["sees"] = view_of(model, args.embodiment, args.reads)
+    saved["sees"] = view_of(robot, args.reads)
     saved |= {name: network.state_dict() for name, network in networks.items()}  # training changes these in place
     save(folder / ".agent.pt", saved)  # a disk that is full says so now, and this keeps room
-    cpu.keep_freed_memory()
     began = time.monotonic()
-    train(model, starts, networks["actor"], networks["critic"], args)
+    train(robot, starts, networks["actor"], networks["critic"], args)
     saved["train_seconds"] = time.monotonic() - began
     (folder / ".agent.pt").unlink()
     save(folder / "agent.pt", saved, rescue=True)
@@ -386,25 +282,26 @@ def main() -> None:
     args = parse_args()
     judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
     checkpoint, model, held_out = open_for_one_robot(args, args.episodes)
-    embodiment = args.embodiment = held_out[0].embodiment
-    objectives = ["success"] if judge else [name for name in ("reward", "success") if name in model.predicts]
+    embodiment = args.embodiment = model.robot.name
+    objectives = ["success"] if judge else [name for name in ("reward", "success") if name in model.robot.predicts]
     remedy = "use `bash run.sh label`, or give --success FILE.py:FUNCTION"
     require(objectives, f"{checkpoint} predicts no reward or success to learn from: {remedy}")
     args.objective = args.objective or objectives[0]
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
+    require(not model.trained.denoiser.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
     before = read_agent(Path(args.init)) if args.init else None
     args.reads = args.reads or (before["args"]["reads"] if before else "latents")
-    if args.reads == "state" and not model.state_dim:
+    if args.reads == "state" and not model.robot.state_dim:
         say("the data have no state, so the agent reads the latents")
         args.reads = "latents"
     if args.reads == "state":
-        require(model.args.state_dynamics, "--reads state needs a model that was trained with --state_dynamics")
+        require(model.trained.args.state_dynamics, "--reads state needs a model that was trained with --state_dynamics")
         require(
-            args.objective in model.embodiments[embodiment] and not judge,
+            args.objective in model.trained.embodiments[embodiment] and not judge,
             "--reads state needs the data's own reward or success",
         )
     if before:
-        require_fit(before, model, args.init)
+        require_fit(before, model.trained, args.init)
         is_alike = (before["embodiment"], before["args"]["reads"]) == (embodiment, args.reads)
         require(is_alike, f"{args.init} has --embodiment {before['embodiment']} and --reads {before['args']['reads']}")
         args.width = before["sizes"][2]
@@ -419,28 +316,30 @@ def main() -> None:
         require(was_cut_off, f"{folder} holds an agent already: give another --out or --seed")
         say(f"{folder} holds this command's agent, which has still to be scored")
     else:
-        learn(model, checkpoint, held_out, judge, args, folder)
+        learn(model.robot, checkpoint, held_out, judge, args, folder)
     saved = read_agent(folder)
 
     is_blind = args.reads == "state"
     limit = 0 if is_blind else args.novelty_limit
-    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit, is_blind=is_blind)
+    world = BlindSimulator(model.trained, embodiment) if is_blind else model
+    trial = Trial(world, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit)
     trial.true_until_end = true_until_end
-    agent = AgentPolicy(saved, model)
+    agent = AgentPolicy(saved, model.trained)
     rows = []
     for name, policy in {
         "agent": agent,
         "random": Random(model, embodiment, args.seed),
         "recorded": Recorded(),
     }.items():
-        dreamer = StatePolicy(saved, model) if policy is agent and is_blind else policy
-        imagined = trial.run(dreamer, in_true_world=False, is_watched=policy is agent or bool(judge), filmed=FILMED)
+        dreamer = StatePolicy(saved, model.trained) if policy is agent and is_blind else policy
+        is_watched = (policy is agent or bool(judge)) and not is_blind
+        imagined = trial.run(dreamer, in_true_world=False, is_watched=is_watched, filmed=FILMED)
         true = trial.run(policy, in_true_world=True, filmed=FILMED) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
         for index, rollout in enumerate(imagined[:FILMED] if policy is agent and not is_blind else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
     scores = {"train_seconds": saved.get("train_seconds"), "policies": rows, "frames": args.frames}
-    scores |= {"starts": [start.name for start in held_out], "chosen_on_held_out": model.chosen_on_held_out}
+    scores |= {"starts": [start.name for start in held_out], "chosen_on_held_out": model.trained.chosen_on_held_out}
     write_text(folder / "scores.json", to_json(scores, indent=2))
     lock.release()
     say_scores(scores)

@@ -15,17 +15,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from sources import Environment, open_world
-from sources.formats import collected
-from sources.worlds.gym import Gym
+from parts.trials.actor import AgentPolicy
+from parts.trials.scores import require_free, warn_if_outside, write_scores
+from sources import Environment, collected, open_environment
 from support import flags, policies, video
 from support.errors import require, run_main
-from support.files import claim, read_json, to_json, write_text
-from support.lerobot_policy import Camera
 from support.logger import progress, say
 from support.policies import Policy, Question
-from tools.agent import AgentPolicy
-from tools.scores import require_free, warn_if_outside, write_scores
+from support.policies.lerobot_policy import Camera
+from support.storage.files import claim, read_json, to_json, write_text
 
 FAR = 1e9  # beyond any action's range
 
@@ -54,15 +52,6 @@ def parse_args() -> Namespace:
     return args
 
 
-def open_environment(text: str) -> Environment:
-    require(text.startswith(("gym:", "world:")), f"{text} is not gym:ID or world:NAME")
-    world = Gym(text) if text.startswith("gym:") else open_world(text)
-    require(isinstance(world, Environment), f"{text} takes no actions")
-    assert isinstance(world, Environment)
-    world.open()
-    return world
-
-
 def open_policy(world: Environment, args: Namespace) -> Policy | None:
     """None acts at random."""
     if args.policy == "random":
@@ -71,7 +60,7 @@ def open_policy(world: Environment, args: Namespace) -> Policy | None:
         return policies.load(args.policy, list(map(Camera, world.cameras)), python=args.policy_python)
     torch.set_num_threads(1)  # so few frames are too little to share
     agent = AgentPolicy.load(Path(args.policy.removeprefix("agent:")), run=args.run)
-    fits = (agent.model.action_dim, len(agent.model.cameras)) == (world.action_dim, len(world.cameras))
+    fits = (agent.robot.action_dim, len(agent.robot.cameras)) == (world.action_dim, len(world.cameras))
     require(fits, f"{args.policy} has other actions or cameras than {args.world}")
     return agent
 
@@ -158,7 +147,7 @@ class Recording:
 
 def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
     """The steps of each episode that is there already, by its number."""
-    about = collected.about(world, name, world.id if isinstance(world, Gym) else "")
+    about = collected.about(world, name, getattr(world, "id", ""))
     file = folder / collected.ABOUT
     if not file.exists():
         is_empty = not any(folder.glob("[!.]*"))

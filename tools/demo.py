@@ -12,13 +12,14 @@ import torch
 from PIL import Image
 from torch import Tensor
 
-from support import checkpoints, flags, scripts, video
+from parts.ctrlworld import Simulator
+from parts.trials.starts import Start, find_checkpoint, open_run
+from support import checkpoints, flags, video
 from support.checkpoints import DEMO, Checkpoint
 from support.errors import require, run_main
-from support.files import atomic
+from support.storage import scripts
+from support.storage.files import atomic
 from tools.share import portable
-from tools.starts import Start, find_checkpoint, open_run
-from train_ctrlworld import WorldModel
 
 
 def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -48,7 +49,7 @@ def slim(saved: Checkpoint) -> dict[str, Any]:
     return demo.to_dict()
 
 
-def replayed(model: WorldModel, start: Start) -> np.ndarray:
+def replayed(model: Simulator, start: Start) -> np.ndarray:
     """A whole episode from its first frame alone, (T, 2, V, H, W, 3): the truth, and the prediction."""
     start.reset(model, start.instruction)
     predicted = torch.cat([torch.tensor(start.frames(0))[None], model.step(start.actions()[None])[0]])
@@ -56,7 +57,7 @@ def replayed(model: WorldModel, start: Start) -> np.ndarray:
     return video.to_uint8(torch.stack([truth, predicted], 1))
 
 
-def write_picture(path: Path, model: WorldModel, starts: list[Start]) -> None:
+def write_picture(path: Path, model: Simulator, starts: list[Start]) -> None:
     """An animation in real time, with a row for each episode: the truth beside the prediction."""
     episodes = [replayed(model, start) for start in starts]
     length = min(map(len, episodes))

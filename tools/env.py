@@ -16,9 +16,9 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from parts.trials.starts import Start, open_for_one_robot, reset_to
 from support import video
 from support.errors import require
-from tools.starts import Start, open_for_one_robot, reset_to
 
 
 class Episodes:
@@ -46,7 +46,7 @@ class Episodes:
         self.novelty_limit = novelty_limit or np.inf
         cache = self.starts[0].window.cache
         self.fps = cache.source.fps / self.model.actions_per_latent
-        embodiment = self.model.embodiments[self.starts[0].embodiment]
+        embodiment = self.model.trained.embodiments[self.starts[0].embodiment]
         self.choices = np.array(embodiment["choices"], np.float32) if "choices" in embodiment else None
         low, high = np.array([embodiment["low"], embodiment["high"]], np.float32)
         self.action_space = spaces.Box(low, high) if self.choices is None else spaces.Discrete(len(self.choices))
@@ -70,7 +70,11 @@ class Episodes:
         self.frames = np.stack([start.frames(0) for start in starts])
         self.ages = np.zeros(self.count, int)
         self.novelty = np.zeros(self.count)
-        self.is_guessing = np.zeros(self.count, bool)
+
+    @property
+    def is_guessing(self) -> np.ndarray:
+        worst = self.model.worst_novelty
+        return np.zeros(self.count, bool) if worst is None else worst.cpu().numpy() > self.novelty_limit
 
     def instructions_for(self, starts: list[Start]) -> list[str]:
         return [start.instruction if self.instruction is None else self.instruction for start in starts]
@@ -85,7 +89,6 @@ class Episodes:
             self.instructions[row] = instruction
         self.ages[rows] = 0
         self.novelty[rows] = 0
-        self.is_guessing[rows] = False
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rewards, and which episodes are terminated, by a success or an end, and which truncated."""
@@ -103,8 +106,7 @@ class Episodes:
         chances = [chance.cpu().numpy() for chance in (self.model.success, self.model.end) if chance is not None]
         if self.model.novelty is not None:
             self.novelty = self.model.novelty.cpu().double().numpy()
-            self.is_guessing |= self.novelty > self.novelty_limit
-        rewards = np.where(self.is_guessing, self.model.worst_reward, rewards)
+        rewards = np.where(self.is_guessing, self.model.robot.worst_reward, rewards)
         return rewards, (np.max([zeros, *chances], 0) > 0.5) & ~self.is_guessing, self.ages >= self.max_frames
 
     def observations(self) -> np.ndarray:
@@ -112,8 +114,8 @@ class Episodes:
 
     def infos(self) -> dict[str, np.ndarray]:
         infos = {"instruction": np.array(self.instructions, object)}
-        if self.model.knows_its_ground:
-            infos |= {"novelty": self.novelty.copy(), "is_guessing": self.is_guessing.copy()}
+        if self.model.robot.ground:
+            infos |= {"novelty": self.novelty.copy(), "is_guessing": self.is_guessing}
         if self.model.state is not None:
             infos["state"] = self.model.state.cpu().numpy().copy()
         return infos

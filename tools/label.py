@@ -18,15 +18,15 @@ import numpy as np
 import torch
 
 import data
-from sources import open_as_asked
-from sources.embodiments import embodiment_of
-from sources.formats.number_files import cells_by_line, numbers_in_cell
+from parts.ctrlworld import success
+from parts.ctrlworld.trained import Robot, Trained
+from parts.robots.embodiments import embodiment_of
+from parts.trials.starts import HeldOut, add_model_flags, datasets_of, find_checkpoint, open_dataset, spread
+from sources import cells_by_line, numbers_in_cell
 from support import checkpoints, flags, ranks, video
 from support.errors import require, run_main
-from support.files import make_folder, write_csv
 from support.logger import progress, say
-from support.resume import known_names
-from tools.starts import add_model_flags, datasets_of, find_checkpoint, spread
+from support.storage.files import make_folder, write_csv
 from train_ctrlworld import WorldModel
 
 END = -1.0  # in place of a time: it is done by its end
@@ -54,26 +54,23 @@ class Episode:
         return (times >= min(success_at - 0.05, times[-1])) * float(success_at != FAILED)
 
 
-def episodes_of(checkpoint: Path, model: WorldModel, options: Namespace) -> list[Episode]:
+def episodes_of(checkpoint: Path, trained: Trained, options: Namespace) -> list[Episode]:
     saved = checkpoints.load(checkpoint, mmap=True)
-    require("held_out_names" in saved.extra, f"{checkpoint} does not name its episodes: resume its run for a step")
     args = Namespace(**saved.args | {"cache": options.cache or saved.args["cache"]})
-    rows = zip(saved.extra["held_out"], saved.extra["held_out_names"])
-    held_out = {(row[0], mark) for row, marks in rows for mark in marks if row[2] == 0}  # names and signatures
     episodes = []
     names: Counter[str] = Counter()
     for dataset, path in enumerate(datasets_of(saved, options.data)):
-        source = open_as_asked(path, args, may_run=False)
-        source.take_order(known_names(saved))
+        source = open_dataset(path, args, saved)
+        held_out = HeldOut(saved, dataset, source)
         source.refuse_to_hold(Path(options.out), "--out")
         names[source.name] += 1
         prefix = source.name + (f" {names[source.name]}" if names[source.name] > 1 else "")
-        cache = data.EpisodeCache(source, args, model.codec.size, model.codec).prepare()
+        cache = data.EpisodeCache(source, args, trained.codec.size, trained.codec).prepare()
         for episode, length in enumerate(cache.lengths.tolist()):
             window = data.Window(cache, dataset, episode, 0, 0, length)
-            marks = {(dataset, cache.names[episode]), (dataset, cache.signatures[episode])}
-            if embodiment_of(window) in model.embodiments and length > 1:
-                episodes.append(Episode(f"{prefix} / {cache.names[episode]}", window, bool(marks & held_out)))
+            if embodiment_of(window) in trained.embodiments and length > 1:
+                is_held_out = not held_out.trained_frames(cache, episode)
+                episodes.append(Episode(f"{prefix} / {cache.names[episode]}", window, is_held_out))
     return episodes
 
 
@@ -139,35 +136,38 @@ def read_times(file: Path, episodes: dict[str, Episode]) -> dict[str, float]:
     return times
 
 
-def frames_of(model: WorldModel, episode: Episode, success_at: float, every: int = 1) -> data.Batch:
+def frames_of(trained: Trained, episode: Episode, success_at: float, every: int = 1) -> data.Batch:
     """Its standardised "latents" and "labels", with their conditions."""
     window = episode.window
-    batch = model.conditions([window.fact("instruction")], embodiment_of(window))
+    robot = Robot(trained, embodiment_of(window))
+    batch = robot.conditions([window.fact("instruction")])
     rows = np.arange(window.end)[::-every][::-1]
     batch = {name: value.expand(len(rows), *value.shape[1:]) for name, value in batch.items()}
-    latents = model.standardised(window.cache.frames(window.episode)[rows], batch)
+    latents = robot.standardised(window.cache.frames(window.episode)[rows, None])[:, 0]
     return batch | {"latents": latents, "labels": latents.new_tensor(episode.labels(success_at)[rows])}
 
 
-def fit(model: WorldModel, labelled: list[tuple[Episode, float]]) -> None:
+def fit(trained: Trained, labelled: list[tuple[Episode, float]]) -> success.Success:
     require(any(time != FAILED for _, time in labelled), "no training episode is labelled as a success")
     every = sum(episode.window.end for episode, _ in labelled) // MOST_FRAMES + 1
-    parts = [frames_of(model, episode, time, every) for episode, time in labelled]
+    parts = [frames_of(trained, episode, time, every) for episode, time in labelled]
     batch = {name: torch.cat([part[name][part["labels"].isfinite()] for part in parts]) for name in parts[0]}
     failures = dict.fromkeys((embodiment_of(episode.window) for episode, _ in labelled), 0)
     for episode, time in labelled:
         failures[embodiment_of(episode.window)] += time == FAILED
-    model.learn_success(batch.pop("latents"), batch.pop("labels"), batch, failures)
+    network = trained.learn_success(batch.pop("latents"), batch.pop("labels"), batch, failures)
     say(f"fitted on {len(labelled)} training episodes, of which {sum(failures.values())} failed")
+    return network
 
 
-def check(model: WorldModel, labelled: list[tuple[Episode, float]]) -> None:
+def check(trained: Trained, network: success.Success, labelled: list[tuple[Episode, float]]) -> None:
     """On the true frames of held-out episodes."""
     right = 0
     errors = []
     for episode, time in labelled:
-        batch = frames_of(model, episode, time)
-        seen_at = episode.times[(model.read_success(batch["latents"], batch) > 0.5).cpu().numpy()]
+        batch = frames_of(trained, episode, time)
+        logits = network(batch["latents"][:, None], batch)[:, 0]
+        seen_at = episode.times[(logits > 0).cpu().numpy()]
         right += bool(len(seen_at)) == (time != FAILED)
         if len(seen_at) and time != FAILED:
             errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
@@ -190,18 +190,18 @@ def main() -> None:
     require(not checkpoints.is_shared(checkpoint), "labels are kept in a run: make one with `ctrlworld --init`")
     args.out = args.out or checkpoint.parent / "labels"
     file = Path(args.out, "success.csv")
-    model = WorldModel.load(checkpoint, args.device, script=args.script, size=args.size)
-    episodes = {episode.name: episode for episode in episodes_of(checkpoint, model, args)}
+    trained = WorldModel.load(checkpoint, args.device, script=args.script, size=args.size).trained
+    episodes = {episode.name: episode for episode in episodes_of(checkpoint, trained, args)}
     if not (args.fit or args.all_succeed):
-        return write_blank(file, spread(list(episodes.values()), args.episodes), model.size)
+        return write_blank(file, spread(list(episodes.values()), args.episodes), trained.drawer.size)
 
     times = dict.fromkeys(episodes, END) if args.all_succeed else {}
     if args.fit or file.exists():
         times |= read_times(file, episodes)
-    ranks.seed(model.device, 0)
-    fit(model, [(episodes[name], time) for name, time in times.items() if not episodes[name].is_held_out])
-    model.save_success(checkpoint.parent)
-    check(model, [(episodes[name], time) for name, time in times.items() if episodes[name].is_held_out])
+    ranks.seed(trained.device, 0)
+    network = fit(trained, [(episodes[name], time) for name, time in times.items() if not episodes[name].is_held_out])
+    success.save(checkpoint.parent, network, trained.latent_identity, trained.labelled)
+    check(trained, network, [(episodes[name], time) for name, time in times.items() if episodes[name].is_held_out])
 
 
 if __name__ == "__main__":

@@ -20,19 +20,19 @@ from typing import Any
 import numpy as np
 
 import data
-from sources.embodiments import Embodiment
+from parts.robots.embodiments import Embodiment
+from parts.trials import lerobot_export
+from parts.trials.actor import AgentPolicy
+from parts.trials.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
+from parts.trials.scores import agreement, doubts, require_free, row_of, say_scores, warn_if_outside, write_scores
+from parts.trials.starts import add_model_flags, later_starts, open_for_one_robot, results_folder, training_episodes
 from support import flags, policies
-from support.cluster import stop_signals
 from support.errors import InputError, first_line, require, run_main
-from support.files import make_folder, require_new, slug, to_json, write_text
-from support.lerobot_policy import Camera, is_lerobot
+from support.launch.cluster import stop_signals
 from support.logger import say
-from support.store import read_note
-from tools import lerobot_export
-from tools.agent import AgentPolicy
-from tools.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
-from tools.scores import agreement, doubts, require_free, row_of, say_scores, warn_if_outside, write_scores
-from tools.starts import add_model_flags, later_starts, open_for_one_robot, results_folder, training_episodes
+from support.policies.lerobot_policy import Camera, is_lerobot
+from support.storage.files import make_folder, require_new, slug, to_json, write_text
+from support.storage.store import read_note
 
 BUILT_IN = ("random", "recorded")
 OWNERS = ".policies.json"  # in the videos' folder: which policy each name there belongs to
@@ -84,11 +84,15 @@ def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
     if spec == "recorded":
         return Recorded()
     if spec.startswith("agent:"):
-        agent = AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model)
-        require(agent.name == trial.starts[0].embodiment, f"{spec} was trained for another robot, {agent.name}")
+        agent = AgentPolicy.load(Path(spec.removeprefix("agent:")), trial.model.trained)
+        require(
+            agent.robot.name == trial.starts[0].embodiment, f"{spec} was trained for another robot, {agent.robot.name}"
+        )
         return agent
     model = trial.model
-    cameras = [Camera(name, size, model.args.fit) for name, size in zip(model.cameras, trial.starts[0].camera_sizes)]
+    cameras = [
+        Camera(name, size, model.trained.args.fit) for name, size in zip(model.cameras, trial.starts[0].camera_sizes)
+    ]
     return policies.load(spec, cameras, model.actions_per_latent, args.policy_python)
 
 
@@ -127,7 +131,7 @@ def score(
     imagined = trial.run(policy, in_true_world=False, filmed=args.videos)
     true = trial.run(policy, in_true_world=True, filmed=args.videos) if args.true_world and trial.has_true_world else []
     row = row_of(spec, trial, imagined, true)
-    row["share_outside"] = share_outside(spec, imagined, trial.model.embodiments[trial.starts[0].embodiment])
+    row["share_outside"] = share_outside(spec, imagined, trial.model.trained.embodiments[trial.starts[0].embodiment])
     return row, [[*true[index : index + 1], rollout] for index, rollout in enumerate(imagined[: args.videos])]
 
 
@@ -162,7 +166,7 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge, args.novelty_limit)
     trial.true_until_end = not args.frames
     opened = [open_policy(spec, trial, args) for spec in args.policies]
-    has_success = judge or "success" in model.predicts
+    has_success = judge or "success" in model.robot.predicts
     require(has_success or not args.only_successes, "--only_successes needs --success: this model predicts none")
     folder = Path(args.out or results_folder(checkpoint, "policy"))
     make_folder(folder, "--out")
@@ -170,7 +174,7 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     cache = starts[0].window.cache
 
     about = {"model": str(checkpoint), "frames": frames, "starts": [start.name for start in starts]}
-    about |= {"novelty_limit": args.novelty_limit, "chosen_on_held_out": model.chosen_on_held_out}
+    about |= {"novelty_limit": args.novelty_limit, "chosen_on_held_out": model.trained.chosen_on_held_out}
     about["warnings"] = doubts(trial)
     rows: list[dict[str, Any]] = []
     failures = []

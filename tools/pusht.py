@@ -19,14 +19,12 @@ from PIL import Image
 import data
 import train_jepa
 from parts.jepa import evaluation, planner
-from sources import Environment
-from sources.frames import fit
-from sources.worlds.environment import Simulator
+from sources import Environment, Simulator, fit
 from support import flags, metrics, video
 from support.errors import require, run_main
-from support.files import make_folder, to_json, write_text
 from support.folder import last_output_dir
-from tools.peers import environment, peer_python
+from support.storage.files import make_folder, to_json, write_text
+from tools.bench.environments import environment, peer_python
 from train_jepa import JEPA
 
 ARENA = 512  # px

@@ -16,20 +16,20 @@ import torch
 from PIL import Image
 
 from parts.ctrlworld import novelty, success
-from support import checkpoints, convert, flags, packed, scripts, video
+from parts.trials.replays import Replay, replay, score_table
+from parts.trials.starts import Start, held_out_starts, require_recordings
+from support import checkpoints, convert, flags, video
 from support.checkpoints import Checkpoint, Progress
 from support.dino import dino_for_training
 from support.errors import InputError, printable, run_main
-from support.files import load_pt, make_folder, read_json, require_new, without_paths, write_text
 from support.logger import progress, say
+from support.storage import packed, scripts
+from support.storage.files import load_pt, make_folder, read_json, require_new, without_paths, write_text
 from support.summary import score_lines
-from tools.evaluate import Replay, replay, score_table
-from tools.starts import Start, held_out_starts, require_recordings
 from train_ctrlworld import WorldModel
 
 SCORED = 64  # held-out episodes of each dataset, at most
 BASELINES = "`psnr_copy` is the `psnr` of a baseline, copying the first frame. Other endings name other baselines."
-PRIVATE = ("config", "export", "policy_python", "wandb_project", "wandb_run_name", "wandb_entity")
 USES = {
     "tokenizer": "from flatworld import Tokenizer\n\ntokenizer = Tokenizer.load(MODEL)",
     "ctrlworld": "from flatworld import WorldModel\n\nworld = WorldModel.load(MODEL)",
@@ -39,18 +39,22 @@ USES = {
 
 def portable(saved: Checkpoint) -> Checkpoint:
     """The weights that were scored, with nothing that only resuming needs, and nothing about this machine."""
-    args = (
-        without_paths(saved.args)
-        | {name: None for name in PRIVATE if name in saved.args}
-        | {"cache": "cache", "out": "out"}
-    )
+    private = saved.args.keys() & {
+        "config",
+        "export",
+        "policy_python",
+        "wandb_project",
+        "wandb_run_name",
+        "wandb_entity",
+    }
+    args = without_paths(saved.args) | dict.fromkeys(private) | {"cache": "cache", "out": "out"}
     extra = {name: value for name, value in saved.extra.items() if name not in ("ema", "outcomes_begun", "starts")}
     if "shape" in extra:
         extra["shape"] = without_paths(extra["shape"])
     if "codec" in extra:
         extra["codec"] = without_paths(extra["codec"])
         if tokenizer := saved.extra["codec"].get("tokenizer"):
-            extra["codec"]["tokenizer"] = portable(convert.tokenizer_checkpoint(tokenizer, "its codec")).to_dict()
+            extra["codec"]["tokenizer"] = portable(convert.tokenizer_in(tokenizer, "its codec")).to_dict()
     identity = {name: value for name, value in saved.identity.items() if name != "episodes"}
     kept = Progress("", train_seconds=saved.progress.train_seconds)
     if saved.progress.evaluated == saved.step:  # or else they are the scores of earlier weights
@@ -119,7 +123,9 @@ def command_of(shared: Checkpoint, file: Path) -> str:
     summary = file.with_name("summary.json")
     words = shlex.split(read_json(summary).get("command", "")) if summary.is_file() else []
     given = {word[2:].partition("=")[0].replace("-", "_") for word in words if word.startswith("--")}
-    names = ["data", "preset", *sorted(given - flags.INCIDENTAL - flags.ONE_COMMAND | given & {"vae", "init", "dino"})]
+    roles = flags.roles_of(shared.kind)
+    shown = [name for name in given if flags.decides_the_model(name, roles) or name in ("vae", "dino")]
+    names = ["data", "preset", *sorted(shown)]
     values = {name: shared.args[name] for name in names if shared.args.get(name) is not None}
     if "tokenizer" in shared.extra.get("codec", {}) and "vae" in values:
         values["vae"] = "MODEL"  # which holds the very tokenizer
@@ -145,12 +151,14 @@ def scores_without_frames(model: WorldModel, file: Path, args: Namespace) -> str
     except InputError as error:
         say(f"WARNING: the card has no scores: {error}")
         return "It has none. Its run was scored with training frames that are left out here, and its data were gone."
-    model.args.kept_frames = 0  # it no longer warps them, and they still serve as a baseline
-    dino = dino_for_training(getattr(model.args, "dino", "none"), model.size, model.args.smoke, model.device)
+    model.trained.args.kept_frames = 0  # it no longer warps them, and they still serve as a baseline
+    dino = dino_for_training(
+        getattr(model.trained.args, "dino", "none"), model.size, model.trained.args.smoke, model.trained.device
+    )
     by_dataset: dict[int, list[Replay]] = {}
     for start in progress(starts, desc="scoring it as it is shared"):
         by_dataset.setdefault(start.window.dataset, []).append(replay(model, start, dino))
-    names = without_paths(model.args.data)
+    names = without_paths(model.trained.args.data)
     tables = printable("\n\n".join(score_table(names[dataset], own) for dataset, own in by_dataset.items()))
     say(f"its scores as it is shared, with no training frames to warp:\n{tables}")
     return (
@@ -241,7 +249,7 @@ def main() -> None:
         model = WorldModel.load(file, "auto", script=args.script)
         if args.starts:
             starts = add_starts(shared, file, args)
-        if model.has_labels and "success" not in shared.extra:
+        if model.trained.success and "success" not in shared.extra:
             shared.extra["success"] = load_pt(file.with_name(success.FILE))
         if shared.extra.get("drawing", {}).get("kept") and not args.kept_frames:
             shared.extra["drawing"] = shared.extra["drawing"] | {"kept": None}

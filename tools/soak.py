@@ -18,8 +18,8 @@ import torch
 
 from support import checkpoints, flags
 from support.errors import run_main
-from support.files import ROOT
 from support.logger import read_metrics
+from support.storage.files import ROOT
 
 SMALL = {
     "tokenizer": "--data world:push:6 --height 16 --width 16 --n_latents 4 --d_model 16 --dropout 0.1 --mae_p_max 0.5",

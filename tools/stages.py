@@ -17,17 +17,17 @@ from typing import Any
 
 import torch
 
-from sources import Source, open_as_asked
-from sources.check import check, print_findings, require_agreement, require_force, require_usable
-from support import aliases, checkpoints, cluster, flags, hardware, scripts
-from support.cluster import variable
+from sources import Source, findings, open_as_asked
+from support import aliases, checkpoints, flags, hardware
 from support.errors import InputError, require, run_main
-from support.files import make_folder, read_json
 from support.flags import PRESETS, as_words
+from support.launch import cluster
+from support.launch.cluster import variable
 from support.logger import NodeLog, say
-from support.scripts import Declaration
+from support.storage import scripts
+from support.storage.files import make_folder, read_json
+from support.storage.scripts import Declaration
 
-STAGES = ("tokenizer", "ctrlworld", "jepa", "moe")
 FOR_EVERY_STAGE = {"PRESET": "preset", "WANDB_PROJECT": "wandb_project", "CACHE_DIR": "cache"}
 FOR_THE_NAMED_STAGE = {
     "PER_DEVICE_BATCH": "batch_size",
@@ -36,12 +36,6 @@ FOR_THE_NAMED_STAGE = {
     "SAVE_STEPS": "save_every",
 }
 PICTURE_FLAGS = {"tokenizer": "viz_every", "ctrlworld": "video_every"}
-# These decide what the data are, or where and how large a run is, so the other stages get them too.
-SHARED_FLAGS = ("data", "cache", "min_usable", "max_episodes", "preset", "smoke", "device", "accept_data_changes")
-SHARED_VIDEO_FLAGS = ["cameras", "action_keys", "fit", "max_trim", "stream_frames", "discrete_actions"]
-SHARED_VIDEO_FLAGS += ["bgr", "actions_lead", "held_out", "reader"]
-SHARED_GYM_FLAGS = ("gym_policy", "policy_python")
-SHARED_BY_A_CONFIG = ("data", "cameras", "action_keys", "bgr", "actions_lead", "held_out")
 
 
 @dataclass
@@ -80,17 +74,26 @@ def words_from_variables(kind: str, is_named: bool) -> list[str]:
     return as_words(values)
 
 
+def shared_parser(with_video: bool) -> flags.ArgumentParser:
+    """Of the flags that decide what the data are, or where and how large a run is. Every stage gets those."""
+    parser = flags.ArgumentParser(None)
+    flags.add_job_flags(parser)
+    flags.add_cache_flags(parser)
+    if with_video:
+        flags.add_video_flags(parser)
+    return parser
+
+
 def common_flags_in(words: list[str]) -> dict[str, Any]:
     """Those of the trainers' common flags that the user has given."""
-    parser = flags.ArgumentParser(None)
+    parser = shared_parser(with_video=True)
     parser.aliases = aliases.LOCATIONS
     flags.add_run_flags(parser)
-    flags.add_cache_flags(parser)
-    flags.add_video_flags(parser)
     given = flags.given_in(parser, words, strict=False)
     if "config" in given:
         config = flags.read_config(parser, given["config"], strict=False)
-        given = {name: config[name] for name in SHARED_BY_A_CONFIG if config.get(name)} | given
+        about_data = ["data", *(name for name, role in parser.roles().items() if role == "dataset")]
+        given = {name: config[name] for name in about_data if config.get(name)} | given
         if flags.run_of(Path(given["config"])) and "out" in config and not variable("OUTPUT_DIR"):
             given.setdefault("out", config["out"])
     return given
@@ -101,9 +104,9 @@ def stock_stage(kind: str, given: dict[str, Any], parent: Path) -> Stage:
     declaration = scripts.declaration_in(script)
     if declaration is None:
         raise InputError(f"{script} declares no KIND and NEEDS")
-    names = [*SHARED_FLAGS, *SHARED_VIDEO_FLAGS, *SHARED_GYM_FLAGS] if "video" in declaration.needs else SHARED_FLAGS
+    names = shared_parser("video" in declaration.needs).roles().keys() - {"frame_stride"}  # each model has its own
     folder = parent / flags.run_name(script, given.get("smoke", False))
-    shared = {name: given[name] for name in names if name in given}
+    shared = {name: given[name] for name in sorted(names) if name in given}
     return Stage(script, declaration, words_from_variables(kind, False) + as_words(shared | {"out": folder}), folder)
 
 
@@ -204,13 +207,13 @@ def write_variables(file: Path, values: dict[str, Any]) -> None:
 def check_sources(sources: list[Source], max_trim: int) -> None:
     say("== check: the first episodes here, and the rest as they are cached")
     for source in sources:
-        findings = check(source, 8, max_trim)
+        found = findings.check(source, 8, max_trim)
         for name in ("split", "held_out"):  # these depend on all the episodes, and each trainer gives them
-            findings.pop(name, None)
-        print_findings(source, findings)
-        require_usable(source, findings, min_usable=0)
+            found.pop(name, None)
+        findings.print_findings(source, found)
+        findings.require_usable(source, found, min_usable=0)
         if variable("REQUIRE_FORCE") == "1":
-            require_force(source)
+            findings.require_force(source)
 
 
 def check_pictures(stages: list[Stage], sources: list[Source], given: dict[str, Any]) -> None:
@@ -221,7 +224,7 @@ def check_pictures(stages: list[Stage], sources: list[Source], given: dict[str, 
         limit = given.get("max_episodes", flags.SMOKE["max_episodes"] if given.get("smoke") else 0)
         for source in sources:
             source.refuse_to_hold(Path(cache), "--cache")
-            require_agreement(source, cache, limit)
+            findings.require_agreement(source, cache, limit)
 
 
 def main() -> None:
@@ -231,7 +234,7 @@ def main() -> None:
     hardware.require_usable_gpus(given.get("device", "auto"))
     ranks = count_ranks(given.get("device", "auto"))
     data = given.get("data", [])
-    sources = [open_as_asked(path, Namespace(**given | {"gym_policy": None, "cache": None})) for path in data]
+    sources = [open_as_asked(path, Namespace(**given | {"cache": None})) for path in data]
     stages = runnable_stages(stages, sources, named if target else None)
 
     parent = flags.output_dir(data)

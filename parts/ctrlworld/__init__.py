@@ -1,10 +1,12 @@
 """Around train_ctrlworld.py: its inputs, outcomes, simulator and scores, and SVD's adapter."""
 
-from parts.ctrlworld import svd
+from parts.ctrlworld import rest, svd
 from parts.ctrlworld.conditioning import Conditioned, Shape, per_view, per_window, with_presence
-from parts.ctrlworld.evaluation import Evaluator
-from parts.ctrlworld.frozen import choose_codec, inherited
-from parts.ctrlworld.inputs import Inputs, example_pairs
+from parts.ctrlworld.drawing import open_drawer
+from parts.ctrlworld.evaluation import Evaluator, add_output_flags
+from parts.ctrlworld.frozen import add_frozen_model_flags, choose_codec, inherited, open_codec, open_text_encoder
+from parts.ctrlworld.inputs import Inputs, describe_data, example_pairs, of_known_robots, open_init
+from parts.ctrlworld.novelty import open_grounds
 from parts.ctrlworld.outcomes import open_outcomes
 from parts.ctrlworld.reader import Reader
 from parts.ctrlworld.simulator import Simulator
@@ -16,12 +18,22 @@ __all__ = [
     "Reader",
     "Shape",
     "Simulator",
+    "add_frozen_model_flags",
+    "add_output_flags",
     "choose_codec",
+    "describe_data",
     "example_pairs",
     "inherited",
+    "of_known_robots",
+    "open_codec",
+    "open_drawer",
+    "open_grounds",
+    "open_init",
     "open_outcomes",
+    "open_text_encoder",
     "per_view",
     "per_window",
+    "rest",
     "svd",
     "with_presence",
 ]

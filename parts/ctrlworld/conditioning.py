@@ -12,8 +12,8 @@ from torch import Tensor, nn
 
 import data
 from model import Linear, zeroed
-from sources.embodiments import Embodiment, scaled_actions, standardised, state_width
-from support import text
+from parts.robots.embodiments import Embodiment, scaled_actions, standardised, state_width
+from support.frozen import text
 
 
 class Shape(TypedDict):

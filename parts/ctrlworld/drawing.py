@@ -1,23 +1,26 @@
-"""From a codec's paintings to the pictures that are shown, and the training frames that are kept to draw them from."""
+"""From decoded frames to the pictures that are shown, and the reference frames that are warped to make them."""
 
 import io
 from argparse import Namespace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import TypedDict
 
 import numpy as np
 import torch
-import torch.nn.functional as F
+from einops import rearrange
 from PIL import Image
 from torch import Tensor
 
 import data
+from parts.ctrlworld import warping
 from parts.ctrlworld.reader import Reader
-from sources import Environment
-from sources.align import align
-from sources.frames import fit, size_of
-from support import codecs, metrics
+from sources import Environment, fit
+from support import metrics, ranks
+from support.checkpoints import Checkpoint
 from support.errors import InputError, raise_if_passing, require
+from support.frozen import codecs
+from support.legacy.pictures import finished
+from support.logger import say
 
 NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
 
@@ -37,8 +40,7 @@ def camera_size(train: data.Windows, codec: codecs.Codec, how: str) -> list[int]
     window = train.window(0)
     if isinstance(window.cache.source, Environment):
         return None
-    (frame, *_), *_ = align(window.cache.source, window.fact("item"), window.cache.max_trim).frames([0])
-    height, width = size_of(frame)
+    height, width = window.cache.camera_sizes(window.episode)[0]
     if how == "stretch":
         return [height, width]
     scale = (min if how == "crop" else max)(height / codec.size[0], width / codec.size[1])
@@ -65,9 +67,7 @@ def keep_frames(train: data.Windows, reader: Reader, count: int, size: tuple[int
         cache = own[0].cache
         starts = np.array([window.start for window in own])
         try:
-            aligned = align(cache.source, own[0].fact("item"), cache.max_trim)
-            kept = aligned.kept_rows(cache.stride, cache.by_time)
-            frames = list(aligned.frames([kept[min(start * cache.time_factor, len(kept) - 1)] for start in starts]))
+            frames = cache.originals(own[0].episode, starts.tolist())
         except InputError as error:  # an episode that comes with latents may have no video
             raise_if_passing(error)
             continue
@@ -92,24 +92,38 @@ def keep_frames(train: data.Windows, reader: Reader, count: int, size: tuple[int
     )
 
 
-def with_detail(frames: Tensor, start: Tensor, decoded_start: Tensor, tolerance: float) -> Tensor:
-    """How models of version 0.2.0 are drawn: with what the codec lost of the start, wherever nothing has changed."""
-    radius = max(1, min(frames.shape[-2:]) // 32)
-    change = (frames - decoded_start).abs().amax(3, keepdim=True)
-    nearby = F.avg_pool2d(change.flatten(0, 2), 2 * radius + 1, 1, radius, count_include_pad=False).view_as(change)
-    return (frames + (start - decoded_start) * (-nearby / tolerance).exp()).clamp(0, 1)
+def decode_views(codec: codecs.Codec, current: Tensor | list[Tensor], future: Tensor | None = None) -> Tensor:
+    """Latents (B, T, V, C, h, w) → the frames after the current one, or that one alone, (B, T', V, 3, H, W) in [0, 1].
+
+    For Wan's VAE, `current` is a list with each window's `codecs.lead_in`, since their lengths differ.
+    """
+    if isinstance(current, list):
+        futures = [None] * len(current) if future is None else future.split(1)
+        return torch.cat([decode_views(codec, own[None], ahead) for own, ahead in zip(current, futures)])
+    clips = rearrange(current.float(), "b t v c h w -> (b v) t c h w")
+    if future is None:
+        frames = codec.decode_current(clips)
+    else:
+        frames = codec.decode_after(clips, rearrange(future.float(), "b t v c h w -> (b v) t c h w"))
+    return rearrange(frames, "(b v) t c h w -> b t v c h w", b=len(current))
 
 
 class Drawer:
     def __init__(
-        self, args: Namespace, codec: codecs.Codec, kept: Kept | None, size: tuple[int, int], damping: float = 0.0
+        self,
+        args: Namespace,
+        codec: codecs.Codec,
+        kept: Kept | None,
+        size: tuple[int, int],
+        camera: list[int] | None = None,
     ) -> None:
+        self.camera = camera
         self.args = args
-        self.damping = damping  # the share of each change that some stored models of version 0.3.0 leave out
         self.codec = codec
         self.kept = kept
         self.size = size
-        self.redraws = bool(args.redraw and codec.draw)
+        self.redraws = args.redraw and codec.can_be_warped
+        self.draw = codec.draw or warping.draw
         require(
             self.redraws or size == codec.size, f"this model's codec paints only at {codec.size}: leave the size out"
         )
@@ -174,12 +188,9 @@ class Drawer:
         self, paintings: Tensor, latents: Tensor, start: Tensor, painted_start: Tensor, embodiments: Tensor
     ) -> Tensor:
         """The pictures (B, T, V, 3, H, W) of these latents, which the codec has painted. The start has T = 1."""
-        if self.args.keep_detail and not self.redraws:
-            return with_detail(paintings, start, painted_start, self.args.keep_detail)
-        if not (self.redraws and self.codec.draw):
+        paintings = finished(paintings, start, painted_start, self.args.legacy)
+        if not self.redraws:
             return paintings
-        if self.damping:
-            paintings = torch.lerp(paintings, painted_start, self.damping)
         count, frames, views = paintings.shape[:3]
         places = [(episode, 0, view) for episode in range(count) for _ in range(frames) for view in range(views)]
         found: list[list[int]] = [[] for _ in places]
@@ -197,5 +208,29 @@ class Drawer:
                 real.append(torch.stack([start[place]] * starts + [self.picture(row) / 255 for row in rows]))
                 painted.append(torch.stack([painted_start[place]] * starts + [self.painting(row) for row in rows]))
             own = paintings.flatten(0, 2)[first : first + 8]
-            pictures.append(self.codec.draw(own, torch.stack(real), torch.stack(painted)))
+            pictures.append(self.draw(own, torch.stack(real), torch.stack(painted)))
         return torch.cat(pictures).clamp(0, 1).unflatten(0, (count, frames, views))
+
+
+def open_drawer(
+    args: Namespace, train: data.Windows, reader: Reader, codec: codecs.Codec, saved: Checkpoint | None
+) -> Drawer:
+    """Every run has a sample of its training frames for a baseline. Only one that warps them stores them."""
+    camera = None
+    size = codec.size
+    stored_size = codec.size
+    if args.redraw and codec.can_be_warped:
+        camera = camera_size(train, codec, args.fit)
+        usual = 2 * codec.size[0] if camera else codec.size[0]
+        size = size_for(args.size or usual, camera, codec)
+        stored_size = size_for(max(size[0], 2 * usual), camera, codec)
+    kept = None
+    if saved and saved.args.get("kept_frames") == args.kept_frames:
+        kept = saved.extra.get("drawing", {}).get("kept")
+    if codec.decodes and not kept:
+        count = 8 if args.smoke else args.kept_frames or 1000
+        kept = ranks.on_first(partial(keep_frames, train, reader, count, stored_size))
+    drawer = Drawer(args, codec, kept, size, camera)
+    if drawer.redraws and kept and args.kept_frames and not saved:
+        say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
+    return drawer

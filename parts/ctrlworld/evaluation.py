@@ -13,16 +13,40 @@ from torch import Tensor
 import data
 from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import scale_actions
+from parts.ctrlworld.drawing import decode_views
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.outcomes import EVENTS, Outcomes
-from parts.ctrlworld.rollouts import Sampler, decode_views, imagine
+from parts.ctrlworld.trained import Rollout
+from parts.robots.embodiments import embodiment_of
 from sources import World
-from sources.embodiments import embodiment_of
-from support import metrics, ranks, video
-from support.dino import Dino, dino_for_training
+from support import flags, metrics, ranks, video
+from support.dino import DINO, Dino, dino_for_training
 from support.errors import require
-from support.flags import Args
+from support.flags import Args, Switch, integer
 from support.logger import say
+from support.run import Run
+
+
+def add_output_flags(parser: flags.ArgumentParser) -> None:
+    group = parser.add_argument_group("pictures")
+    group.add_argument("--redraw", action=Switch, default=True, help="warp real frames, if the codec allows it")
+    group.add_argument("--kept_frames", type=integer(), default=1000, help="training frames that are kept to warp")
+    group.add_argument("--size", type=integer(), default=0, help="height of a picture; 0 is up to twice the codec's")
+    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="a rollout is this many times as long")
+
+    group = parser.add_argument_group("logs")
+    group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
+    group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
+    group.add_argument("--no_sample_video", action=Switch, help="write no videos")
+    group.add_argument("--video_save_local", action=Switch, default=True, help="if false, W&B alone keeps old videos")
+    group.add_argument("--decode_chunk_size", type=integer(), default=0, help="frames decoded at once; 0 chooses")
+    group.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
+
+    group = parser.add_argument_group("locations")
+    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
+
+    group = parser.add_argument_group("command")
+    group.add_argument("--export", type=flags.path, help="write the final weights here, as a published checkpoint")
 
 
 class Evaluator:
@@ -31,25 +55,26 @@ class Evaluator:
     def __init__(
         self,
         args: Args,
+        run: Run,
         inputs: Inputs,
-        sample_chunk: Sampler,
+        rollout: Rollout,
         read: Callable[..., data.Sample],
         loss: Callable[..., Tensor],
     ) -> None:
-        """The last three are the trainer's: its sampler, and what reads a training window and gives its loss."""
+        """The last three are the trainer's: its rollout, and what reads a training window and gives its loss."""
         val = inputs.val
         codec = inputs.codec
-        device = inputs.run.device
+        device = run.device
         self.args = args
         self.reader = inputs.reader
         self.codec = codec
         self.drawer = inputs.drawer
-        self.run = inputs.run
+        self.run = run
         self.train = inputs.train
         self.grounds = inputs.grounds
         self.dino = dino_for_training(args.dino, self.drawer.size, args.smoke, device) if codec.decodes else None
         self.device = device
-        self.imagine = partial(imagine, sample_chunk)
+        self.rollout = rollout
         self.read = read
         self.loss = loss
         self.now = args.num_history * args.history_gap  # the current frame's place in a sample
@@ -114,7 +139,7 @@ class Evaluator:
         return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future)
 
     def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor) -> Tensor:
-        painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.keep_detail else paintings
+        painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.legacy else paintings
         return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
 
     def nearest(self, batch: data.Batch, is_sharp: bool = False) -> dict[str, Tensor]:
@@ -135,9 +160,13 @@ class Evaluator:
         return decode_views(self.codec, self.current(batch))
 
     def imagined(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
-        past = batch["latents"][:, : self.now + 1]
+        """The latents after the current frame. `actions` begin with those of the past."""
+        known = self.now + 1
+        latents = model.standardise(batch["latents"][:, :known], batch["views"])
+        past = batch | {"latents": latents, "actions": actions[:, :known]}
         with ranks.autocast(self.device, self.args.precision):
-            return self.imagine(model, past, batch | {"actions": actions}, self.args)
+            frames, _ = self.rollout(model, past, actions[:, known:], self.args)
+        return model.unstandardise(frames)
 
     def predict(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
         return self.show(batch, self.imagined(model, batch, actions))
@@ -257,8 +286,7 @@ class Evaluator:
             raw = np.stack([actions for actions, _ in trial])
             scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))
             actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
-            with ranks.autocast(self.device, self.args.precision):
-                future = self.imagine(model, batch["latents"], batch | {"actions": actions}, self.args)
+            future = self.imagined(model, batch, actions)
             needed = future if self.codec.time_factor > 1 else future[:, -2:]  # a video decoder needs those before
             pictures = self.show(batch, needed)[:, -1]
             for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):

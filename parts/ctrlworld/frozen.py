@@ -3,18 +3,41 @@
 import os
 import shlex
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
-import torch
+import numpy as np
 
-from sources.base import Source
-from support import checkpoints, codecs, flags, ranks, scripts, text
+import data
+from sources import Source
+from support import checkpoints, flags, ranks
 from support.checkpoints import Checkpoint
 from support.errors import require
-from support.flags import Args
+from support.flags import Args, Switch, integer
+from support.frozen import codecs, text
 from support.logger import say
+from support.run import Run
+from support.storage import scripts
+
+
+def add_frozen_model_flags(parser: flags.ArgumentParser) -> None:
+    group = parser.add_argument_group("frozen models", "Each is a local path, or a name on the Hugging Face hub.")
+    group.add_argument("--text_encoder", type=flags.folder_or_name, help="CLIP, T5 or umT5; else words are learned")
+    group.add_argument("--svd_model_path", type=flags.folder_or_name, help="fine-tune SVD, with the published settings")
+    group.add_argument("--action_stats", type=flags.path, help="the published stat.json, not the data's percentiles")
+
+    group = parser.add_argument_group("locations")
+    group.add_argument("--vae", type=flags.codec, help="the codec; by default tokenizer/best.pt beside --out")
+
+    group = parser.add_argument_group("dataset")
+    group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own; --vae then only decodes")
+    group.add_argument("--height", type=integer(1, 8192), help="of a frame for a VAE; a tokenizer has its own")
+    group.add_argument("--width", type=integer(1, 8192), help="likewise")
+
+    group = parser.add_argument_group("command")
+    group.add_argument("--script", type=flags.path, help="the script of the codec's tokenizer, if it is not found")
 
 
 def default_codec(args: Args) -> Path:
@@ -24,10 +47,11 @@ def default_codec(args: Args) -> Path:
     return next((file for file in files if file.is_file()), files[0])
 
 
-def inherited(kind: str, network_flags: Sequence[str], args: Args) -> dict[str, Any]:
+def inherited(kind: str, args: Args) -> dict[str, Any]:
     """What --init, --svd_model_path and the codec decide, unless the command says otherwise."""
     values: dict[str, Any] = {"height": 192, "width": 320} if args.stored_latents else {}
-    start = flags.of_init(args, kind, (*network_flags, "stored_latents", "height", "width", "fit", "text_encoder"))
+    brought = [*args.with_role("network"), "stored_latents", "height", "width", "fit", "text_encoder"]
+    start = flags.of_init(args, kind, brought)
     init = checkpoints.peek(Path(args.init)) if start else None
     if init and init.extra["codec"]["identity"] != codecs.Codec.identity:
         values["vae"] = args.init  # a world model's checkpoint holds its codec, or its name
@@ -68,7 +92,10 @@ def choose_codec(args: Args, sources: list[Source]) -> None:
     args.stored_latents = True
 
 
-def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> codecs.Codec:
+def open_codec(args: Args, run: Run) -> codecs.Codec:
+    """A run that resumes must have the one that it began with."""
+    saved = run.saved
+    device = run.device
     size = args.height, args.width
     with scripts.preferring(args.script):
         if saved and args.vae in (None, saved.args["vae"]):
@@ -88,15 +115,34 @@ def open_codec(args: Args, saved: Checkpoint | None, device: torch.device) -> co
         require(codec.size == size, f"--height and --width must be the codec's {codec.size}")
     codec.stored = args.stored_latents
     codec.chunk = args.decode_chunk_size or codec.chunk
+    run.identity.record("codec", codec.identity, "leave out --vae")
+    if saved:
+        codec.check_against(saved.extra["codec"])
     return codec
 
 
-def open_text_encoder(
-    args: Args, before: Checkpoint | None, device: torch.device
-) -> tuple[Callable[[], text.TextEncoder], str, int]:
-    """What loads the encoder, its identity, and the width of its vectors. It may be large, so few ranks load it."""
+@dataclass
+class Text:
+    """A frozen text encoder, which may be large, so that few ranks load it. With a width of 0, words are hashed."""
+
+    load: Callable[[], text.TextEncoder]
+    identity: str = "none"
+    width: int = 0
+
+    def cached(self, caches: Sequence[Any], args: Args) -> Callable[[str], np.ndarray]:
+        """What gives the vector of any of these caches' instructions. The encoder is not kept."""
+        if not self.width:
+            return text.hashed_words
+        instructions = [instruction for cache in caches for instruction in cache.index["instruction"]]
+        vectors = data.TextCache(instructions, self.identity, args, self.load).prepare()
+        del self.load
+        return vectors
+
+
+def open_text_encoder(args: Args, run: Run, before: Checkpoint | None) -> Text:
     stored = before.identity.get("text encoder", "") if before else ""
-    load = cache(partial(text.TextEncoder, args.text_encoder, device, stored))
-    if not (args.text_encoder and args.text_cond):
-        return load, "none", 0
-    return load, *ranks.on_first(lambda: (load().identity, load().width))
+    opened = Text(cache(partial(text.TextEncoder, args.text_encoder, run.device, stored)))
+    if args.text_encoder and args.text_cond:
+        opened.identity, opened.width = ranks.on_first(lambda: (opened.load().identity, opened.load().width))
+    run.identity.record("text encoder", opened.identity)
+    return opened

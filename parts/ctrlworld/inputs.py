@@ -1,7 +1,6 @@
-"""All that the world model trains on: frozen models, cached latents, robots, and what --init knows of them."""
+"""What the world model trains on: its robots, the shape that they give the network, and what --init knows of them."""
 
-from collections.abc import Callable
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,10 @@ from torch import Tensor, nn
 import data
 from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import Shape
-from parts.ctrlworld.drawing import Drawer, camera_size, keep_frames, size_for
-from parts.ctrlworld.frozen import open_codec, open_text_encoder
+from parts.ctrlworld.drawing import Drawer
 from parts.ctrlworld.reader import Reader
 from parts.ctrlworld.rest import find_rest
-from sources.base import Source
-from sources.embodiments import (
+from parts.robots.embodiments import (
     Embodiment,
     check_known,
     embodiment_of,
@@ -27,10 +24,11 @@ from sources.embodiments import (
     scaled_width,
     state_width,
 )
-from support import checkpoints, codecs, convert, ranks, resume, text
+from support import checkpoints, convert, resume
 from support.checkpoints import Checkpoint
 from support.errors import require
 from support.flags import Args
+from support.frozen import codecs
 from support.logger import say
 from support.run import Run
 
@@ -51,10 +49,18 @@ def find_shape(caches: list[Any], embodiments: dict[str, Embodiment], scale: flo
 
 
 def describe_data(
-    args: Args, train: data.Windows, codec: codecs.Codec, text_width: int, start: Checkpoint | None
+    args: Args,
+    train: data.Windows,
+    codec: codecs.Codec,
+    text_width: int,
+    saved: Checkpoint | None,
+    start: Checkpoint | None,
 ) -> tuple[dict[str, Embodiment], Shape]:
-    """For a new run, which may `start` from another's weights."""
-    clips = args.backbone == "svd" or args.reader < 4
+    """A run that resumes has its own. A new one may `start` from another's weights."""
+    if saved:
+        check_known(train, saved.extra["embodiments"])
+        return saved.extra["embodiments"], saved.extra["shape"]
+    clips = args.backbone == "svd" or "plain_actions" in args.legacy
     embodiments = find_embodiments(train, args.action_stats, args.discrete_actions, clips)
     knows_any = False
     if start:
@@ -73,7 +79,14 @@ def describe_data(
             embodiment["rest"] = find_rest(episodes, embodiment, args, shape)
             if embodiment["rest"]:
                 say(f"{name}: in these data the world rests when the robot does, and so it will in the model")
+    check_known(train, embodiments)
     return embodiments, shape
+
+
+def of_known_robots(val: data.Windows, embodiments: dict[str, Embodiment]) -> data.Windows:
+    known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
+    require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
+    return data.Windows(val.caches, val.stretches[known], val.span)
 
 
 def example_pairs(train: data.Windows, views: int) -> tuple[Tensor, Tensor]:
@@ -98,117 +111,62 @@ def widen_actions(weights: dict[str, Tensor], model: nn.Module, before: int, now
     return widened
 
 
-class Inputs:
-    def __init__(self, args: Args, run: Run, sources: list[Source]) -> None:
-        saved = run.saved
-        self.run = run
-        self.resumes = bool(saved)
-        self.published = convert.read_ctrlworld(args.init) if args.init and not saved else None
-        if self.published:
-            require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
-            if not args.action_stats:
-                say("WARNING: published weights hold no action statistics, so they need --action_stats")
-        self.start = (
-            checkpoints.load(args.init, run.kind, mmap=True) if args.init and not (saved or self.published) else None
-        )
-        before = saved or self.start
-        self.outcomes = (
-            {name: value for name, value in before.extra.items() if name.startswith("outcome")} if before else {}
-        )
+@dataclass
+class Init:
+    """What --init names, for a run that has not begun: one of our checkpoints, or the published weights."""
 
-        self.codec = open_codec(args, saved, run.device)
-        run.identity.record("codec", self.codec.identity, "leave out --vae")
-        if saved:
-            self.codec.check_against(saved.extra["codec"])
-        encoder, encoder_identity, text_width = open_text_encoder(args, before, run.device)
-        run.identity.record("text encoder", encoder_identity)
+    checkpoint: Checkpoint | None = None
+    published: dict[str, Tensor] | None = None
 
-        caches = [data.EpisodeCache(source, args, self.codec.size, self.codec).prepare() for source in sources]
-        embed_text: Callable[[str], np.ndarray] = text.hashed_words
-        if text_width:
-            instructions = [instruction for cache in caches for instruction in cache.index["instruction"]]
-            embed_text = data.TextCache(instructions, encoder_identity, args, encoder).prepare()
-        run.caches_are_ready(caches)
-
-        self.train, val = data.split(caches, args.num_frames)
-        self.train.weigh_datasets(args.data_weights)
-        if saved:
-            embodiments, self.shape = saved.extra["embodiments"], saved.extra["shape"]
-        else:
-            embodiments, self.shape = describe_data(args, self.train, self.codec, text_width, self.start)
-        check_known(self.train, embodiments)
-        known = np.array([embodiment_of(window) in embodiments for window in val.episodes()])
-        require(known.any(), f"no held-out episode has an embodiment that is trained on: {list(embodiments)}")
-        self.val = data.Windows(caches, val.stretches[known], args.num_frames)
-        self.reader = Reader(args, self.shape, embodiments, embed_text)
-
-        self.drawer = self.open_drawer(args, saved)
-        self.grounds = self.open_grounds(saved)
-
-        # What a checkpoint needs beside the weights. play, policy and evaluate begin at the held-out starts.
-        held_out = list(self.val.episodes())
-        self.extra: dict[str, Any] = {
-            "shape": self.shape,
-            "embodiments": embodiments,
-            "grounds": {name: ground.stored() for name, ground in self.grounds.items()},
-            "codec": self.codec.description(),
-            "held_out": [
-                [w.dataset, w.fact("item"), w.first * self.codec.time_factor, embodiment_of(w)] for w in held_out
-            ],
-            "held_out_names": [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in held_out],
-        }
-        if self.drawer.redraws:
-            kept = self.drawer.kept if args.kept_frames else None
-            self.extra["drawing"] = {"size": list(self.drawer.size), "camera": self.camera, "kept": kept}
-            if kept and not saved:
-                say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
-
-    def open_grounds(self, saved: Checkpoint | None) -> dict[str, novelty.Ground]:
-        """A robot of --init that these data lack keeps its own, if its actions and cameras are padded as they were."""
-        before = saved or self.start
-        stored = before.extra.get("grounds", {}) if before and before.extra["shape"] == self.shape else {}
-        grounds = {name: novelty.Ground.restored(stored[name], "cpu") for name in stored}
-        for name, embodiment in self.reader.embodiments.items():
-            episodes = novelty.episodes_of(self.train, name)
-            if len(episodes) > 1 and not (saved and name in grounds):
-                grounds[name] = ranks.on_first(
-                    partial(novelty.find_ground, episodes, self.reader, len(embodiment["cameras"]))
-                )
-        return grounds
-
-    def open_drawer(self, args: Args, saved: Checkpoint | None) -> Drawer:
-        """Every run has a sample of its training frames for a baseline. Only one that draws from them stores them."""
-        codec = self.codec
-        self.camera = None
-        size = codec.size
-        stored_size = codec.size
-        if args.redraw and codec.draw:
-            self.camera = camera_size(self.train, codec, args.fit)
-            usual = 2 * codec.size[0] if self.camera else codec.size[0]
-            size = size_for(args.size or usual, self.camera, codec)
-            stored_size = size_for(max(size[0], 2 * usual), self.camera, codec)
-        kept = None
-        if saved and saved.args.get("kept_frames") == args.kept_frames:
-            kept = saved.extra.get("drawing", {}).get("kept")
-        if codec.decodes and not kept:
-            count = 8 if args.smoke else args.kept_frames or 1000
-            kept = ranks.on_first(partial(keep_frames, self.train, self.reader, count, stored_size))
-        if saved and saved.extra.get("drawing", {}).get("damping"):
-            saved.progress.best = None  # that was the score of damped pictures
-        return Drawer(args, codec, kept, size)
-
-    def initial_weights(self, model: nn.Module) -> dict[str, Tensor] | None:
-        """Those of --init that were evaluated, if there is one. They are handed over once, since they may be large."""
-        run, start, published = self.run, self.start, self.published
-        self.start = None
-        self.published = None
+    def weights_for(self, model: nn.Module, reader: Reader, run: Run) -> dict[str, Tensor] | None:
+        """Of our checkpoint, those that were evaluated."""
+        start = self.checkpoint
         if not start:
-            return published
+            return self.published
         raw = resume.initial_weights(run.args, run.kind, run.network_flags, run.identity)
         weights = start.extra.get("ema") or raw
         before = start.extra["shape"]["action_dim"]
         known_ids = {embodiment["id"] for embodiment in start.extra["embodiments"].values()}
-        knows_any = any(embodiment["id"] in known_ids for embodiment in self.reader.embodiments.values())
-        if knows_any and self.shape["action_dim"] > before:
-            return widen_actions(weights, model, before, self.shape["action_dim"])
+        knows_any = any(embodiment["id"] in known_ids for embodiment in reader.embodiments.values())
+        if knows_any and reader.shape["action_dim"] > before:
+            return widen_actions(weights, model, before, reader.shape["action_dim"])
         return weights
+
+
+def open_init(args: Args, run: Run) -> Init:
+    if run.saved or not args.init:
+        return Init()
+    published = convert.read_ctrlworld(args.init)
+    if not published:
+        return Init(checkpoints.load(args.init, run.kind, mmap=True))
+    require(args.backbone == "svd", f"{args.init} is a published checkpoint, so it needs --svd_model_path")
+    if not args.action_stats:
+        say("WARNING: published weights hold no action statistics, so they need --action_stats")
+    return Init(published=published)
+
+
+@dataclass
+class Inputs:
+    codec: codecs.Codec
+    reader: Reader
+    train: data.Windows
+    val: data.Windows
+    drawer: Drawer
+    grounds: dict[str, novelty.Ground]  # by embodiment
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        """What a trained model needs beside its weights. play, policy and evaluate begin at the held-out starts."""
+        held_out = list(self.val.episodes())
+        factor = self.codec.time_factor
+        extra: dict[str, Any] = {
+            "shape": self.reader.shape,
+            "embodiments": self.reader.embodiments,
+            "grounds": {name: ground.stored() for name, ground in self.grounds.items()},
+            "codec": self.codec.description(),
+            "held_out": [[w.dataset, w.fact("item"), w.first * factor, embodiment_of(w)] for w in held_out],
+            "held_out_names": [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in held_out],
+        }
+        if self.drawer.redraws:
+            kept = self.drawer.kept if self.reader.args.kept_frames else None
+            extra["drawing"] = {"size": list(self.drawer.size), "camera": self.drawer.camera, "kept": kept}
+        return extra

@@ -12,6 +12,7 @@ import itertools
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,9 +21,10 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld.reader import Reader
-from sources.embodiments import Embodiment, has_embodiment
+from parts.robots.embodiments import Embodiment, has_embodiment
 from support import ranks
-from support.files import digest
+from support.checkpoints import Checkpoint
+from support.storage.files import digest
 
 STEPS = 6000  # that are kept for each embodiment
 EPISODES = 300  # that they come from
@@ -101,6 +103,10 @@ class Ground:
         recent = self.steps[alike, self.recent]
         least = recent.norm(dim=-1).argmin(1, keepdim=True)
         return recent.take_along_dim(least[..., None], 1)[:, 0] / self.scales[self.recent]
+
+    def recent_after(self, latents: Tensor, actions: Tensor) -> Tensor:
+        """Of one recording (1, T, ...) that leads up to a start."""
+        return self.rows(latents, actions, self.recent_at(latents[:, :1]))[0, -1, self.recent]
 
     def rows(self, latents: Tensor, actions: Tensor, recent: Tensor) -> Tensor:
         """(B, n, columns), from the current frame and n more, the scaled actions that led to each, and `recent`."""
@@ -207,6 +213,20 @@ def find_ground(episodes: list[data.Window], reader: Reader, views: int) -> Grou
     gaps = [ground.gaps_of_episode(window, *recorded(reader, window)) for window in episodes]
     ground.limit.fill_(limit_of([own.norm(dim=1).max().item() for own in gaps]))
     return ground
+
+
+def open_grounds(
+    train: data.Windows, reader: Reader, saved: Checkpoint | None, start: Checkpoint | None
+) -> dict[str, Ground]:
+    """By embodiment. A robot of --init that these data lack keeps its own, if its rows are padded as they were."""
+    before = saved or start
+    stored = before.extra["grounds"] if before and before.extra["shape"] == reader.shape else {}
+    grounds = {name: Ground.restored(stored[name], "cpu") for name in stored}
+    for name, embodiment in reader.embodiments.items():
+        episodes = episodes_of(train, name)
+        if len(episodes) > 1 and not (saved and name in grounds):
+            grounds[name] = ranks.on_first(partial(find_ground, episodes, reader, len(embodiment["cameras"])))
+    return grounds
 
 
 def calibrate(

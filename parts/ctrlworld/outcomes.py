@@ -3,6 +3,7 @@
 import math
 from argparse import Namespace
 from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -17,8 +18,9 @@ from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.reader import Reader
-from sources.embodiments import has_outcomes
+from parts.robots.embodiments import has_outcomes
 from support import checkpoints, metrics, ranks
+from support.checkpoints import Checkpoint
 from support.logger import say
 from support.run import Run
 from support.stop import StopRequest
@@ -61,7 +63,7 @@ class Outcomes(Conditioned):
         width = args.outcome_width
         super().__init__(args, shape, width)
         self.state_dim = max(1, shape["state_dim"])
-        self.success_reads_motion = args.success_reads_motion
+        self.success_reads_motion = "success_reads_motion" in args.legacy
         numbers = shape["views"] * math.prod(shape["latent"])
         self.action_shape = action_shape(args, shape)
         self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
@@ -261,35 +263,47 @@ def choose_what_outcomes_read(outcomes: Outcomes, model: Any, val: data.Windows,
     outcomes.reads_frames.copy_(torch.where(gain == 0, outcomes.reads_frames, gain > 0))
 
 
-def open_outcomes(inputs: Inputs, model: Any, run: Run) -> Outcomes | None:
-    """The network, fitted as far as --outcome_steps asks. Its entries join `inputs.extra`."""
+@dataclass
+class Fitting:
+    """The network, and how far it has been fitted."""
+
+    network: Outcomes
+    done: int = 0  # steps of the fits that were finished
+    begun: dict[str, Any] = field(default_factory=dict)  # where a fit was stopped
+
+    def fit(self, model: Any, inputs: Inputs, run: Run) -> None:
+        """As far as --outcome_steps asks."""
+        args = run.args
+        steps = min(args.outcome_steps, args.max_steps) - self.done
+        if steps > 0 and not args.eval_only:
+            sampler = outcome_sampler(inputs.train, inputs.reader)
+            batches = data.Batches(sampler, args, run.device, self.done + self.begun.get("step", 0))
+            self.begun = fit_outcomes(self.network, model, batches, steps, run.stop, self.begun)
+            batches.close()
+            run.folder.on_disk = None  # the step is the same, and the outcomes are not
+            if not self.begun:
+                choose_what_outcomes_read(self.network, model, inputs.val, inputs.reader)
+                self.done += steps
+        self.network.eval()
+
+    def for_checkpoint(self) -> dict[str, Any]:
+        return {"outcomes": self.network.state_dict(), "outcome_steps": self.done, "outcomes_begun": self.begun}
+
+
+def open_outcomes(reader: Reader, run: Run, start: Checkpoint | None) -> Fitting | None:
+    """As the run has it, or as --init has, or new. None if the data have no outcomes."""
     args = run.args
-    before = inputs.outcomes
-    is_wanted = (
-        has_outcomes(inputs.reader.embodiments) and args.outcome_steps and not (args.eval_only and inputs.resumes)
-    )
-    if not (is_wanted or (inputs.resumes and before)):
+    saved = run.saved
+    is_wanted = has_outcomes(reader.embodiments) and args.outcome_steps and not (args.eval_only and saved)
+    if not (is_wanted or (saved and "outcomes" in saved.extra)):
         return None
     ranks.seed(run.device, args.seed)
-    outcomes = Outcomes(args, inputs.shape).to(run.device)
-    if before:
-        skipped = checkpoints.load_weights(
-            outcomes, before["outcomes"], "the checkpoint", () if inputs.resumes else ("",)
-        )
+    network = Outcomes(args, reader.shape).to(run.device)
+    if saved and "outcomes" in saved.extra:
+        checkpoints.load_weights(network, saved.extra["outcomes"], "the checkpoint")
+        return Fitting(network, saved.extra.get("outcome_steps", 0), saved.extra.get("outcomes_begun", {}))
+    if start and "outcomes" in start.extra:
+        skipped = checkpoints.load_weights(network, start.extra["outcomes"], args.init, may_differ=("",))
         if skipped:
             say(f"of the outcomes' network, these start anew: {', '.join(skipped)}")
-    done = before.get("outcome_steps", 0) if inputs.resumes else 0
-    begun = before.get("outcomes_begun", {}) if inputs.resumes else {}
-    steps = min(args.outcome_steps, args.max_steps) - done
-    if steps > 0 and not args.eval_only:
-        batches = data.Batches(
-            outcome_sampler(inputs.train, inputs.reader), args, run.device, done + begun.get("step", 0)
-        )
-        begun = fit_outcomes(outcomes, model, batches, steps, run.stop, begun)
-        batches.close()
-        run.folder.on_disk = None  # the step is the same, and the outcomes are not
-        if not begun:
-            choose_what_outcomes_read(outcomes, model, inputs.val, inputs.reader)
-            done += steps
-    inputs.extra |= {"outcomes": outcomes.state_dict(), "outcome_steps": done, "outcomes_begun": begun}
-    return outcomes.eval()
+    return Fitting(network)

@@ -1,4 +1,4 @@
-"""From a window of a cache to the arrays that the networks take."""
+"""From a window of a cache to the arrays that the networks take. train_ctrlworld.py lists their shapes."""
 
 import math
 from collections.abc import Callable
@@ -8,9 +8,9 @@ import numpy as np
 import data
 from parts.ctrlworld import rest
 from parts.ctrlworld.conditioning import Shape, scale_actions, scale_state
-from sources.embodiments import Embodiment, embodiment_of, standardised
-from support import codecs
+from parts.robots.embodiments import Embodiment, embodiment_of, standardised
 from support.flags import Args
+from support.frozen import codecs
 
 
 class Reader:
@@ -31,13 +31,16 @@ class Reader:
         actions = window.cache.actions(window.episode)[action_rows]
         actions = actions.reshape(len(frames), -1, window.fact("action_dim"))
         return {
-            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),  # (T, V, C, h, w)
-            "views": np.arange(self.shape["views"]) < latents.shape[1],  # (V,): which are real, and not padding
-            "actions": scale_actions(actions, embodiment, self.args, self.shape),  # (T, actions a frame, A)
+            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),
+            "views": np.arange(self.shape["views"]) < latents.shape[1],
+            "actions": scale_actions(actions, embodiment, self.args, self.shape),
             "skip": skip,
             "text": self.embed_text(window.fact("instruction")),
             "embodiment": embodiment["id"],
         }
+
+    def unknown_state(self, count: int) -> np.ndarray:
+        return np.full((count, max(1, self.shape.get("state_dim", 0))), np.nan, np.float32)
 
     def labels(self, window: data.Window, frames: np.ndarray) -> data.Sample:
         """The outcomes in these frames, with NaN for what is unknown, and after the episode's end."""
@@ -67,4 +70,5 @@ class Reader:
             sample["lead_in"] = data.pad_to(latents, codecs.LEAD_IN, *sample["latents"].shape[1:])
             sample["lead_in_length"] = len(latents)
         embodiment = self.embodiments[embodiment_of(window)]
-        return sample | rest.entries(embodiment, self.args, self.shape) | {"seed": rng.integers(2**31)}
+        sample |= {"seed": rng.integers(2**31), "start_state": self.unknown_state(1)[0]}
+        return sample | rest.entries(embodiment, self.args, self.shape)

@@ -13,7 +13,7 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld.conditioning import Shape, scale_actions
-from sources.embodiments import Embodiment, Rest
+from parts.robots.embodiments import Embodiment, Rest
 
 SETTLING = 0.25  # seconds, in which a motion dies away to 1 / e
 AT_A_START = 5.0  # the motion that is assumed, since the robot may be far from its first action

@@ -18,8 +18,8 @@ from parts.ctrlworld.conditioning import Conditioned, Shape
 from support import checkpoints
 from support.checkpoints import Checkpoint
 from support.errors import InputError, require
-from support.files import load_pt
 from support.logger import say
+from support.storage.files import load_pt
 
 FILE = "success.pt"
 FORMAT = 1

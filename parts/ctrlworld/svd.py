@@ -7,11 +7,11 @@ from einops import rearrange
 from torch import nn
 
 from parts.ctrlworld.conditioning import Shape
-from support import codecs
-from support.codecs import Codec, VaeCodec, whole_model
 from support.errors import InputError, import_extra, require
+from support.frozen import codecs
+from support.frozen.codecs import Codec, VaeCodec, whole_model
+from support.frozen.text import TextEncoder
 from support.logger import say
-from support.text import TextEncoder
 
 
 def own_frame_only(module: nn.Module, inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[Any, dict[str, Any]]:

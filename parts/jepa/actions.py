@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 import data
-from sources import discrete, scaling
-from sources.embodiments import compare_datasets, deviations, warn_of_units
+from parts.robots import discrete, scaling
+from parts.robots.comparing import compare_datasets, deviations, warn_of_units
 from support import checkpoints
 from support.checkpoints import Checkpoint
 from support.errors import require
@@ -98,11 +98,11 @@ class Actions:
         known = init_if_same_robot(args, train, self.width, run.kind) if args.init and not saved else None
         self.is_known = bool(known)
         self.choices = action_choices(list(train.caches), args, saved, known)
-        if args.cem_correlation is None:
-            args.cem_correlation = noise_correlation(train)
 
     def teach(self, model: Any) -> None:
-        """Give a new model its statistics and choices, after --init may have brought another dataset's."""
+        """Give a new model its statistics, its choices and its planner's noise, after --init has brought others."""
+        if model.args.cem_correlation is None:
+            model.args.cem_correlation = noise_correlation(self.train)
         if not self.is_known:
             fit_action_stats(model, self.train)
         if self.choices is not None:

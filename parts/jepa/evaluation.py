@@ -15,14 +15,12 @@ from torch import Tensor
 import data
 from model import safe_norm
 from parts.jepa.planner import act, embed_episodes, encode_frames, fit_trm, fit_whitening, plan, walk
-from sources import Environment, World
-from sources.base import Source
-from sources.worlds.environment import State
-from sources.worlds.world import Canvas
-from support import metrics, ranks, user_code, video
+from sources import Canvas, Environment, Source, State, World
+from support import metrics, ranks, video
 from support.errors import require
 from support.flags import Args
 from support.logger import say
+from support.policies import user_code
 from support.run import Run
 
 Read = Callable[[data.Window, np.random.Generator], data.Sample]

@@ -14,12 +14,49 @@ from torch import Tensor, nn
 
 import data
 from model import cap_norm, exp_map, mlp
-from sources import Environment
-from sources.frames import fit_all
-from sources.worlds.environment import Simulator, State
-from support import checkpoints, metrics, ranks, scripts
+from sources import Environment, Simulator, State, fit_all
+from support import checkpoints, flags, metrics, ranks
 from support.errors import require
+from support.flags import Switch, integer, real
 from support.logger import note
+from support.storage import scripts
+
+
+def add_flags(parser: flags.ArgumentParser) -> None:
+    group = parser.add_argument_group("planning")
+    group.add_argument("--eval_episodes", type=integer(), default=100, help="goals in an evaluation; 0 plans none")
+    group.add_argument("--goal_steps", type=integer(1), default=25, help="a goal is this many steps after its start")
+    group.add_argument("--budget", type=integer(1), default=50, help="steps allowed")
+    group.add_argument("--goal_rule", type=flags.function, help="FILE.py:FUNCTION(state, goal): whether it is reached")
+    group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
+    group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
+    group.add_argument("--replan_every", type=integer(1), help="blocks carried out before the next plan")
+    group.add_argument(
+        "--keep_deadline", action=Switch, help="a new plan refines the last one's rest, and ends with it"
+    )
+    group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
+    group.add_argument("--cem_iterations", type=integer(1), help="rounds")
+    group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
+    group.add_argument("--cem_correlation", type=real(0, 1), help="of the noise on a row of actions; the data choose")
+    group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
+    group.add_argument("--cost_min", type=real(), help="of the least one")
+    group.add_argument("--cost_mean", type=real(), help="of the mean one")
+    group.add_argument("--cost_progress", type=real(), help="of steps that lead away from the goal")
+    group.add_argument("--cost_cone", type=real(), help="of the goal being outside a step's cone")
+    group.add_argument("--cost_margin", type=real(), default=0.0, help="the progress that each step is asked for")
+
+    group = parser.add_argument_group("trajectory reachability metric (TRM)", "The learned time between two frames.")
+    group.add_argument("--trm", choices=["none", "replace", "add", "hybrid"], default="none", help="use in the cost")
+    group.add_argument("--trm_input", choices=["euclidean", "tangent", "lorentz"], default="tangent", help="its input")
+    group.add_argument("--trm_weight", type=real(), help="its weight in the cost; by default 0.5, and 4 for hybrid")
+    parser.add_constants("trm_steps", "trm_expectile", "trm_noise")
+
+
+def check_args(args: flags.Args) -> None:
+    require(args.cem_elites <= args.cem_samples, "--cem_elites is above --cem_samples")
+    args.refuse_unless(args.cost_progress, "cost_margin", "--cost_progress is 0")
+    args.refuse_unless(args.trm != "none", "trm_input", "add --trm hybrid")
+    args.refuse_unless(args.trm in ("add", "hybrid"), "trm_weight", "add --trm hybrid")
 
 
 def trm_head(width: int) -> nn.Sequential:

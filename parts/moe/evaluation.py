@@ -16,15 +16,13 @@ import data
 from model import IGNORE
 from parts.moe.inputs import Encoding
 from parts.moe.relative import SENTENCE, RelativeEncoding
-from sources.formats.scenes import Scene, frame_lines, parse_scene
-from sources.worlds.physics import draw_scene
-from sources.worlds.shapes import passes_through
+from sources import Scene, draw_scene, frame_lines, geometry, parse_scene
 from support import metrics, ranks, video
 from support.errors import InputError, require
-from support.files import open_input, slug, write_text
 from support.flags import Args
 from support.logger import say
 from support.run import Run
+from support.storage.files import open_input, slug, write_text
 
 
 def variation(load: Tensor) -> Tensor:
@@ -119,7 +117,7 @@ class Evaluator:
                 scores.add(f"{prefix}last_error_px{suffix}", errors[-1], window.key)
             del guesses["_copy"]  # what does not move passes through nothing
             for suffix, guess in (guesses | {"_truth": future}).items():
-                passes = passes_through(scene, np.concatenate([scene.states[-1:], guess]))
+                passes = geometry.passes_through(scene, np.concatenate([scene.states[-1:], guess]))
                 scores.add(f"{prefix}pass_through{suffix}", torch.tensor(passes.mean()), window.key)
 
     def score_loss(self, scores: metrics.Averages, prefix: str, model: Any, windows: data.Windows) -> Tensor:

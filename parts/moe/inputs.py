@@ -9,13 +9,13 @@ import numpy as np
 import data
 from parts.moe.relative import SENTENCE, RelativeEncoding
 from parts.moe.sequences import NumericEncoding, SceneEncoding, TextEncoding
-from sources.formats.scenes import Scene
+from sources import Scene
 from support import ranks
 from support.checkpoints import Checkpoint
 from support.errors import InputError, first_line, import_extra, require
-from support.files import read_json
 from support.flags import Args
 from support.logger import say
+from support.storage.files import read_json
 
 Encoding = RelativeEncoding | SceneEncoding
 

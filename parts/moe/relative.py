@@ -12,8 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import data
-from sources.formats.scenes import Scene
-from sources.worlds.shapes import FAR, Bodies, Contacts, Shapes, dot, left_of
+from sources import Scene, Shapes, geometry
 
 BINS = 401
 SENTENCE = 4  # tokens in a sequence of the relative encoding
@@ -34,10 +33,10 @@ class Basis(NamedTuple):
 
     @property
     def tangent(self) -> Tensor:
-        return self.side * left_of(self.normal)
+        return self.side * geometry.left_of(self.normal)
 
     def parts(self, vector: Tensor) -> list[Tensor]:
-        return [dot(vector, self.normal), dot(vector, self.tangent)]
+        return [geometry.dot(vector, self.normal), geometry.dot(vector, self.tangent)]
 
     def squashed(self, *speeds: Tensor) -> list[Tensor]:
         return [(4 * speed / self.speed).asinh() / 2 for speed in speeds]
@@ -96,28 +95,30 @@ class RelativeEncoding:
         timestep = found["world"][:, 2]
         change = states - before
         rows = torch.cat([self.moved(states, timestep), shapes, change[2:4], change[5:]]).contiguous()
-        own = Bodies.of(rows[:, :1])
+        own = geometry.Bodies.of(rows[:, :1])
 
         # The neighbours, (NEIGHBOURS, N): first those that approach fastest or overlap most
         joints = found["joints"].T
-        contacts = Contacts.of(own, Bodies.of(rows[:, 1:]), joints > 0)
+        contacts = geometry.Contacts.of(own, geometry.Bodies.of(rows[:, 1:]), joints > 0)
         is_near = contacts.gap + timestep * contacts.closing.clamp_max(0) < self.NEAR
-        is_placed = is_near & (rows[0, 1:] < FAR / 2)  # a joint may hold on to the world at an unknown place
+        is_placed = is_near & (rows[0, 1:] < geometry.FAR / 2)  # a joint may hold on to the world at an unknown place
         approach = contacts.closing.clamp_min(0) * (is_placed & (contacts.gap < self.NEAR))
-        urgency = torch.where(is_placed, approach - contacts.gap, torch.where(is_near, -FAR, -2 * FAR))
+        urgency = torch.where(
+            is_placed, approach - contacts.gap, torch.where(is_near, -geometry.FAR, -2 * geometry.FAR)
+        )
         order = urgency.topk(self.NEIGHBOURS, 0).indices
 
         def first(tensor: Tensor) -> Tensor:
             return tensor.gather(-2, order.expand(*tensor.shape[:-2], -1, -1))
 
-        others = Bodies.of(first(rows[:, 1:]))
-        contacts = Contacts(*map(first, contacts))
+        others = geometry.Bodies.of(first(rows[:, 1:]))
+        contacts = geometry.Contacts(*map(first, contacts))
         is_placed = first(is_placed)
-        own = Bodies.of(rows[:, 0])
+        own = geometry.Bodies.of(rows[:, 0])
 
         up = torch.stack([torch.zeros_like(timestep), torch.ones_like(timestep)])
         normal = torch.where(is_placed[0], contacts.normal[:, 0], up)
-        passing = dot(own.velocity - others.velocity[:, 0] * is_placed[0], left_of(normal))
+        passing = geometry.dot(own.velocity - others.velocity[:, 0] * is_placed[0], geometry.left_of(normal))
         basis = Basis(normal, torch.where(passing < 0, -1.0, 1.0), self.SLOW + approach.amax(0), own.box.size)
 
         about_itself = self.own_values(own, basis, found["world"][:, :2].T * timestep, found["has_past"])
@@ -127,7 +128,7 @@ class RelativeEncoding:
         which_token = torch.eye(SENTENCE, device=values.device).expand(len(values), -1, -1)
         return torch.cat([values[:, None].expand(-1, SENTENCE, -1), which_token], -1), basis
 
-    def own_values(self, own: Bodies, basis: Basis, fall: Tensor, has_past: Tensor) -> Tensor:
+    def own_values(self, own: geometry.Bodies, basis: Basis, fall: Tensor, has_past: Tensor) -> Tensor:
         """(22, N). `fall` is gravity times the timestep."""
         rim = basis.side * basis.size  # from a spin to a speed
         is_box = own.box.radius == 0
@@ -155,7 +156,9 @@ class RelativeEncoding:
         ]
         return torch.stack(values)
 
-    def contact_values(self, own: Bodies, others: Bodies, contacts: Contacts, basis: Basis, joints: Tensor) -> Tensor:
+    def contact_values(
+        self, own: geometry.Bodies, others: geometry.Bodies, contacts: geometry.Contacts, basis: Basis, joints: Tensor
+    ) -> Tensor:
         """(15, NEIGHBOURS, N)."""
         gap = contacts.gap
         length = torch.hypot(*own.box.centre[:, None] - others.box.centre) * (joints > 0)
@@ -176,7 +179,7 @@ class RelativeEncoding:
         ]
         return torch.stack(values)
 
-    def neighbour_values(self, own: Bodies, others: Bodies, basis: Basis, joints: Tensor) -> Tensor:
+    def neighbour_values(self, own: geometry.Bodies, others: geometry.Bodies, basis: Basis, joints: Tensor) -> Tensor:
         """(10, NEIGHBOURS, N)."""
         values = [
             torch.ones_like(others.spin),
@@ -200,7 +203,7 @@ class RelativeEncoding:
         """Sentences (N, SENTENCE), from what `gather` gave and each object's `next` state."""
         values, basis = self.describe(found)
         change = found["next"].T - self.moved(found["states"][:, 0].T, found["world"][:, 2])
-        numbers = torch.stack([*basis.parts(change[2:4]), change[5], dot(change[:2], basis.normal)])
+        numbers = torch.stack([*basis.parts(change[2:4]), change[5], geometry.dot(change[:2], basis.normal)])
         shares = (numbers / self.units(basis)).clamp(-1, 1).T
         squeezed = shares.sign() * (self.MU * shares.abs()).log1p() / math.log1p(self.MU)
         bins = (squeezed * (BINS // 2)).round().long().contiguous() + BINS // 2

@@ -14,9 +14,9 @@ import numpy as np
 from torch import Tensor
 
 from parts.moe.relative import BINS, median_bin
-from sources.formats.scenes import Scene
+from sources import Scene
 from support.errors import import_extra
-from support.files import digest
+from support.storage.files import digest
 
 VALUES = 16  # numbers that a token of the numeric encoding carries beside its id
 Tokens = tuple[np.ndarray, np.ndarray]  # ids (T,) and values (T, VALUES)

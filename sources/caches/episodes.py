@@ -27,14 +27,16 @@ from sources.caches.streamed import StreamedFrames, addresses
 from sources.frames import fit, size_of
 from sources.views import checksum, checksums, stored_pixels, views_of
 from support import ranks
-from support.codecs import Codec
 from support.errors import InputError, require
-from support.files import digest
+from support.frozen.codecs import Codec
+from support.legacy import caches as legacy
+from support.legacy.datasets import READER
 from support.logger import say, some_of
-from support.store import RowWriter, Store, mapped, read_trailer, write_trailer
+from support.storage.files import digest
+from support.storage.store import RowWriter, Store, mapped, read_trailer, write_trailer
 
-CHECKED = "checked"  # the subfolder for what is known about the first release's caches, which may hold a misreading
 FRAMES_TO_COMPARE = 8  # of an episode, with a cache that may be out of date
+Add = Callable[[np.ndarray], None]  # appends rows to an episode's file
 
 
 def stride_of(source: Source, args: Namespace) -> int:
@@ -55,8 +57,8 @@ def writable(root: str) -> str:
 class EpisodeCache(Store):
     """Frames (T, V, 3, H, W) uint8, or with a `codec` latents (T, V, C, h, w) float16. `only` picks some episodes.
 
-    An episode's file holds its rows, unless they are elsewhere: "in_place" in the source, "borrowed" from a cache of
-    the first release, or with --stream_frames in the source's videos.
+    An episode's file holds its rows, unless they are elsewhere: "in_place" in the source, or with --stream_frames in
+    the source's videos.
     """
 
     tables = ("actions", "state", "reward", "solved")
@@ -78,7 +80,6 @@ class EpisodeCache(Store):
         self.stride = stride_of(source, args)
         self.by_time = source.has_clocks and not args.frame_stride
         self.max_trim = getattr(args, "max_trim", 0)
-        self.reader = max(source.reader, 4)  # readers 3 and 4 differ only in the columns that they choose
         self.is_threadsafe = source.is_threadsafe
         self.streams = getattr(args, "stream_frames", False) and self.is_threadsafe and not (codec or only)
         self.has_ends = bool(codec) and source.tells_ends  # only a world model learns them
@@ -89,7 +90,7 @@ class EpisodeCache(Store):
         self.has_same_code: dict[Path, bool] = {}  # by earlier folder
         self.kept_split: dict[int, bool] = {}  # by episode, whether a resumed run holds it out
         self.choose_folder()
-        self.about = source.about | {"borrows_from": self.released.folder.name if self.borrows else ""}
+        self.about = source.about
 
     def choose_folder(self) -> None:
         source = self.source
@@ -104,10 +105,8 @@ class EpisodeCache(Store):
             "codec": self.codec.cache_key if self.codec else None,
             "episodes": digest(self.only) if self.only else self.args.max_episodes,
         }
-        self.released = Store(self.args.cache, source.name, key)
-        self.released.tables = ("actions", "state")
-        self.borrows = not self.streams and self.released.open()
-        key |= {"reader": [self.reader, source.reader], "actions_lead": source.actions_lead}
+        self.first_cache = None if self.streams else legacy.first_cache(self.args.cache, source.name, key)
+        key |= {"reader": READER, "actions_lead": source.actions_lead}
         key |= {"max_trim": self.max_trim, "streams": self.streams, "drawn_by": source.code}
         key["files"] = source.outer_stamps()
         if source.bgr:
@@ -118,16 +117,16 @@ class EpisodeCache(Store):
             key["stride"] = "by time"
         if self.has_ends:
             key["ends"] = True
-        root = str(Path(self.args.cache, CHECKED)) if self.borrows else self.args.cache
+        root = self.args.cache
         super().__init__(root, source.name, key)
         revision = 0
         # The first rank decides for all, since each rounds in its own way.
         while self.codec and ranks.on_first(self.is_from_other_code):
             revision += 1
             super().__init__(root, source.name, key | {"code": revision})
-        if (self.only or self.borrows) and not self.open():  # these are small, so a read-only cache can do without
+        # A read-only cache can do without a few episodes, or a conversion of what it has.
+        if not self.open() and (self.only or self.first_cache or self.find_earlier()):
             self.folder = Path(writable(root), self.folder.name)
-        self.root = Path(self.args.cache)
 
     def is_from_other_code(self) -> bool:
         """Whether the codec no longer gives the latents that are in the folder, though its weights are the same.
@@ -141,8 +140,7 @@ class EpisodeCache(Store):
         for item in self.items():
             facts = self.trailer(item)
             if facts and "skipped" not in facts:
-                before = self.released.load(item) if facts["borrowed"] else self.load(item)
-                return not self.gives(item, before)
+                return not self.gives(item, self.load(item))
         return False
 
     def gives(self, item: int, rows: np.ndarray) -> bool:
@@ -174,7 +172,7 @@ class EpisodeCache(Store):
         return frames is not None and frames.shape[2:] == self.size
 
     def estimate(self, items: Sequence[int]) -> float:
-        if self.streams or self.borrows:
+        if self.streams:
             return 0
         lengths = []
         for item in items[:: max(1, len(items) // 8)]:
@@ -196,9 +194,7 @@ class EpisodeCache(Store):
         return streaming + less + super().ways_out()
 
     def announce(self, missing: int, total: int, needed: float) -> None:
-        if self.borrows:
-            say(f"checking {missing} episodes in {self.released.folder}, which an earlier flatworld made")
-        elif self.streams:
+        if self.streams:
             say(f"checking and indexing {missing} of {total} episodes, in {self.folder}")
         else:
             super().announce(missing, total, needed)
@@ -233,49 +229,43 @@ class EpisodeCache(Store):
 
     def reuse(self, item: int, earlier: str, target: Path) -> bool:
         facts: Any = read_trailer(earlier, self.tables)
-        rows = np.load(self.root / facts["borrowed"] if facts["borrowed"] else earlier, mmap_mode="r")
+        rows = np.load(earlier, mmap_mode="r")
+        if facts.get("made_by") != self.made_by:
+            if not self.can_convert(item, rows, facts):
+                return False
+            with open(target, "wb") as file:
+                writer = RowWriter(file)
+                write_trailer(writer, self.convert(item, rows, facts, writer.add), self.tables)
+            return True
         if self.codec and self.codec.editable and not self.is_stored:
             folder = Path(earlier).parents[1]
             if folder not in self.has_same_code:
                 self.has_same_code[folder] = self.gives(item, rows)
             if not self.has_same_code[folder]:
                 return False
-        if "contents" not in facts or facts.get("reader", 4) != self.reader:
-            return self.take_rows(item, rows, facts, target)
-        if not facts["borrowed"]:
-            return super().reuse(item, earlier, target)
-        with open(target, "wb") as file:  # a copy, so that the first release's cache can be removed
-            writer = RowWriter(file)
-            writer.add(rows)
-            write_trailer(writer, facts | {"borrowed": ""}, self.tables)
-        return True
+        return super().reuse(item, earlier, target)
 
-    def take_rows(self, item: int, rows: np.ndarray, before: dict[str, Any], target: Path) -> bool:
-        """From an earlier reader's cache, only pictures that are as they would be today. The rest is read again."""
-        if self.streams or self.is_stored or before["in_place"] or not self.gives(item, rows):
-            return False
+    @property
+    def made_by(self) -> list[str]:
+        return [READER, self.source.code]
+
+    def can_convert(self, item: int, rows: np.ndarray, before: dict[str, Any]) -> bool:
+        """Whether an episode that other code has cached has the pictures that it would have today."""
+        return not (self.streams or self.is_stored or before["in_place"]) and self.gives(item, rows)
+
+    def convert(self, item: int, rows: np.ndarray, before: dict[str, Any], add: Add) -> dict[str, Any]:
+        """Its pictures are copied, and the rest is read again."""
         aligned = align(self.source, item, self.max_trim)
         aligned.require_live()
+        add(rows)
         facts = self.facts(item, aligned, aligned.kept_rows(self.stride, self.by_time))
-        with open(target, "wb") as file:
-            writer = RowWriter(file)
-            writer.add(rows)
-            write_trailer(writer, facts | {"reshaped": before["reshaped"]}, self.tables)
-        return True
+        return facts | {"reshaped": before.get("reshaped", False)}
 
     def pictures(self, moments: Iterable[Sequence[Frame]], sizes: set[tuple[int, int]]) -> Iterator[np.ndarray]:
         """These frames, each (V, 3, H, W). It fills `sizes` with those that they had."""
         for frames in moments:
             sizes.update(map(size_of, frames))
             yield np.stack([fit(frame, *self.size, self.args.fit) for frame in frames])
-
-    def can_borrow(self, item: int, facts: dict[str, Any]) -> bool:
-        """Whether the first release's cache has this episode just as it is read today."""
-        before = self.released.trailer(item) if self.borrows else None
-        if not before or "skipped" in before or before["in_place"] or before["length"] != facts["length"]:
-            return False
-        has_same_actions = np.array_equal(before["actions"], facts["actions"])
-        return has_same_actions and (self.is_stored or self.gives(item, self.released.load(item)))
 
     def align_stored(self, item: int) -> tuple[Aligned, np.ndarray]:
         """An episode by the latents that come with it. Its videos need not be there."""
@@ -297,7 +287,7 @@ class EpisodeCache(Store):
         signature, contents = self.signatures_of(item, aligned.whole)
         blank = aligned.blank_cameras()
         return {
-            "reader": self.reader,
+            "made_by": self.made_by,
             "terminated": episode.terminated,
             "steps": aligned.start + aligned.length - 1,
             "stamp": self.stamp(item, aligned.whole),
@@ -312,7 +302,6 @@ class EpisodeCache(Store):
             "notes": aligned.notes + blank_notes(blank),
             "length": len(actions),
             "in_place": self.is_in_place(item),
-            "borrowed": "",
             "videos": [],
             "action_dim": actions.shape[2],
             "state_dim": state.shape[1],
@@ -323,7 +312,9 @@ class EpisodeCache(Store):
             "solved": success_into_frames(episode, length, self.action_count),
         }
 
-    def write(self, item: int, add: Callable[[np.ndarray], None]) -> dict[str, Any]:
+    def write(self, item: int, add: Add) -> dict[str, Any]:
+        if (earlier := legacy.first_rows(self.first_cache, item)) and self.can_convert(item, *earlier):
+            return self.convert(item, *earlier, add)
         stored = None
         if self.is_stored:
             aligned, stored = self.align_stored(item)
@@ -332,11 +323,6 @@ class EpisodeCache(Store):
         kept = aligned.kept_rows(self.stride, self.by_time)
         facts = self.facts(item, aligned, kept)
         sizes: set[tuple[int, int]] = set()
-        if self.can_borrow(item, facts):
-            aligned.require_live()
-            add(self.released.load(item)[:0])
-            facts["borrowed"] = str(Path(self.released.file(item)).relative_to(self.root))
-            return facts | {"reshaped": (self.released.trailer(item) or {}).get("reshaped", False)}
         if stored is not None:
             add(stored[kept].astype(np.float16))
         elif self.codec:
@@ -376,7 +362,7 @@ class EpisodeCache(Store):
         self.contents_of_each: list[str] = index["contents"]  # equal for identical episodes
         self.is_blank = np.array(index["is_blank"])
         self.terminated = self.find_ends()
-        self.silence_fails = self.reader > 4 and self.source.silence_fails and any(index["success"])
+        self.silence_fails = self.source.silence_fails and any(index["success"])
         if not self.only:
             self.report_changes()
         self.lengths = np.array(index["length"])
@@ -391,8 +377,8 @@ class EpisodeCache(Store):
 
     def find_ends(self) -> list[bool | None]:
         """For each episode, whether the world ended it."""
-        if self.reader < 5 or not self.source.tells_ends:
-            return self.index["terminated"] if self.has_ends else [None] * len(self.names)
+        if not self.source.tells_ends:
+            return [None] * len(self.names)
         may_be_stops = self.source.end_columns.may_be_stops
         terminated, note = ends.true_ends(self.index["terminated"], self.index["steps"], may_be_stops)
         if note and self.has_ends and not self.only:
@@ -411,18 +397,24 @@ class EpisodeCache(Store):
             say(f"{name}: identical episodes, which stay on one side of the split: {some_of(twins, 8)}")
         for note in state_notes(self.names, self.index["state_dim"], self.index["embodiment"]):
             say(f"{name}: {note}")
-        if self.borrows and (anew := self.index["borrowed"].count("") - sum(self.index["in_place"])):
-            say(f"{name}: {anew} episodes differ from those in {self.released.folder}, and were read again")
         if any(self.index["reshaped"]):
             height, width = self.size
             say(f"{name}: frames of another shape become {width} × {height} by --fit {self.args.fit}")
 
     # ------------------------------------------------------------------------------------------------------- reading
 
+    def originals(self, episode: int, rows: Sequence[int]) -> list[tuple[Frame, ...]]:
+        """These rows' frames as the dataset has them, one for each camera. They are decoded again."""
+        aligned = align(self.source, self.index["item"][episode], self.max_trim)
+        kept = aligned.kept_rows(self.stride, self.by_time)
+        return list(aligned.frames([kept[min(row * self.time_factor, len(kept) - 1)] for row in rows]))
+
+    def camera_sizes(self, episode: int) -> list[tuple[int, int]]:
+        """Each camera's own height and width."""
+        return [size_of(frame) for frame in self.originals(episode, [0])[0]]
+
     def load_episode(self, episode: int) -> np.ndarray:
         item = self.index["item"][episode]
-        if self.index["borrowed"][episode]:
-            return np.asarray(self.released.load(item))
         frames = self.source.in_place(item) if self.index["in_place"][episode] else None
         return np.asarray(self.load(item)) if frames is None else frames[:: self.stride, None]
 
@@ -468,13 +460,3 @@ class EpisodeCache(Store):
         asked = getattr(self.args, "held_out", [])
         held_out, _ = splits.choose(self.source, self.index["item"], self.index["split"], self.contents_of_each, asked)
         return splits.with_kept(held_out, self.kept_split, self.contents_of_each)
-
-    def held_out_by_place(self) -> np.ndarray:
-        """As the first release had it."""
-        return splits.first_choice(np.array(self.index["split"]) == "val", splits.is_chosen(self.index["item"]))
-
-    @property
-    def contents(self) -> str:
-        """A digest of what is in it. The first release tied its runs to this."""
-        actions = self.flat["actions"]
-        return digest([self.index["item"], self.index["length"], actions[:: len(actions) // 1000 + 1].tolist()])

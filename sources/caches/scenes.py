@@ -17,8 +17,8 @@ from sources.base import HOLD_OUT_EVERY, Source, numbers_in
 from sources.formats.scenes import Scene, Scenes
 from support import ranks
 from support.errors import names_passing_fault
-from support.files import digest, open_input
-from support.store import Store, mapped
+from support.storage.files import digest, open_input
+from support.storage.store import Store, mapped
 
 
 def checksum(numbers: np.ndarray) -> str:

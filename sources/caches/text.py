@@ -8,9 +8,9 @@ from typing import Any
 import filelock
 import numpy as np
 
-from support.files import digest, make_folder
-from support.store import Store, mapped
-from support.text import TextEncoder
+from support.frozen.text import TextEncoder
+from support.storage.files import digest, make_folder
+from support.storage.store import Store, mapped
 
 TEXTS_A_FILE = 256
 

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from sources import open_source
-from sources.caches.episodes import CHECKED
+from sources.opening import open_source
 from support.errors import InputError, is_passing
 from support.logger import say
-from support.store import ABOUT, lock_file, read_note
+from support.storage.store import ABOUT, lock_file, read_note
 
 FOLDER = re.compile(r".+-(frames|latents|scenes|text|verdict)-[0-9a-f]{16}")
 DAY = 86_400  # seconds
@@ -37,10 +36,8 @@ def fingerprint_now(path: str) -> str | None:
 
 
 def last_use(folder: Path) -> float:
-    """The first release's folders do not say. There it is when the index was read, or a checked counterpart used."""
+    """A folder without that note was last used when its index was read."""
     notes = [folder / ABOUT, folder / "index.json", folder]
-    checked = folder.parent.glob(f"{CHECKED}/*/{ABOUT}")
-    notes += [note for note in checked if read_note(note).get("borrows_from") == folder.name]
     times = [note.stat().st_mtime for note in notes if note.exists()]
     if not (folder / ABOUT).exists() and (folder / "index.json").exists():
         times.append((folder / "index.json").stat().st_atime)
@@ -57,7 +54,7 @@ def why_unused(folder: Path, idle_days: float, unused_days: float) -> str:
 
 
 def entries(root: Path, unused_days: float) -> list[Entry]:
-    folders = [path for path in [*root.glob("*"), *root.glob(f"{CHECKED}/*")] if FOLDER.fullmatch(path.name)]
+    folders = [path for path in [*root.glob("*"), *root.glob("checked/*")] if FOLDER.fullmatch(path.name)]
     idle_days = {
         path: (time.time() - last_use(path)) / DAY for path in folders if path.is_dir() and not path.is_symlink()
     }

@@ -16,8 +16,8 @@ import numpy as np
 
 from sources.base import stamp
 from support.errors import InputError, first_line, import_extra, require
-from support.files import open_input
-from support.store import npy_header
+from support.storage.files import open_input
+from support.storage.store import npy_header
 
 Columns = dict[str, Any]  # by path, such as "obs/front"
 HDF5 = (".h5", ".hdf5")

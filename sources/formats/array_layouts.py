@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sources.base import natural
+from sources.ends import DONE, TERMINATED, TRUNCATED
 from sources.formats.array_files import Columns, Tree, reading
 from sources.formats.roles import action_columns, first_named
 from sources.formats.tables import MAX_ROWS, runs_of
@@ -16,8 +17,7 @@ from support.errors import require
 EPISODE_GROUP = re.compile(r"(demo|episode|ep|traj|trajectory|rollout)?[_-]?[0-9]+", re.IGNORECASE)
 # DreamerV3 names a chunk TIME-ID-SUCCESSOR-LENGTH.npz, and may leave rows after that length unfilled.
 DREAMER_CHUNK = re.compile(r"\d{8}T\w+-\w+-\w+-([0-9]+)\.npz")
-ENDINGS = ("terminals", "timeouts", "terminated", "truncated", "is_last", "done", "dones")
-MORE_ENDINGS = ("terminal", "timeout", "terminations", "truncations", "is_terminal")
+ENDINGS = (*TERMINATED, *DONE, *TRUNCATED, "is_last", "is_terminal")
 
 
 @dataclass
@@ -100,7 +100,7 @@ def numbered(runs: list[range], numbers: list[int] | None = None) -> list[Part]:
     return parts
 
 
-def by_flags(tree: Tree, columns: Columns, endings: tuple[str, ...]) -> list[Part]:
+def by_flags(tree: Tree, columns: Columns) -> list[Part]:
     """dm_env and Dreamer mark each first row, and D4RL and OGBench each last. Some mark the last few."""
     if step_types := first_named(columns, ("step_type", "step_types")):
         is_first = whole_column(tree, columns, step_types[0]) == 0
@@ -110,7 +110,7 @@ def by_flags(tree: Tree, columns: Columns, endings: tuple[str, ...]) -> list[Par
         if chunk and 0 < int(chunk[1]) < len(is_first):
             return numbered(runs_of(np.cumsum(is_first[: int(chunk[1])])))
     else:
-        flags = [whole_column(tree, columns, key) != 0 for key in endings if key in columns]
+        flags = [whole_column(tree, columns, key) != 0 for key in ENDINGS if key in columns]
         if len({len(flag) for flag in flags}) != 1:
             return []
         is_last = np.any(flags, 0)
@@ -121,7 +121,7 @@ def by_flags(tree: Tree, columns: Columns, endings: tuple[str, ...]) -> list[Par
 
 def by_environments(tree: Tree, columns: Columns) -> list[Part]:
     """A vector environment's buffer, as Stable-Baselines3 keeps it: its flags and actions are (steps, environments)."""
-    keys = [key for key in ("step_type", "is_first", *ENDINGS, *MORE_ENDINGS) if key in columns]
+    keys = [key for key in ("step_type", "is_first", *ENDINGS) if key in columns]
     shape = tuple(columns[keys[0]].shape[:2]) if keys else ()
     if len(shape) < 2 or shape[1] < 2 or any(len(columns[key].shape) < 2 for key in keys):
         return []
@@ -133,14 +133,14 @@ def by_environments(tree: Tree, columns: Columns) -> list[Part]:
     require(is_steps_first, f"{problem}, and its first may not be time: save each one's steps in a file of its own")
     parts = []
     for env in range(envs):
-        own = by_flags(tree, of_environment(columns, env), ENDINGS + MORE_ENDINGS) or numbered([range(steps)])
+        own = by_flags(tree, of_environment(columns, env)) or numbered([range(steps)])
         parts += [(part, env) for part in own]
     return [
         replace(part, name=f"episode_{number:06d}", number=number, env=env) for number, (part, env) in enumerate(parts)
     ]
 
 
-def parts_of(tree: Tree, reader: int) -> list[Part]:
+def parts_of(tree: Tree) -> list[Part]:
     with reading(tree.path):
         if groups := in_groups(tree):
             return groups
@@ -156,6 +156,4 @@ def parts_of(tree: Tree, reader: int) -> list[Part]:
             own = [int(ids[rows.start]) for rows in runs]
             if len(runs) > 1:
                 return numbered(runs, own if len(set(own)) == len(own) else None)
-        if reader < 5:
-            return by_flags(tree, columns, ENDINGS) or [Part("")]
-        return by_environments(tree, columns) or by_flags(tree, columns, ENDINGS + MORE_ENDINGS) or [Part("")]
+        return by_environments(tree, columns) or by_flags(tree, columns) or [Part("")]

@@ -10,7 +10,7 @@ from sources.clips import Clip
 from sources.formats.sequences import sequences
 from sources.frames import VIDEOS
 from sources.views import ImageFiles, View
-from support.files import read_json
+from support.storage.files import read_json
 
 EPISODE = re.compile(r"(?<![a-z])(?:ep|episode|demo|traj|trajectory)[_-]?([0-9]+)", re.IGNORECASE)
 PLAIN_WORDS = re.compile(r"\b(recordings|MP4|videos?|images?)/|_?step_?#|#")  # they do not tell cameras apart

@@ -64,7 +64,7 @@ class Arrays(Tables):
         for store in stores[:20]:
             try:
                 tree = open_tree(path / store)
-                [first, *_] = parts_of(tree, reader=4)  # which folders are one dataset is the same for all readers
+                [first, *_] = parts_of(tree)
                 table = Table(tree.path, columns_of(tree, first), None)
                 is_whole = has_pictures(table)
             except InputError as error:
@@ -98,8 +98,8 @@ class Arrays(Tables):
         stores = set(self.stores)
         self.beside = [name for name in self.files if stores.isdisjoint([name, *parents_of(name)])]
         self.beside += self.outer_files
-        stems = [posixpath.splitext(store or f"../{self.path.name}")[0] for store in self.stores if self.reader > 4]
-        self.notes_beside = Notes(self.path, self.beside if self.reader > 3 else [], self.keys, stems)
+        stems = [posixpath.splitext(store or f"../{self.path.name}")[0] for store in self.stores]
+        self.notes_beside = Notes(self.path, self.beside, self.keys, stems)
         self.follow_conventions(next(self.first_tables()))
 
     def follow_conventions(self, table: Table) -> None:
@@ -124,12 +124,13 @@ class Arrays(Tables):
             self.fps = 15.0
         elif "observations/qpos" in columns:
             self.fps = 50.0  # ALOHA's
-        elif self.reader > 3:
+        else:
             self.take_rate_of_videos(table)
         for key in first_named(table.attributes, ("fps", "control_freq")):
             rate = table.attributes[key]
             if re.fullmatch(r"[0-9]+\.?[0-9]*", str(rate)) and float(rate) > 0:
                 self.fps = float(rate)
+                self.has_rate_from_beside = key in self.notes_beside.of(self.keys[0])
 
     def unused_files(self) -> list[str]:
         used = set(self.notes_beside.used)
@@ -157,7 +158,7 @@ class Arrays(Tables):
         one_each = False
         for store in self.stores:
             try:
-                own = [Part("")] if one_each else parts_of(self.tree(store), self.reader)
+                own = [Part("")] if one_each else parts_of(self.tree(store))
                 one_each = self.format != "npz" and own == [Part("")] and (one_each or not parts)
             except InputError as error:
                 raise_if_passing(error)
@@ -181,7 +182,7 @@ class Arrays(Tables):
         require(not part.problem, part.problem)
         tree = self.tree(store)
         if part.rows is None:
-            is_one = part.group or parts_of(tree, self.reader) == [part]
+            is_one = part.group or parts_of(tree) == [part]
             require(is_one, "it holds several episodes, and the first file holds one")
             columns = columns_of(tree, part)
         else:

@@ -12,7 +12,7 @@ from sources.base import Episode, Files, Source, natural
 from sources.formats.array_files import reading
 from sources.formats.pictures import Pictures, Reading
 from support.errors import require
-from support.files import atomic, read_json
+from support.storage.files import atomic, read_json
 
 ABOUT = "collected.json"
 FORMAT = 1

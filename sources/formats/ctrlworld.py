@@ -13,7 +13,7 @@ from sources.clips import Clip
 from sources.frames import VIDEOS
 from sources.splits import side_of
 from support.errors import InputError, raise_if_passing, require
-from support.files import load_pt, read_json
+from support.storage.files import load_pt, read_json
 
 ANNOTATION = re.compile(r"(?:^|/)annotation/(train|val|valid|validation|test|eval)/[^/]+\.json$", re.IGNORECASE)
 

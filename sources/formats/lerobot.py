@@ -27,8 +27,8 @@ from sources.frames import VIDEOS
 from sources.splits import side_of
 from sources.views import View
 from support.errors import InputError, raise_if_passing, require
-from support.files import json_lines, open_input, read_json
 from support.logger import some_of
+from support.storage.files import json_lines, open_input, read_json
 
 BOOKKEEPING = {"index", "episode_index", "frame_index", "task_index", "timestamp"}
 REWARDS = ("next.reward", "reward")
@@ -108,7 +108,7 @@ class LeRobot(Source):
         self.reward_keys = [key for key in REWARDS if key in numeric][:1]
         self.success_keys = [key for key in SUCCESSES if key in numeric][:1]
         self.text_keys = roles.first_named([key for key in dtypes if dtypes[key] == "string"], roles.TEXTS)
-        self.end_columns = EndColumns.among(numeric if self.reader > 4 else [])
+        self.end_columns = EndColumns.among(numeric)
         self.tells_ends = bool(self.end_columns.end)
         outcomes = (*self.reward_keys, *self.success_keys, *self.end_columns.end, *self.end_columns.limit)
         self.carried = (*self.action_keys, *self.state_keys, *outcomes, *self.text_keys)

@@ -9,7 +9,7 @@ import numpy as np
 
 from sources.clips import Clip, Timeline
 from support.errors import require
-from support.files import digest
+from support.storage.files import digest
 
 
 @dataclass

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from support.arrays import as_array
 from support.errors import InputError, first_line, require
-from support.files import load_pt, open_input, read_text
+from support.policies.arrays import as_array
+from support.storage.files import load_pt, open_input, read_text
 
 TEXT_FILES = (".csv", ".tsv", ".txt")
 NUMBER_FILES = (*TEXT_FILES, ".npy", ".pt", ".pth")
@@ -60,17 +60,18 @@ def is_counting_header(row: list[str], following: list[str]) -> bool:
     return row == ["", *counted[:-1]] or (row == counted and all("." in cell for cell in following))
 
 
-def read_csv(path: Path, knows_missing: bool = True) -> dict[str, np.ndarray]:
+def read_csv(path: Path) -> dict[str, np.ndarray]:
     """The rows of data are those that look like the one in the middle. The fullest line above them is the header."""
     lines = cells_by_line(path)
     typical = list(lines.values())[len(lines) // 2]
     while not typical[-1] and all(len(row) < len(typical) or not row[len(typical) - 1] for row in lines.values()):
         typical = typical[:-1]  # every line ends with a separator
     width = len(typical)
-    is_number = [numbers_in_cell(cell) is not None for cell in typical]
-    if knows_missing:  # one bad cell in that line does not make its column text
-        later = [row for row in list(lines.values())[len(lines) // 2 :] if len(row) >= width]
-        is_number = [is_number[place] or holds_numbers([row[place] for row in later]) for place in range(width)]
+    later = [row for row in list(lines.values())[len(lines) // 2 :] if len(row) >= width]
+    is_number = [  # one bad cell in the typical line does not make its column text
+        numbers_in_cell(cell) is not None or holds_numbers([row[place] for row in later])
+        for place, cell in enumerate(typical)
+    ]
     require(any(is_number), f"{path} has no numbers, but lines such as {' '.join(typical)[:80]!r}")
 
     def is_data(row: list[str]) -> bool:
@@ -79,13 +80,11 @@ def read_csv(path: Path, knows_missing: bool = True) -> dict[str, np.ndarray]:
 
     def has_numbers(row: list[str]) -> bool:
         """As a row of data with one bad value has. Taking that for a title would shift all the rest."""
-        count = sum(
-            bool(cell and (numbers_in_cell(cell) or (knows_missing and MISSING.fullmatch(cell)))) for cell in row
-        )
+        count = sum(bool(cell and (numbers_in_cell(cell) or MISSING.fullmatch(cell))) for cell in row)
         return len(row) >= width and 2 * count >= sum(is_number)
 
     def is_comment(row: list[str]) -> bool:
-        return row[0].startswith("#") and not (knows_missing and has_numbers(row))
+        return row[0].startswith("#") and not has_numbers(row)
 
     first = next(number for number, row in lines.items() if is_data(row) or has_numbers(row))
     above = [row for number, row in lines.items() if number < first]
@@ -127,9 +126,9 @@ def as_column(cells: list[str], is_number: bool, path: Path) -> np.ndarray:
     return np.array(rows)
 
 
-def read_columns(path: Path, knows_missing: bool = True) -> dict[str, np.ndarray]:
+def read_columns(path: Path) -> dict[str, np.ndarray]:
     if path.suffix.lower() in TEXT_FILES:
-        return read_csv(path, knows_missing)
+        return read_csv(path)
     try:
         if path.suffix.lower() == ".npy":
             with open_input(path) as file:

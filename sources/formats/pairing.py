@@ -10,7 +10,7 @@ from typing import Any
 from sources.formats import roles
 from sources.formats.number_files import numbers_in_cell
 from support.errors import InputError, raise_if_passing
-from support.files import read_json, read_text
+from support.storage.files import read_json, read_text
 
 Key = tuple[str, ...]  # the words and numbers that name an episode
 PLAIN_WORDS = {"video", "videos", "image", "images", "frames", "recordings", "data", "ep", "episode", "episodes"}

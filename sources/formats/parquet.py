@@ -15,7 +15,7 @@ from sources.base import Frame, as_matrix, stamp
 from sources.frames import read_image
 from sources.views import View
 from support.errors import InputError, first_line, require
-from support.files import open_input
+from support.storage.files import open_input
 
 spooling = threading.Lock()
 

@@ -45,7 +45,7 @@ class Recordings(Tables):
         self.paired = cameras_by_key(self.sides, self.media)
         require(self.paired, "no file of numbers has a video's name or number in its own")
         self.keys = list(self.sides)
-        self.notes_beside = Notes(self.path, self.files, self.keys, self.media if self.reader > 4 else ())
+        self.notes_beside = Notes(self.path, self.files, self.keys, self.media)
 
         table = next(self.first_tables())
         self.choose_columns(table, self.unlabelled(table))
@@ -75,7 +75,7 @@ class Recordings(Tables):
         keys = [key for key, column in table.columns.items() if "/" not in key and column.dtype.kind in "iufb"]
         keys = [key for key in keys if len(table.columns[key].shape) and NO_ACTION.isdisjoint(roles.words_of(key))]
         keys = [key for key in keys if not (COUNTER.fullmatch(key) or key.lower() in roles.TIMES)]
-        keys = [key for key in keys if self.reader < 5 or not roles.first_named([key], ends.FLAGS)]
+        keys = [key for key in keys if not roles.first_named([key], ends.FLAGS)]
         has_own_file = any(roles.ACTION_WORDS.intersection(role) for role in self.sides[self.keys[0]].values())
         return [] if not has_own_file and any(key.lower().startswith("action") for key in keys) else keys
 
@@ -87,7 +87,7 @@ class Recordings(Tables):
         for name, role in self.sides[key].items():
             holds_actions = FOR_ACTIONS.issuperset(role)
             group = "_".join(word for word in role if word not in PLAIN_WORDS)
-            for header, column in read_columns(self.file(name), knows_missing=self.reader > 4).items():
+            for header, column in read_columns(self.file(name)).items():
                 if COUNTER.fullmatch(header) and column.dtype.kind in "iuf":
                     counts_up = (np.diff(column, axis=0) == 1).all()
                     require(counts_up, f"{header} in {name} does not count up by one, so rows are missing or shuffled")
@@ -95,7 +95,7 @@ class Recordings(Tables):
                     columns[header or "action"] = column
                 else:
                     columns[f"{group}/{header or group}"] = column
-            if self.reader > 4 and name.lower().endswith(TEXT_FILES) and (empty := empty_rows(self.file(name))):
+            if name.lower().endswith(TEXT_FILES) and (empty := empty_rows(self.file(name))):
                 lacking = min(map(len, media.values())) - len(column)
                 require(not 0 < lacking <= len(empty), f"{name} line {empty[-1]} has no values, and a frame has no row")
         path = self.file(self.names[index])

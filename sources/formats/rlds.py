@@ -17,7 +17,7 @@ from sources.formats.array_files import Columns, reading
 from sources.formats.tables import Table, Tables
 from sources.splits import side_of
 from support.errors import InputError, import_extra, raise_if_passing, require
-from support.files import open_input, read_json
+from support.storage.files import open_input, read_json
 
 SHARD = re.compile(r"-([^-/]+)\.tfrecord-[0-9]+-of-[0-9]+$")
 HEADER = struct.Struct("<QI")  # a record's length, and that length's checksum; its own checksum follows it

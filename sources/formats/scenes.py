@@ -14,7 +14,7 @@ import numpy as np
 
 from sources.base import Files, Source, natural
 from support.errors import InputError, first_line, raise_if_passing, require
-from support.files import json_lines, open_input
+from support.storage.files import json_lines, open_input
 
 ARCHIVES = (".tar.gz", ".tgz")
 MAX_SCENE = 1 << 30  # bytes of one scene in an archive

@@ -8,7 +8,7 @@ import numpy as np
 from sources.base import Episode, Files, Source, natural
 from sources.frames import check_size
 from support.errors import require
-from support.files import load_pt
+from support.storage.files import load_pt
 
 SHARD = re.compile(r"(?:^|/)([^/]*)_shard\d+\.pt$", re.IGNORECASE)
 

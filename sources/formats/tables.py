@@ -12,7 +12,7 @@ import numpy as np
 
 from sources.base import Episode, Source, as_matrix, first_reward, leaving, numbered_names, solved_frames
 from sources.clips import AtTimes, Clip
-from sources.ends import TERMINATED, EndColumns
+from sources.ends import EndColumns
 from sources.formats import roles
 from sources.formats.array_files import Columns, reading
 from sources.formats.pictures import Pictures, Reading, frame_shape, is_encoded, why_left_out
@@ -141,7 +141,7 @@ class Tables(Source):
         self.reward_keys = first_named(widths, roles.REWARDS)
         self.success_keys = first_named(widths, roles.SUCCESSES)
         flags = [key for key, column in arrays.items() if key not in pictures and column.dtype.kind in "iufb"]
-        self.end_columns = EndColumns.among(flags if self.reader > 4 else first_named(widths, TERMINATED))
+        self.end_columns = EndColumns.among(flags)
         self.tells_ends = bool(self.end_columns.end)
         self.column_names = {key: self.names_in(table, key, width) for key, width in widths.items()}
         used = {
@@ -241,6 +241,7 @@ class Tables(Source):
             return raise_if_passing(error)  # anything else gets it skipped by name, later
         if periods:
             self.fps = round(1 / periods[0], 2)
+            self.has_rate_from_beside = True
 
     def episode(self, index: int) -> Episode:
         table = self.table(index)

@@ -94,7 +94,7 @@ class Videos(Source):
     def texts(self) -> dict[str, str]:
         """By clip, the file that holds its instruction, from the folder of the dataset or of its one video."""
         beside = self.other_files if self.path.is_dir() else [path.name for path in self.path.parent.iterdir()]
-        stems = {name: self.stem(name) for name in self.names if self.reader > 4}
+        stems = {name: self.stem(name) for name in self.names}
         files = texts_beside(stems.values(), beside)
         return {name: files[stem] for name, stem in stems.items() if stem in files}
 

@@ -12,8 +12,8 @@ from PIL import Image
 
 from sources.base import Source
 from sources.frames import fit
-from sources.worlds import versions
-from support.files import digest
+from support.legacy.datasets import SAME_EPISODES
+from support.storage.files import digest
 
 MOST_STEPS = 10_000  # of an episode whose environment declares no time limit
 State = Any  # all that decides what happens next. In a built-in world it is a vector
@@ -32,9 +32,9 @@ class Generated(Source):
     @cached_property
     def code(self) -> str:  # type: ignore[override]
         files = [inspect.getfile(kind) for kind in type(self).__mro__ if issubclass(kind, Generated)]
-        texts = [versions.ENVIRONMENT if file == __file__ else Path(file).read_text() for file in files]
+        texts = [Path(file).read_text() for file in files if file != __file__]
         code = digest([type(self).__name__, *texts])
-        return versions.SAME_EPISODES.get(code, code)
+        return SAME_EPISODES.get(code, code)
 
     @cached_property
     def identity(self) -> str:

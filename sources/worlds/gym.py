@@ -1,4 +1,4 @@
-"""gym:ID. Episodes that are recorded in a Gymnasium environment, with random actions or a user's policy.
+"""gym:ID. Episodes that are recorded in a Gymnasium environment, with random actions.
 
 An environment's state cannot be saved. So a state here is a seed with the actions since, and playing them restores it.
 """
@@ -12,7 +12,6 @@ import statistics
 import sys
 import threading
 import warnings
-from argparse import Namespace
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -20,24 +19,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
-import filelock
 import numpy as np
 from PIL import Image
 
-from sources import discrete
-from sources.base import Episode, Frame
+from sources.base import MOST_CHOICES, Episode, Frame
 from sources.formats.collected import episode_of
 from sources.frames import fit
 from sources.views import View
-from sources.worlds import versions
 from sources.worlds.environment import MOST_STEPS, Environment, Simulator
-from support import policies
-from support.arrays import as_array
 from support.errors import InputError, first_line, require
-from support.files import atomic, digest, make_folder
-from support.lerobot_policy import Camera
-from support.logger import say
+from support.policies.arrays import as_array
+from support.storage.files import digest
 
+VERSION = "13103913699eedc1"  # in the keys of caches. Change it if the same seed now gives another episode
 LONGEST = 500  # steps of an episode that is recorded to train on
 TRIALS = 8  # episodes, whose lengths decide the stride and the number of episodes
 WANTED_FRAMES = 20_000  # that are kept, in all
@@ -47,21 +41,6 @@ NEW_API = (
     "It must be a gymnasium.Env that takes render_mode, whose reset(seed=None, options=None) returns (observation, "
     "info), and whose step returns (observation, reward, terminated, truncated, info)"
 )
-
-
-@dataclass
-class Recorder:
-    """--gym_policy. Its actions are stored in the cache, so an episode stays the same even if the policy is random."""
-
-    policy: str
-    cache: str
-    python: str | None = None
-    may_run: bool = True  # false where a checkpoint names the policy, and not the command line
-
-    @classmethod
-    def of(cls, args: Namespace, may_run: bool = True) -> "Recorder | None":
-        policy = getattr(args, "gym_policy", None)
-        return cls(policy, args.cache, getattr(args, "policy_python", None), may_run) if policy else None
 
 
 @dataclass(eq=False)
@@ -175,14 +154,14 @@ class Gym(Environment):
     lock: ClassVar[threading.RLock] = threading.RLock()
     moved_last: ClassVar["Gym | None"] = None
 
-    def __init__(self, text: str, recorder: Recorder | None = None) -> None:
+    def __init__(self, text: str) -> None:
         found = re.fullmatch(r"gym:(.+?)(?::([0-9]+))?", text)
         if not found or int(found[2] or 1) == 0:
             raise InputError(f"{text} is not gym:ID or gym:ID:EPISODES")
         self.id = found[1]
         self.count = int(found[2] or 0)
         super().__init__(Path("gym-" + re.sub(r"[^\w-]", "-", self.id)), {})
-        self.recorder = recorder
+        self.stored_actions: Path | None = None  # a folder with each episode's, in place of random ones
         self.has_seed_method = False
         self.now: Moment | None = None  # where the environment is
         self.recorded: list[Moment] = []  # the episode that was asked for last
@@ -195,7 +174,7 @@ class Gym(Environment):
         self.actions = Layout(self.env.action_space, "action")
         self.observations = Layout(self.env.observation_space, "observation")
         self.action_dim = len(self.actions.names)
-        self.discrete_actions = self.actions.count_values() <= discrete.MOST_DETECTED
+        self.discrete_actions = self.actions.count_values() <= MOST_CHOICES
         self.fps = float(self.env.metadata.get("render_fps") or 10)
         mode = self.env.metadata.get("autoreset_mode")
         self.resets_itself = getattr(mode, "value", mode) == "SameStep"
@@ -210,10 +189,6 @@ class Gym(Environment):
         trials = [self.follow(self.begin(index), self.held_random_actions(index, 1)) for index in range(TRIALS)]
         if self.resets_itself:
             self.notes.append("it resets in the step that ends an episode (SAME_STEP), so the last picture is held")
-        if self.repeats and self.recorder and not self.recorder.may_run and not self.recordings.exists():
-            say(f"{self.name}: what {self.recorder.policy} did is not in the cache, so the recorded actions are random")
-            self.recorder = None
-            del self.code
 
         self.stride = int(np.clip(statistics.median(map(len, trials)) // 20, 1, 5))
         self.repeats = self.repeats and self.replays(trials[0][-1])
@@ -233,11 +208,11 @@ class Gym(Environment):
             text = Path(inspect.getfile(type(self.env.unwrapped))).read_text(errors="replace")
         except (TypeError, OSError):  # a compiled class has no text
             text = ""
-        policy = self.recorder and policies.version_of(self.recorder.policy)
+        policy = self.stored_actions and self.stored_actions.name
         made_by = [gymnasium.__version__, self.id, text, self.repeats and self.trial, policy]
         if self.resets_itself:
             made_by.append("SAME_STEP")
-        return digest([versions.GYM, *made_by])
+        return digest([VERSION, *made_by])
 
     @cached_property
     def random_ends(self) -> list[Moment]:
@@ -361,7 +336,8 @@ class Gym(Environment):
     def record(self, index: int) -> list[Moment]:
         with self.lock:
             if not self.recorded or self.recorded[0].seed != index:
-                actions = self.policy_actions(index) if self.recorder else self.usual_random_actions(index)
+                file = self.stored_actions and self.stored_actions / f"{index:06d}.npy"
+                actions = np.load(file) if file and file.exists() else self.usual_random_actions(index)
                 self.recorded = self.follow(self.begin(index), actions)
             return self.recorded
 
@@ -382,40 +358,6 @@ class Gym(Environment):
             actions = self.random_actions(16, rng).repeat(rng.integers(1, hold, 16, endpoint=True), 0)
             yield from actions[: count - steps]
             steps += len(actions)
-
-    @property
-    def recordings(self) -> Path:
-        assert self.recorder
-        return Path(self.recorder.cache, f"{self.name}-policy-{self.code}")
-
-    @cached_property
-    def policy(self) -> policies.Policy:
-        assert self.recorder
-        require(self.recorder.may_run, f"{self.recordings} lacks an episode, which only training records")
-        return policies.load(self.recorder.policy, list(map(Camera, self.cameras)), python=self.recorder.python)
-
-    def policy_actions(self, index: int) -> np.ndarray:
-        file = self.recordings / f"{index:06d}.npy"
-        if not file.exists():
-            make_folder(self.recordings, "--cache")
-            with filelock.FileLock(self.recordings / "lock"):
-                if not file.exists():
-                    actions = np.stack(self.follow(self.begin(index), self.chosen_actions())[-1].actions)
-                    with atomic(file) as temporary, open(temporary, "wb") as opened:
-                        np.save(opened, actions)
-        return np.load(file)
-
-    def chosen_actions(self) -> Iterator[np.ndarray]:
-        """The policy's, for the episode that has just begun. It sees the moment that the environment is in."""
-        self.policy.reset(1)
-        queue: list[np.ndarray] = []
-        for _ in range(LONGEST):
-            assert self.now
-            if not queue:
-                frames = self.picture(self.now).transpose(2, 0, 1)[None]
-                (answer,) = self.policy.act([policies.Question(0, frames, "", self.now.observation)])
-                queue = list(policies.checked(answer, self.action_dim))
-            yield self.carried_out(queue.pop(0))
 
     def episode(self, index: int) -> Episode:
         moments = self.record(index)

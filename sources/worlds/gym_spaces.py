@@ -6,8 +6,8 @@ import numpy as np
 from gymnasium import spaces
 
 from sources.formats.roles import WIDEST_STATE
-from support.arrays import as_array
 from support.errors import InputError
+from support.policies.arrays import as_array
 
 NUMERIC = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 

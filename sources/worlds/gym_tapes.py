@@ -1,6 +1,7 @@
 """An environment that does not repeat an episode exactly. Each is recorded once, frames and all, into the cache."""
 
 import json
+import os
 import statistics
 import tempfile
 import uuid
@@ -14,7 +15,9 @@ from sources.base import Episode
 from sources.formats.collected import LONGEST_SIDE, Tape, episode_of, read_tape, views_in, write_tape
 from sources.worlds.environment import Generated
 from sources.worlds.gym import TRIALS, Gym, rows_of, usual_count
-from support.files import make_folder, read_json, write_text
+from support.legacy.datasets import earlier_tapes
+from support.storage.files import make_folder, read_json, write_text
+from support.storage.store import read_note
 from support.video import as_png
 
 
@@ -34,16 +37,17 @@ class Tapes(Generated):
         self.discrete_actions = gym.discrete_actions
         self.notes.append("it does not repeat an episode exactly, so its frames are stored, and nothing is tried in it")
         self.scratch = None if cache else tempfile.TemporaryDirectory(prefix="flatworld-")
-        self.folder = Path(self.scratch.name if self.scratch else str(cache), f"{self.name}-episodes-{gym.code}")
+        root = Path(self.scratch.name if self.scratch else str(cache))
+        self.folder = earlier_tapes(root, self.name, gym.code) or root / f"{self.name}-episodes-{gym.code}"
         make_folder(self.folder, "--cache")
         self.lock = filelock.FileLock(self.folder / "lock")
-        settings = self.folder / "settings.json"  # its trials differ from run to run, so the first ones count
-        if not settings.exists():
+        file = self.folder / "settings.json"  # its trials differ from run to run, so the first ones count
+        if "code" not in read_note(file) and os.access(self.folder, os.W_OK):
             with self.lock:
-                if not settings.exists():
-                    write_text(settings, json.dumps({"stride": gym.stride, "id": uuid.uuid4().hex}))
-        gym.stride = read_json(settings)["stride"]
-        self.code = read_json(settings)["id"]  # so that no cache outlives these episodes
+                settings = {"stride": gym.stride, "id": uuid.uuid4().hex, "code": gym.code} | read_note(file)
+                write_text(file, json.dumps(settings))
+        gym.stride = read_json(file)["stride"]
+        self.code = read_json(file)["id"]  # so that no cache outlives these episodes
         self.count = gym.count
         if not self.count:
             self.count = usual_count(statistics.mean(len(self.tape(i)["state"]) for i in range(TRIALS)), gym.stride)
@@ -60,7 +64,7 @@ class Tapes(Generated):
         gym = self.gym
         moments = []
         pngs = []
-        actions = gym.chosen_actions() if gym.recorder else gym.usual_random_actions(index)
+        actions = gym.usual_random_actions(index)
         for moment in gym.passing(gym.begin(index), actions):
             moments.append(moment)
             pngs.append(as_png(gym.pictures(moment, LONGEST_SIDE)[0]))

@@ -22,6 +22,7 @@ TOKENIZER = "--data world:push:6 arm --H 16 --W 16 --n_latents 4 --d_model 8 --d
 WORLD = "--data world:push:6 arm --d_model 8 --blocks 1 --video_num_chunks 2"
 JEPA = "--data world:tworoom:6 arm --height 16 --width 16 --eval_episodes 0 --d_model 8 --d_mlp 16 --encoder_width 8"
 MOE = "--data world:physics:50 scenes --d_model 16 --d_expert 8 --depth 2 --horizon 2 --head_dim 8"
+NARROW = "--config narrow.json"
 # By release and run: the script and its flags. These are a user's commands, and are never edited to make a test pass.
 COMMANDS = {
     "dcacb22": {
@@ -37,6 +38,15 @@ COMMANDS = {
         "moe": f"train_moe.py {MOE}",
         "my_idea": f"my_idea.py {TOKENIZER}",
         "my_world": f"my_world.py {WORLD} --vae my_idea/latest.pt --train_chunks 4 --outcome_steps 0",
+    },
+    "dba4a2e": {
+        "tokenizer": f"train_tokenizer.py {TOKENIZER}",
+        "ctrlworld": f"train_ctrlworld.py {WORLD} --vae tokenizer/latest.pt --train_chunks 4 --state_dynamics {NARROW}",
+        "jepa": f"train_jepa.py {JEPA} --d_projector 16",
+        "moe": f"train_moe.py {MOE}",
+        "my_world": f"my_world.py {WORLD} --vae tokenizer/latest.pt --train_chunks 4 --outcome_steps 0",
+        "gym_policy": f"train_tokenizer.py {TOKENIZER} --data gym:dot_envs:Dot-v0:6 --gym_policy right.py:act",
+        "gym_tapes": f"train_tokenizer.py {TOKENIZER} --data gym:dot_envs:Unseeded-v0:6",
     },
 }
 STOP_AT_STEP_3 = """
@@ -73,7 +83,29 @@ for name in filter(os.path.exists, ("ctrlworld", "my_world")):
 torch.save(predictions, sys.argv[1])
 """
 PROMPT = "--eval_only --resume moe/latest.pt --prompt scenes/3.jsonl --prompt_frames 4 --out prompt"
-POLICY = "agent:agent ctrlworld/latest.pt --episodes 1 --frames 4 --out policy --json"
+# What an agent does with three frames, and what a labelled and a shared model say of a step.
+ACT = """
+import json, sys
+from pathlib import Path
+import numpy as np
+from support.policies import Question
+from train_ctrlworld import WorldModel
+{imports}
+
+world = WorldModel.load("ctrlworld/latest.pt")
+agent = AgentPolicy.load(Path("agent"), {arguments})
+agent.reset(1)
+frames = np.random.default_rng(0).integers(256, size=(3, 2, 3, 16, 16), dtype=np.uint8)
+answers = [agent.act([Question(0, views, "push the block to the left", None)])[0] for views in frames]
+results = {{"actions": [np.ravel(answer)[:2].tolist() for answer in answers]}}
+for name in ["ctrlworld/latest.pt", "shared"] if Path("shared").exists() else []:
+    world = WorldModel.load(name)
+    world.reset(frames, "push the block to the left")
+    results[name] = [world.step(np.ones((3, 6, 2))).float().mean((1, 2, 3, 4, 5)).tolist()]
+    results[name] += [world.state[:, 0].tolist(), world.success.logit().tolist(), world.novelty.tolist()]
+Path(sys.argv[1]).write_text(json.dumps(results))
+"""
+AGENT_ARGUMENTS = {"a66bb48": "world, next(iter(world.embodiments))", "dba4a2e": "world"}
 
 
 def write_scenes(folder):
@@ -104,6 +136,12 @@ def make(commit, home, code):
         place = home if (home / script).exists() else code
         return run(place / script, *words, prelude=imports + prelude, cwd=home, env={"OMP_NUM_THREADS": "1"}, **options)
 
+    if commit == "dba4a2e":
+        (home / "narrow.json").write_text('{"outcome_width": 8}')
+        (home / "right.py").write_text("def act(frames, instruction): return [3, 0, 0]")
+        shutil.copy(code / "tests/dot_envs.py", home)
+        _, world, *_ = (code / "docs/hacking.md").read_text().split("\n## ")
+        edited_copy(code / "train_ctrlworld.py", home / "my_world.py", *diffs_in(world))
     if commit == "a66bb48":  # the two copies of its hacking.md
         _, world, idea, *_ = (code / "docs/hacking.md").read_text().split("\n## ")
         edited_copy(code / "train_ctrlworld.py", home / "my_world.py", *diffs_in(world))
@@ -132,10 +170,18 @@ def make(commit, home, code):
     fingerprint = "import data; print(data.open_source('clips').fingerprint)"
     (code / "fingerprint.py").write_text(fingerprint)
     (home / "fingerprint.txt").write_text(theirs("fingerprint.py").text.strip())
-    if commit == "a66bb48":
-        theirs("tools/agent.py", "ctrlworld/latest.pt", "--max_steps=5", "--width=8", "--episodes=1", "--out=agent")
-        theirs("tools/policy.py", *POLICY.split(), "agent/scores.json")
-    for pattern in ("prompt", "policy", "cache/world-*"):
+    if commit in AGENT_ARGUMENTS:
+        words = ["--max_steps=40", "--width=8", "--episodes=1", "--out=agent"]
+        theirs("tools/agent.py", "ctrlworld/latest.pt", *words, *["--reads=state"] * (commit == "dba4a2e"))
+    if commit == "dba4a2e":
+        theirs("tools/label.py", "ctrlworld", "--all_succeed")
+        theirs("tools/share.py", "ctrlworld", "shared", "--starts=1")
+        theirs("tools/collect.py", "right.py:act", "gym:dot_envs:Dot-v0", "collected", "--episodes=3", "--size=16")
+    if commit in AGENT_ARGUMENTS:
+        act = ACT.format(imports="from tools.agent import AgentPolicy", arguments=AGENT_ARGUMENTS[commit])
+        (code / "act.py").write_text(act)
+        theirs("act.py", "acts.json")
+    for pattern in ("prompt", "cache/world-*", "__pycache__"):
         for folder in home.glob(pattern):
             shutil.rmtree(folder) if folder.is_dir() else folder.unlink()
     for file in [*home.rglob("*.mp4"), *home.rglob("*.log"), *home.glob("*/summary.json")]:

@@ -16,18 +16,17 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
+from parts.trials.starts import open_run
 from support import flags, hardware, ranks
-from support.cluster import variable
 from support.errors import InputError, require, run_main
-from support.files import make_folder, to_json, write_text
+from support.launch.cluster import variable
+from support.storage.files import make_folder, to_json, write_text
 from tools.bench import online, scoreboards
-from tools.bench.races import referee
+from tools.bench.environments import environment, peer_python
 from tools.bench.runs import trained
-from tools.peers import environment, peer_python
-from tools.starts import open_run
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
-KEYS += ["windows", "streamed_windows", "plan", "world_step", "time_to_rollout", "time_to_plan"]
+KEYS += ["windows", "streamed_windows", "plan", "world_step"]
 LONG = ["online", "pusht_planning", "pusht_prediction"]  # these train for long, and run only if they are named
 PEERS = {
     "tokenizer_step": ["dreamer4"],
@@ -119,8 +118,6 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
         return online.measure(args)
     if key in LONG:
         return scoreboards.measure(key, args)
-    if key in referee.PEERS:
-        return referee.race(key, Namespace(**vars(args) | {"test_cases": args.test_cases or 100}))
     if key == "world_step":
         return world_step(args)
     if key == "plan":
@@ -160,10 +157,9 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--peer_minutes", type=flags.real(0.01), help="by default 20")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online, and of our side in time_to_")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
-    parser.add_argument("--test_cases", type=flags.integer(1), help="rollouts or goals; by default the protocol's")
+    parser.add_argument("--test_cases", type=flags.integer(1), help="clips or goals; by default the protocol's")
     parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a pusht_ key's data and steps")
     parser.add_argument("--seed", type=flags.integer(), default=0, help="of a pusht_ key's training")
     parser.add_argument("--lpips_weights", type=flags.path, default=variable("LPIPS_WEIGHTS") or None, help="AlexNet's")

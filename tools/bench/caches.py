@@ -19,8 +19,8 @@ import data
 from sources import open_source
 from support import flags, ranks, video
 from support.errors import run_main
-from support.files import ROOT
-from tools.peers import environment
+from support.storage.files import ROOT
+from tools.bench.environments import environment
 
 
 def lerobot_folder(root: Path, episodes: int, frames: int) -> Path:

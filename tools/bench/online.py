@@ -8,8 +8,8 @@ from argparse import Namespace
 from pathlib import Path
 from typing import Any
 
-from support.files import ROOT, read_json, slug
-from tools.peers import call
+from support.storage.files import ROOT, read_json, slug
+from tools.bench.environments import call
 
 ROUNDS = 5
 

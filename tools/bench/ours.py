@@ -16,8 +16,6 @@ from model import fused_cross_entropy
 from optim import MuonAdamW, NanGuard, as_matrices
 from parts.jepa import planner
 from sources import open_source
-from sources.caches.episodes import stride_of
-from sources.formats.lerobot import LeRobot
 from support.errors import require
 from support.metrics import StepStats
 from tools.bench import worker
@@ -118,12 +116,12 @@ def windows(bench: Namespace, *words: str) -> Case:
     args, batches = clips(bench, *words)
     source = open_source(bench.data)
     files = []
-    if not isinstance(source, LeRobot):
+    if not source.format.startswith("lerobot"):
         every_frame = Namespace(**vars(args) | {"stream_frames": False, "frame_stride": 1, "max_episodes": 20})
         episodes = data.EpisodeCache(source, every_frame, (224, 224)).prepare()
         files = [episodes.file(item) for item in episodes.index["item"]]
     facts = {"root": str(source.path), "format": source.format, "fps": source.fps, "files": files, "flags": vars(args)}
-    facts |= {"stride": stride_of(source, args), "camera": source.cameras[0]}
+    facts |= {"stride": args.frame_stride or source.usual_stride, "camera": source.cameras[0]}
     return lambda: sum(len(batch["clip"]) for batch in next(batches)), facts
 
 

@@ -12,12 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sources import open_source
-from sources.formats import collected
-from sources.frames import fit
+from sources import collected, fit, open_source
 from support import ranks, video
 from support.errors import require
-from support.files import make_folder, to_json, write_text
+from support.storage.files import make_folder, to_json, write_text
 
 BLOCK = 5  # steps
 REACH = 100  # px, of a relative action of 1

@@ -15,14 +15,14 @@ from pathlib import Path
 
 import numpy as np
 
+from parts.trials.rollouts import Trial
+from parts.trials.scores import agreement, row_of, say_scores
+from parts.trials.starts import add_model_flags, later_starts, open_for_one_robot
 from support import flags
 from support.errors import run_main
 from support.policies import Question, UserPolicy
-from tools.peers import environment, peer_python
+from tools.bench.environments import environment, peer_python
 from tools.pusht import ARENA, PushT
-from tools.rollouts import Trial
-from tools.scores import agreement, row_of, say_scores
-from tools.starts import add_model_flags, later_starts, open_for_one_robot
 
 GOAL = np.array([0, 0, 256, 256, math.pi / 4])
 Flaw = Callable[[np.ndarray], np.ndarray]  # from the recorded actions (n, 2)

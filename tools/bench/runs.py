@@ -6,18 +6,25 @@ from pathlib import Path
 from typing import Any
 
 from support import flags
-from support.files import ROOT, read_json
-from tools.peers import call
-
-
-def run_trainer(stage: str, out: Path, args: Namespace, *words: Any) -> None:
-    common = ["--out", out, "--cache", args.cache, "--device", args.device, "--preset", args.preset]
-    call(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
+from support.storage.files import ROOT, read_json
+from tools.bench.environments import call
 
 
 def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]:
     """Returns the run's summary, at once if it is done already."""
-    run_trainer(stage, out, args, "--data", args.data, *words)
+    common = [
+        "--data",
+        args.data,
+        "--out",
+        out,
+        "--cache",
+        args.cache,
+        "--device",
+        args.device,
+        "--preset",
+        args.preset,
+    ]
+    call(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
     return read_json(out / "summary.json")
 
 

@@ -21,11 +21,11 @@ from torch import Tensor
 
 from support import metrics, video
 from support.errors import require, run_main
-from support.files import read_json, to_json, write_text
+from support.storage.files import read_json, to_json, write_text
 from tools.bench import pusht_data
+from tools.bench.environments import call, peer_python
 from tools.bench.pusht_data import BLOCK, Demo
 from tools.bench.runs import train
-from tools.peers import call, peer_python
 from train_ctrlworld import WorldModel
 from train_jepa import JEPA
 

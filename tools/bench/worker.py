@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from support import cpu, hardware
+from support import hardware
 
 Case = tuple[Callable[[], int], dict[str, Any]]  # work that returns how many units it did, and facts for the other side
 
@@ -83,7 +83,6 @@ def muon_case(matrices: torch.nn.ParameterList, optimizer: torch.optim.Optimizer
 def serve(cases: dict[str, Any]) -> None:
     args = Namespace(**json.loads(sys.argv[2]))
     torch.manual_seed(0)
-    cpu.keep_freed_memory()  # as every run of ours does
     work, facts = cases[sys.argv[1]](args)
     for _ in range(2):
         work()

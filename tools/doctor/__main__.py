@@ -15,20 +15,21 @@ from contextlib import redirect_stdout
 from pathlib import Path
 
 from sources import open_source
-from support import flags, scripts
-from support.cluster import variable
+from support import flags
 from support.errors import InputError, require, run_main
-from support.files import make_folder, to_json, write_text
+from support.launch.cluster import variable
 from support.logger import say
+from support.storage import scripts
+from support.storage.files import make_folder, to_json, write_text
+from support.storage.scripts import STOCK_KINDS
 from tools.doctor.checks import Examination, Result, went_well
 from tools.doctor.plans import plan_for
 from tools.doctor.trials import attempt, describe_device
-from tools.stages import STAGES
 
 
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh doctor")
-    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STAGES)}; by default all")
+    parser.add_argument("stages", nargs="*", help=f"of {', '.join(STOCK_KINDS)}; by default all")
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps or another accelerator")
     parser.add_argument("--data", type=flags.source, help="for the trainers that it can feed; by default DATA_ROOT")
@@ -37,7 +38,9 @@ def parse_args() -> Namespace:
     args = parser.parse_intermixed_args()
     args.data = args.data or (flags.source(variable("DATA_ROOT")) if variable("DATA_ROOT") else None)
     args.preset = args.preset or variable("PRESET") or None
-    require(set(args.stages) <= set(STAGES), f"the stages are {', '.join(STAGES)}, not {' '.join(args.stages)}")
+    require(
+        set(args.stages) <= set(STOCK_KINDS), f"the stages are {', '.join(STOCK_KINDS)}, not {' '.join(args.stages)}"
+    )
     require(not args.json or Path(args.json).parent.is_dir(), f"--json {args.json}: its folder does not exist")
     return args
 
@@ -114,7 +117,7 @@ def main() -> int:
     folder = Path(tempfile.mkdtemp(prefix="doctor-", dir=parent))  # saves go where a real run's would
     try:
         with redirect_stdout(sys.stderr):
-            stages = dict.fromkeys(args.stages or STAGES)
+            stages = dict.fromkeys(args.stages or STOCK_KINDS)
             plans = [plan_for(stage, words_for(stage, args), folder) for stage in stages]
         examinations = [Examination(plan, machine, deadline, log) for plan in plans]
         examine(examinations, machine)

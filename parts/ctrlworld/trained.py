@@ -1,0 +1,251 @@
+"""A checkpoint's networks, ready to run, and the steps that an episode takes through them. None holds an episode."""
+
+import math
+from argparse import Namespace
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from einops import rearrange
+from torch import Tensor
+
+import data
+from parts.ctrlworld import novelty, rest, success
+from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
+from parts.ctrlworld.drawing import Drawer, size_for
+from parts.ctrlworld.outcomes import EVENTS, Outcomes
+from parts.robots.embodiments import Embodiment, state_width, turning
+from sources import fit_all
+from support import checkpoints, ranks
+from support.checkpoints import Checkpoint
+from support.errors import require
+from support.frozen import codecs, text
+from support.storage.files import digest
+
+Rollout = Callable[..., tuple[Tensor, data.Batch]]  # the trainer's `rollout`
+
+
+class Trained:
+    def __init__(
+        self,
+        saved: Checkpoint,
+        make_denoiser: Callable[..., Any],
+        rollout: Rollout,
+        device: torch.device,
+        vae: str | None = None,
+        text_encoder: str | None = None,
+        size: int = 0,
+    ) -> None:
+        self.args = Namespace(**saved.args)
+        if "damping" in saved.extra:
+            self.args.legacy = self.args.legacy | {"damping": saved.extra["damping"]}
+        self.device = device
+        self.rollout = rollout
+        self.embodiments: dict[str, Embodiment] = saved.extra["embodiments"]
+        self.shape: Shape = saved.extra["shape"]
+
+        self.codec = codecs.codec_from(saved.extra["codec"], device, vae, came_in=saved.path)
+        require(self.codec.decodes, "this model was trained on a dataset's own latents, so it has no pixels")
+        drawing = saved.extra.get("drawing", {"size": self.codec.size, "camera": None, "kept": None})
+        height, width = size_for(size, drawing["camera"], self.codec) if size else drawing["size"]
+        self.drawer = Drawer(self.args, self.codec, drawing["kept"], (height, width))
+        self.text = None
+        if self.shape["text_width"]:
+            before = saved.identity["text encoder"]
+            self.text = text.TextEncoder(text_encoder or self.args.text_encoder, device, before)
+            require(before == self.text.identity, f"the text encoder was {before}, now {self.text.identity}")
+
+        self.denoiser = make_denoiser(self.args, self.shape).to(device).eval()
+        checkpoints.load_weights(self.denoiser, saved.extra.get("ema") or saved.model, "the checkpoint")
+        self.latent_identity = digest([self.codec.identity, self.denoiser.mean.tolist(), self.denoiser.std.tolist()])
+        self.outcomes = None
+        if "outcomes" in saved.extra:
+            self.outcomes = Outcomes(self.args, self.shape).to(device).eval().requires_grad_(False)
+            checkpoints.load_weights(self.outcomes, saved.extra["outcomes"], "the checkpoint")
+        # From `run.sh label`, with the number of failures for each embodiment that was labelled.
+        self.success, self.labelled = success.load(saved, self.args, self.shape, self.latent_identity, device)
+        self.grounds = {name: novelty.Ground.restored(own, device) for name, own in saved.extra["grounds"].items()}
+
+        scores = saved.progress.eval
+        self.loses_to_copying = scores.get("psnr", 0) < scores.get("psnr_copy", 0) - 0.5
+        self.chosen_on_held_out = ["best.pt"] if saved.path and saved.path.name == "best.pt" else []
+        if "outcomes_chosen_on_held_out" in scores:
+            self.chosen_on_held_out.append("whether outcomes are read from the frames")
+
+    def learn_success(
+        self, latents: Tensor, labels: Tensor, batch: data.Batch, failures: dict[str, int]
+    ) -> success.Success:
+        """From standardised frames (N, ...), for the embodiments that `failures` names."""
+        self.success = success.Success(self.args, self.shape).to(self.device)
+        self.success.fit(latents, labels, batch)
+        self.labelled = failures
+        return self.success
+
+
+class Robot:
+    """A trained model as one embodiment has it. Latents and states are standardised, and actions are scaled.
+
+    A batch of episodes is the `past` that the trainer's `rollout` describes, with:
+
+    frame   (B, 1, V, C, h, w) the current one
+    state   (B, S)
+    acted   (B, 1, actions a frame, A) the actions that led to that frame, or NaN, for the novelty
+    recent  (B, columns) how frames and actions have lately changed, likewise
+    """
+
+    def __init__(self, trained: Trained, name: str | None = None) -> None:
+        self.trained = trained
+        self.name = name or next(iter(trained.embodiments))
+        known = list(trained.embodiments)
+        require(self.name in known, f"{self.name} is not one of this model's embodiments: {known}")
+        self.embodiment = trained.embodiments[self.name]
+        self.cameras = self.embodiment["cameras"]
+        self.action_dim = len(self.embodiment["low"])
+        self.actions_per_latent = self.embodiment["action_count"]
+        self.state_dim = state_width(self.embodiment) if trained.outcomes else 0
+        self.ground = trained.grounds.get(self.name)  # None for a model without novelty
+
+    @property
+    def predicts(self) -> list[str]:
+        names = [name for name in ("state", "reward", *EVENTS) if self.trained.outcomes and name in self.embodiment]
+        return [*names, "success"] if self.name in self.trained.labelled and "success" not in names else names
+
+    @property
+    def failures(self) -> int | None:
+        """Among its training episodes."""
+        return self.trained.labelled.get(self.name, self.embodiment.get("failures"))
+
+    @property
+    def worst_reward(self) -> float:
+        """Of a frame. After an end, nothing is earned."""
+        worst = self.embodiment.get("worst_reward", 0.0)
+        return min(worst, 0.0) if "end" in self.predicts else worst
+
+    # ----------------------------------------------------------------------------------- between raw units and its own
+
+    def conditions(self, instructions: list[str]) -> data.Batch:
+        """What the networks take beside frames and actions."""
+        trained = self.trained
+        vectors = trained.text(instructions) if trained.text else [text.hashed_words(own) for own in instructions]
+        views = np.arange(trained.shape["views"]) < len(self.cameras)
+        samples = [{"views": views, "skip": 1, "embodiment": self.embodiment["id"], "text": row} for row in vectors]
+        return data.to_device(data.collate(samples), trained.device)
+
+    def encode(self, frames: Any) -> Tensor:
+        """Frames (B, V, 3, H, W) of any size → the codec's latents (B, 1, V, C, h, w)."""
+        trained = self.trained
+        views = len(self.cameras)
+        require(np.ndim(frames) == 5 and frames.shape[1] == views, f"reset takes frames (B, {views}, 3, H, W)")
+        pixels = fit_all(frames, *trained.codec.size, trained.args.fit).to(trained.device)
+        latents = trained.codec.encode(rearrange(pixels, "b v c h w -> (b v) 1 c h w"))
+        return rearrange(latents, "(b v) 1 c h w -> b 1 v c h w", v=views)
+
+    def standardised(self, latents: Tensor | np.ndarray) -> Tensor:
+        """The codec's latents (B, T, V, C, h, w), with the views that pad them."""
+        latents = torch.as_tensor(latents).to(self.trained.device)
+        views = torch.arange(self.trained.shape["views"], device=latents.device) < latents.shape[2]
+        padded = F.pad(latents, (0, 0, 0, 0, 0, 0, 0, len(views) - latents.shape[2]))
+        return self.trained.denoiser.standardise(padded, views[None])
+
+    def scaled(self, actions: np.ndarray) -> Tensor:
+        """Raw (B, n × actions_per_latent, A) → (B, n, actions a frame, ...)."""
+        trained = self.trained
+        by_frame = np.reshape(actions, (len(actions), -1, self.actions_per_latent, self.action_dim))
+        scaled = scale_actions(by_frame, self.embodiment, trained.args, trained.shape)
+        return torch.from_numpy(scaled).to(trained.device)
+
+    def widened(self, actions: Tensor) -> Tensor:
+        """An actor's (B, actions_per_latent, A) → (B, 1, ...), as `scaled` has them, with their gradient."""
+        if columns := turning(self.embodiment):
+            phases = math.pi * actions[..., columns]
+            actions = actions.index_copy(2, torch.tensor(columns, device=actions.device), phases.sin())
+            actions = torch.cat([actions, phases.cos()], 2)
+        rows, width = action_shape(self.trained.args, self.trained.shape)
+        return F.pad(actions, (0, width - actions.shape[2], 0, rows - actions.shape[1]))[:, None]
+
+    def scaled_state(self, state: Any, count: int) -> Tensor:
+        """Raw (count, S), or None for one that is unknown."""
+        raw = np.full((count, self.state_dim), np.nan)
+        if state is not None:
+            require(self.state_dim, "this model takes no state: it was trained without one")
+            raw = torch.as_tensor(state).detach().cpu().double().numpy()
+            wanted = (count, self.state_dim)
+            require(raw.shape == wanted and not np.isinf(raw).any(), f"state must be finite {wanted}, not {raw.shape}")
+        return torch.from_numpy(scale_state(raw, self.embodiment, self.trained.shape)).to(self.trained.device)
+
+    def raw_state(self, state: Tensor) -> Tensor:
+        mean, deviation = state.new_tensor(self.embodiment["state"])
+        return state[..., : self.state_dim] * deviation + mean
+
+    # ------------------------------------------------------------------------------------------------------- episodes
+
+    def start(self, latents: Tensor, instructions: list[str], pose: np.ndarray | None, state: Any) -> data.Batch:
+        """Episodes whose last frames are `latents` (B, T, ...). `pose` is the raw action (B, A) that led to those."""
+        trained = self.trained
+        count, length = latents.shape[:2]
+        resting = rest.entries(self.embodiment, trained.args, trained.shape)
+        acted = latents.new_full((count, 1, *action_shape(trained.args, trained.shape)), math.nan)
+        if pose is not None:  # then the first action shows how far the robot has to go
+            resting["motion"] = np.float32(1)
+            acted = self.scaled(pose[:, None].repeat(self.actions_per_latent, 1))
+        episodes = self.conditions(instructions) | data.to_device(data.collate([resting] * count), trained.device)
+        episodes |= {"latents": latents, "frame": latents[:, -1:]}
+        episodes |= {"actions": acted.expand(-1, length, -1, -1), "acted": acted}
+        episodes["start_state"] = self.scaled_state(state, count)
+        episodes["state"] = self.first_state(episodes["frame"], episodes["start_state"], episodes)
+        if self.ground:
+            episodes["recent"] = self.ground.recent_at(trained.denoiser.unstandardise(episodes["frame"]))
+        return episodes
+
+    def first_state(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
+        """What is `given`, and where that is NaN what the frame (B, 1, ...) shows."""
+        return self.trained.outcomes.begin(frame, given, batch) if self.trained.outcomes else given.nan_to_num()
+
+    def read_outcomes(self, path: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> data.Batch:
+        """As `Outcomes` gives them, along the current frame and n more. Labelled success replaces the data's own."""
+        trained = self.trained
+        outcomes = trained.outcomes(path, actions, state, batch) if trained.outcomes else {"state": state[:, None]}
+        if trained.success and self.name in trained.labelled:
+            outcomes["success"] = trained.success(path[:, 1:], batch)
+        return outcomes
+
+    def advance(
+        self, episodes: data.Batch, actions: Tensor, ends_chunk: bool = False
+    ) -> tuple[Tensor, data.Batch, data.Batch]:
+        """The current frame and those that the actions lead to, their outcomes, and the episodes after them."""
+        trained = self.trained
+        is_exact = ranks.is_laptop(trained.device) or torch.is_grad_enabled()  # a gradient has no loss scale here
+        with ranks.autocast(trained.device, "fp32" if is_exact else trained.args.precision):
+            frames, later = trained.rollout(trained.denoiser, episodes, actions, trained.args, ends_chunk)
+        path = torch.cat([episodes["frame"], frames], 1)
+        outcomes = self.read_outcomes(path, actions, episodes["state"], episodes)
+        return path, outcomes, later | {"frame": path[:, -1:], "state": outcomes["state"][:, -1]}
+
+    def advance_blind(self, episodes: data.Batch, actions: Tensor) -> tuple[Tensor, data.Batch, data.Batch]:
+        """The same by --state_dynamics, in which the frame stays as it is."""
+        assert self.trained.outcomes
+        outcomes = self.trained.outcomes.blind(episodes["state"], actions, episodes)
+        path = episodes["frame"].expand(-1, 1 + actions.shape[1], -1, -1, -1, -1)
+        return path, outcomes, episodes | {"state": outcomes["state"][:, -1]}
+
+    @torch.no_grad()
+    def novelty(self, episodes: data.Batch, path: Tensor, actions: Tensor) -> tuple[Tensor, data.Batch]:
+        """(B, n), of the steps that `advance` has just taken, and the episodes with that in mind."""
+        assert self.ground
+        acted = torch.where(episodes["acted"].isnan(), actions[:, :1], episodes["acted"])
+        latents = self.trained.denoiser.unstandardise(path)
+        novelty, recent = self.ground.novelty(latents, torch.cat([acted, actions], 1), episodes["recent"])
+        return novelty, episodes | {"acted": actions[:, -1:].detach(), "recent": recent}
+
+
+def replaced(episodes: data.Batch, fresh: data.Batch, is_replaced: Tensor) -> data.Batch:
+    """Two batches of one size, mixed row by row. A fresh past that is shorter repeats its first frame."""
+    mixed = {}
+    for name, ours in episodes.items():
+        theirs = fresh[name]
+        if theirs.shape != ours.shape:
+            theirs = theirs[:, [max(0, row) for row in range(theirs.shape[1] - ours.shape[1], theirs.shape[1])]]
+        mixed[name] = torch.where(is_replaced.view(-1, *[1] * (ours.ndim - 1)), theirs, ours.detach())
+    return mixed

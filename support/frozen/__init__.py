@@ -1,0 +1,1 @@
+"""Models that a trainer uses and does not train: codecs and text encoders."""

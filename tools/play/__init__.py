@@ -1,0 +1,1 @@
+"""`run.sh play`: the server, a player's episode, and the page."""

@@ -229,6 +229,7 @@ def flags_of_init(args: Args) -> dict[str, Any]:
 
 def share_batch(args: Args) -> None:
     """SIGReg grows with the batch of all ranks together, so that batch stays the same however many there are."""
+    require(not {"batch_size", "total_batch"} <= args.new or not args.total_batch, "give --batch_size or --total_batch")
     asked = args.typed if args.typed & {"batch_size", "total_batch"} else args.given
     if args.smoke or ("batch_size" in asked and "total_batch" not in asked):
         args.total_batch = 0

@@ -177,6 +177,7 @@ def check_args(args: Args) -> None:
     require(args.d_model % 8 == 0 and args.d_expert % 8 == 0, "--d_model and --d_expert must be multiples of 8")
     require(args.head_dim % 4 == 0, "--head_dim must be a multiple of 4")
     require(args.eval_only or not args.prompt, "--prompt needs --eval_only")
+    args.refuse_unless("max_steps" not in args.new or not args.max_steps, "token_budget", "--max_steps sets the steps")
     args.refuse_unless(args.prompt, "prompt_frames", "add --prompt")
     for path in args.prompt:
         require(Path(path).exists(), f"{path} does not exist")

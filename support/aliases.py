@@ -88,6 +88,7 @@ def use_mmbench2_folders(args: Args) -> None:
 
 
 def translate_accelerate_flags(args: Args) -> None:
+    args.refuse_unless("precision" not in args.new, "bf16 mixed_precision", "--precision sets the precision")
     precision = "bf16" if args.bf16 else args.mixed_precision
     if args.given & {"bf16", "mixed_precision"} and precision and "precision" not in args.given:
         args.precision = "fp32" if precision == "no" else precision

@@ -113,6 +113,10 @@ def test_a_flag_changes_nothing_but_itself(trainer):
         (train_ctrlworld, ["--backbone=mlp", "--keep_first=1"], "give a --num_history above 1"),
         (train_ctrlworld, ["--sigma_min=0.1"], "raise --sample_steps"),
         (train_tokenizer, ["--targeted_alpha=0.9"], "add --task_weighting targeted"),
+        (train_jepa, ["--batch_size=8", "--total_batch=32"], "give --batch_size or --total_batch"),
+        (train_ctrlworld, ["--bf16", "--precision=fp32"], "--precision sets"),
+        (train_ctrlworld, ["--num_workers=0", "--worker_processes"], "--num_workers is 0"),
+        (train_moe, ["--max_steps=10", "--token_budget=1000"], "--max_steps sets"),
         (train_moe, ["--min_lr=0", "--min_lr_ratio=0.5"], "--min_lr decides"),
     ],
 )

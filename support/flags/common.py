@@ -25,7 +25,7 @@ def add_job_flags(parser: ArgumentParser) -> None:
 
 def add_run_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("command")
-    group.add_argument("--out", type=path, help="the run's folder; by default out/ and the script's name")
+    group.add_argument("--out", type=path, help="the run's folder; by default named after the script, under out/")
     group.add_argument("--config", type=path, help="a JSON file of flag values, such as a run's config.json")
     group.add_argument("--resume", type=auto_or_path, default="auto", help="a checkpoint; auto continues from --out")
     group.add_argument("--init", type=model, help="start from these weights: a checkpoint, a folder or hf:OWNER/NAME")

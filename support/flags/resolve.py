@@ -25,6 +25,9 @@ def at_preset(cell: Any, preset: str) -> Any:
 
 
 def describe_row(recipes: Sequence[str], cells: Sequence[Any]) -> str:
+    if all(cell == cells[0] for cell in cells):
+        recipes = [""]
+        cells = cells[:1]
     texts = []
     for recipe, cell in zip(recipes, cells, strict=True):
         values = ", ".join(f"{preset} {at_preset(cell, preset)}" for preset in PRESETS)
@@ -240,6 +243,7 @@ def parse(
     args.legacy = upgrade.of_reader(vars(args))
     args.refuse_unless(args.min_lr is None, "min_lr_ratio", "--min_lr decides where the rate ends")
     args.refuse_unless(args.init, "new_embodiment", "it is for --init")
+    args.refuse_unless(args.num_workers, "worker_processes", "--num_workers is 0")
     weights = getattr(args, "data_weights", None)
     if weights and len(weights) != len(args.data):
         require("data_weights" not in given, f"--data_weights needs a number for each of the {len(args.data)} datasets")

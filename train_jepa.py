@@ -229,7 +229,8 @@ def flags_of_init(args: Args) -> dict[str, Any]:
 
 def share_batch(args: Args) -> None:
     """SIGReg grows with the batch of all ranks together, so that batch stays the same however many there are."""
-    require(not {"batch_size", "total_batch"} <= args.new or not args.total_batch, "give --batch_size or --total_batch")
+    has_both = args.total_batch and {"batch_size", "total_batch"} <= args.typed
+    require(not has_both, "give --batch_size or --total_batch, since each decides the other")
     asked = args.typed if args.typed & {"batch_size", "total_batch"} else args.given
     if args.smoke or ("batch_size" in asked and "total_batch" not in asked):
         args.total_batch = 0

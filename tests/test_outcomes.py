@@ -14,8 +14,6 @@ from support.checkpoints import DEMO
 from support.errors import InputError
 from train_ctrlworld import WorldModel
 
-pytestmark = pytest.mark.quick
-
 NAN = math.nan
 
 

@@ -16,8 +16,6 @@ from sources.worlds.physics import KINDS, make_scene
 from sources.worlds.shapes import Box, Shapes, passes_through, separation
 from train_moe import PhysicsLM, RelativeEncoding
 
-pytestmark = pytest.mark.quick
-
 ENCODING = RelativeEncoding()
 
 

@@ -213,3 +213,14 @@ def test_triton_is_loaded_before_an_environment_draws():
     pytest.importorskip("triton")
     code = "import sys; from sources.worlds.gym import make; make('CartPole-v1'); sys.modules['triton']"
     subprocess.run([sys.executable, "-c", code], cwd=ROOT, check=True)
+
+
+def test_policies_start_from_another_dataset_whose_cameras_and_actions_fit(world_model, cache_dir, tmp_path):
+    words = ["p.py:push", world_model, "--frames=2", "--videos=0", "--cache", cache_dir, "--json=s.json"]
+    done = run("tools/policy.py", *words, "--starts=world:push_demos:3")
+    result = json.loads((tmp_path / "s.json").read_text())
+    assert "3 starts in world:push_demos:3" in done.text and "held-out" not in done.text
+    assert len(result["policies"][0]["success_by_episode"]) == 3
+    assert all("push_demos" in name for name in result["starts"])
+    other = lerobot_v2(tmp_path / "other")
+    run("tools/policy.py", *words, "--starts", other, status=2).refused("differs from the model in its cameras")

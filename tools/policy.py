@@ -14,6 +14,7 @@ import traceback
 from argparse import Namespace
 from contextlib import nullcontext, redirect_stdout
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +26,14 @@ from parts.trials import lerobot_export
 from parts.trials.actor import AgentPolicy
 from parts.trials.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
 from parts.trials.scores import agreement, doubts, require_free, row_of, say_scores, warn_if_outside, write_scores
-from parts.trials.starts import add_model_flags, later_starts, open_for_one_robot, results_folder, training_episodes
+from parts.trials.starts import (
+    add_model_flags,
+    later_starts,
+    open_for_one_robot,
+    open_with_starts_in,
+    results_folder,
+    training_episodes,
+)
 from support import flags, policies
 from support.errors import InputError, first_line, require, run_main
 from support.launch.cluster import stop_signals
@@ -46,7 +54,8 @@ def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh policy")
     parser.add_argument("policies", nargs="+", metavar="POLICY", help="one or more")
     add_model_flags(parser)
-    parser.add_argument("--episodes", type=flags.integer(1), help="held-out ones; by default up to 64")
+    parser.add_argument("--starts", type=flags.source, help="a dataset to start from, in place of held-out episodes")
+    parser.add_argument("--episodes", type=flags.integer(1), help="to start from; by default up to 64")
     parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
     parser.add_argument("--frames", type=flags.integer(1), help="at most; by default the longest recorded episode's")
     parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="past it, all is unknown; 0 has none")
@@ -74,6 +83,7 @@ def parse_args() -> Namespace:
     if args.json not in (None, "-"):
         require_free(Path(args.json))
     if args.save_dataset:
+        require(not args.starts, "--save_dataset imagines from training episodes: leave out --starts")
         require_new(Path(args.save_dataset))
     return args
 
@@ -160,7 +170,8 @@ def stop(number: int, frame: Any) -> None:
 def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     """`result` and --json get each policy's scores as soon as it has them. Returns what has failed."""
     judge = policies.with_options(policies.named_in_file(args.success), "--success") if args.success else None
-    checkpoint, model, starts = open_for_one_robot(args, args.episodes or 64)
+    open_starts = partial(open_with_starts_in, args.starts) if args.starts else open_for_one_robot
+    checkpoint, model, starts = open_starts(args, args.episodes or 64)
     frames = args.frames or usual_frames(starts)
     starts = [later for start in starts for later in later_starts(start, args.starts_per_episode)]
     trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge, args.novelty_limit)
@@ -174,7 +185,8 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     cache = starts[0].window.cache
 
     about = {"model": str(checkpoint), "frames": frames, "starts": [start.name for start in starts]}
-    about |= {"novelty_limit": args.novelty_limit, "chosen_on_held_out": model.trained.chosen_on_held_out}
+    about |= {"novelty_limit": args.novelty_limit, "starts_from": args.starts}
+    about["chosen_on_held_out"] = [] if args.starts else model.trained.chosen_on_held_out
     about["warnings"] = doubts(trial)
     rows: list[dict[str, Any]] = []
     failures = []

@@ -143,7 +143,8 @@ def say_chosen(choices: list[str]) -> None:
 
 def say_scores(result: Row) -> None:
     rows = result["policies"]
-    say(f"{len(result['starts'])} held-out starts, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
+    starts = f"starts in {printable(result['starts_from'])}" if result.get("starts_from") else "held-out starts"
+    say(f"{len(result['starts'])} {starts}, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
     for row in rows:
         if row.get("true_frames", 0) > result["frames"]:
             lengths = f"true episodes of up to {row['true_frames']} frames, and imagined ones of {result['frames']}"

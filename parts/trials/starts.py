@@ -176,6 +176,13 @@ def spread(items: list[Any], count: int) -> list[Any]:
     return [items[place * len(items) // count] for place in range(count)]
 
 
+def stored_args(saved: Checkpoint, file: Path, cache: str | None) -> Namespace:
+    """A run's flags. The demo model and a shared one have no say in where we write."""
+    is_ours = not (file == DEMO or checkpoints.is_shared(file))
+    usual = saved.args["cache"] if is_ours else variable("CACHE_DIR") or "cache"
+    return Namespace(**saved.args | {"cache": cache or usual})
+
+
 def held_out_starts(
     file: Path,
     size: tuple[int, int],
@@ -186,14 +193,11 @@ def held_out_starts(
 ) -> list[Start]:
     """At most `limit` from each dataset, evenly spread, since each needs its frames decoded. 0 gives them all."""
     saved = checkpoints.load(file, mmap=True)
-    args = Namespace(**saved.args)
+    args = stored_args(saved, file, cache)
     is_built_in = all(name.startswith("world:") for name in args.data)
     if "starts" in saved.extra and not (paths or is_built_in):
         carried = [carried_starts(own, place, args, size) for place, own in enumerate(saved.extra["starts"])]
         return [start for own in carried for start in spread(own, limit) if robot in (None, start.embodiment)]
-    if file == DEMO or checkpoints.is_shared(file):  # it has no say in where we write
-        args.cache = variable("CACHE_DIR") or "cache"
-    args.cache = cache or args.cache
     paths = datasets_of(saved, paths)
     names = saved.extra["held_out_names"]
     starts = []
@@ -267,6 +271,28 @@ def open_for_one_robot(args: Namespace, count: int) -> tuple[Path, Simulator, li
     robot = args.embodiment or robots[0]
     require(robot in robots, f"--embodiment {robot}: the held-out episodes have {'; '.join(robots)}")
     starts = spread(held_out_starts(file, model.size, count, args.data, args.cache, robot), count)
+    starts[0].reset(model, "")
+    return file, model, starts
+
+
+def open_with_starts_in(path: str, args: Namespace, count: int) -> tuple[Path, Simulator, list[Start]]:
+    """The same, with the first frames of another dataset, such as the scenes in which the robot will be tested."""
+    file = find_checkpoint(args.run)
+    model = Simulator.load(file, args.device, script=args.script, size=args.size)
+    robot = Robot(model.trained, args.embodiment)
+    saved = checkpoints.load(file, mmap=True)
+    stored = stored_args(saved, file, args.cache)
+    source = open_dataset(path, stored, saved)
+    cache = data.EpisodeCache(source, stored, model.size, only=spread(list(range(len(source.names))), count)).prepare()
+    windows = list(data.Windows([cache], data.whole_episodes([cache]), 1).episodes())
+    facts = {
+        "cameras": (list(source.cameras), robot.cameras),
+        "numbers in an action": (windows[0].fact("action_dim"), robot.action_dim),
+        "steps between frames": (cache.stride * model.trained.codec.time_factor, robot.actions_per_latent),
+    }
+    for name, (theirs, ours) in facts.items():
+        require(theirs == ours, f"--starts {path} differs from the model in its {name}: {theirs}, and not {ours}")
+    starts = [Start(window, robot.name) for window in windows]
     starts[0].reset(model, "")
     return file, model, starts
 

@@ -240,6 +240,16 @@ def median_image(windows: Windows) -> Tensor:
     return torch.from_numpy(frames).median(0).values / 255
 
 
+def camera_medians(windows: Windows) -> dict[int, np.ndarray]:
+    """The same for each dataset and camera apart, (V, 3, H, W) uint8."""
+    medians = {}
+    for dataset in np.unique(windows.stretches[:, 0]).tolist():
+        spread = Windows(windows.caches, windows.of_dataset(dataset), 1).spread(300)
+        frames = np.stack([window.cache.frames(window.episode)[window.start] for window in spread])
+        medians[dataset] = torch.from_numpy(frames).median(0).values.numpy()
+    return medians
+
+
 def thinned(items: Any, most: int) -> Any:
     """Every k-th item of a list or an array, so that at most `most` are left."""
     return items[:: len(items) // most + 1]

@@ -69,6 +69,8 @@ RECIPES: dict[str, Any] = {
     "latent_noise":    (0.02,                     (0.25, 0.25, 0.0)),
     "error":           ("rms",                    "mse"),
     "motion_weight":   (0.25,                     0.0),
+    "small_weight":    (0.0,                      0.0),
+    "coverage_weight": (0.0,                      NA),
     "smoothness":      (0.04,                     0.0),
     "lpips_weight":    ((0.0, 0.2, 0.2),          (0.0, 0.2, 0.2)),
     "eval_every":      ((1000, 2000, 5000),       (1000, 2000, 5000)),
@@ -122,6 +124,8 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("loss")
     group.add_argument("--error", choices=["mse", "rms"], help="rms takes each frame's root")
     group.add_argument("--motion_weight", type=real(), help="added weight of the patches that move")
+    group.add_argument("--small_weight", type=real(), help="added weight of small objects, still or moving; try 1")
+    group.add_argument("--coverage_weight", type=real(), help="of having a point on each object; try 0.1")
     group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
@@ -591,6 +595,7 @@ def read_clip(args: Args, window: data.Window, rng: np.random.Generator) -> data
     camera = rng.integers(frames.shape[1])
     return {
         "clip": frames[window.start : window.start + length, camera],  # (T, 3, H, W) uint8
+        "camera": camera,
         "masked": rng.random((length, math.prod(patch_grid(args)))) < mask_rates,  # (T, P)
         "lpips_frames": rng.permutation(length)[: math.ceil(args.lpips_frac * length)],
         "noise": np.float32(sigmas * rng.standard_normal((length, args.n_latents, args.d_bottleneck))),  # (T, N, C)
@@ -629,6 +634,25 @@ def motion_weights(target: Tensor, extra: float) -> Tensor:
     return weights / weights.mean(-1, keepdim=True)
 
 
+def smallness(clips: Tensor, background: Tensor, patch: int) -> Tensor:
+    """(B, T, P): each patch's foreground, over the share of foreground around it. So any object sums to about the same.
+
+    Foreground is what differs from the camera's median image. Inside a large object this is 1, and in a speck up to 50.
+    """
+    difference = (clips.float() - background[:, None]).abs().amax(2) / 255
+    foreground = (10 * difference - 1).clamp(0, 1)
+    radius = round(0.1 * min(clips.shape[3:]))
+    around = F.avg_pool2d(foreground, (2 * radius + 1, 1), 1, (radius, 0), count_include_pad=False)
+    around = F.avg_pool2d(around, (1, 2 * radius + 1), 1, (0, radius), count_include_pad=False)
+    return F.avg_pool2d(foreground / (around + 0.02), patch).flatten(2)
+
+
+def coverage(latents: Tensor, small: Tensor, centres: Tensor) -> Tensor:
+    """k-means' loss, from the foreground to its nearest point. An object far from all points draws one to it."""
+    gaps = (centres.T[:, None] - latents[:, :, None, :, :2]).square().sum(-1).amin(-1)  # (B, T, P)
+    return ((small * gaps).sum(-1) / (small.sum(-1) + 1)).mean()
+
+
 def reconstruction_loss(
     net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
@@ -642,7 +666,13 @@ def reconstruction_loss(
     can_move = args.seq_len > 1
     if args.motion_weight and can_move:  # plain error would give a small thing up for more background
         weighted = weighted * motion_weights(target, args.motion_weight)
+    if args.small_weight or args.coverage_weight:
+        small = smallness(batch["clip"], batch["background"], args.patch)
+        emphasis = 1 + args.small_weight * small
+        weighted = weighted * emphasis / emphasis.mean(-1, keepdim=True)
     error = weighted.mean() if args.error == "mse" else (weighted.mean(-1) + 1e-8).sqrt().mean()
+    if args.coverage_weight:
+        error = error + args.coverage_weight * coverage(latents.float(), small, model.encoder.get_buffer("centres"))
     if args.smoothness and can_move:
         error = error + args.smoothness * latents.float().diff(dim=1).square().sum(-1).mean()
     terms = {args.error: error}
@@ -679,10 +709,14 @@ def main() -> int:
 
     # Data
     episodes = Episodes(args, run, sources)
+    backgrounds = data.camera_medians(episodes.train) if args.small_weight or args.coverage_weight else {}
 
     def sample(rng: np.random.Generator) -> data.Sample:
         window = episodes.train.draw(rng)
-        return read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
+        clip = read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
+        if backgrounds:
+            clip["background"] = backgrounds[window.dataset][clip["camera"]]
+        return clip
 
     batches = data.Batches(sample, args, device, run.step)
     evaluator = Evaluator(args, episodes, partial(read_clip, args), lpips, device)

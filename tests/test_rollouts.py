@@ -1,6 +1,7 @@
 """Latents that are points, training through a model's own frames, and the measures of a long rollout."""
 
 import csv
+from argparse import Namespace
 
 import av
 import numpy as np
@@ -129,6 +130,36 @@ def test_what_moves_gets_about_the_same_share_of_the_loss_however_small_it_is(mo
     weights = motion_weights(target, 1.0).flatten()
     assert weights.mean() == pytest.approx(1)
     assert 0.4 < weights[:moving].sum() / weights.sum() < 0.65
+
+
+def test_a_small_still_object_weighs_about_as_much_as_a_large_one_and_draws_a_point():
+    background = torch.randint(100, (1, 3, 64, 64), dtype=torch.uint8)
+    clips = background[:, None].repeat(1, 2, 1, 1, 1)
+    clips[..., 8:10, 48:50] = 255
+    clips[..., 40:52, 8:20] = 255  # 36 times its area
+    small = train_tokenizer.smallness(clips, background, 4)
+    speck, block = (half.sum() for half in small.view(2, 16, 16).chunk(2, 1))
+    assert 0.3 < speck / block < 1 and small.count_nonzero() == 2 * (1 + 9)
+
+    points = torch.tensor([[-0.5, 0.5], [0.0, 0.0]], requires_grad=True)
+    centres = train_tokenizer.cell_centres(Namespace(height=64, width=64, patch=4))
+    optimizer = torch.optim.SGD([points], 0.5)
+    for _ in range(50):
+        optimizer.zero_grad()
+        train_tokenizer.coverage(points.expand(1, 2, 2, 2), small, centres).backward()
+        optimizer.step()
+    np.testing.assert_allclose(32 * points.detach() + 32, [[14, 46], [50, 10]], atol=0.1)
+
+
+def test_each_camera_of_each_dataset_has_its_own_median(tmp_path, cached):
+    caches = []
+    for name, levels in {"a": (10, 200), "b": (90,)}.items():
+        views = {f"camera_{view}": np.full((9, 16, 16, 3), level, np.uint8) for view, level in enumerate(levels)}
+        views["camera_0"][3] = 255
+        np.savez(tmp_path / f"{name}.npz", actions=np.ones((8, 1)), **views)
+        caches.append(cached(tmp_path / f"{name}.npz", (16, 16)))
+    medians = data.camera_medians(data.Windows(caches, data.whole_episodes(caches), 2))
+    assert [medians[dataset].mean((1, 2, 3)).tolist() for dataset in (0, 1)] == [[10, 200], [90]]
 
 
 def test_the_measures_tell_a_whole_misplaced_picture_from_a_blurred_one():

@@ -27,7 +27,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
         "past_actions": False, "state_dynamics": False, "decay_vectors": False, "keep_first": 0, "noise_skew": 0.0,
         "dropout": 0.0,
     },
-    "arch": {"beta2": 0.95, "decay_vectors": False},
+    "arch": {"beta2": 0.95, "decay_vectors": False, "small_weight": 0.0, "coverage_weight": 0.0},
     "geometry": {
         "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
         "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu",
@@ -45,17 +45,17 @@ REMOVED_FLAGS = {
 
 def flags(stored: dict[str, Any]) -> dict[str, Any]:
     """Those of a checkpoint, or of a run's config.json."""
-    if "legacy" in stored:
-        return dict(stored)
     stored = dict(stored)
     if "total_batch" not in stored and stored.get("trm_weight") == (4.0 if stored.get("trm") == "hybrid" else 0.5):
         stored["trm_weight"] = None  # it was that --trm's default
     for sign, added in ADDED_FLAGS.items():
         if sign in stored:
             stored = added | stored
+    retired = {name: stored.pop(name, None) for name in RETIRED_FLAGS}
+    if "legacy" in stored:
+        return stored
     if "fit" in stored:
         stored.setdefault("reader", 3)
-    retired = {name: stored.pop(name, None) for name in RETIRED_FLAGS}
     stored["legacy"] = {name: value for name, value in retired.items() if value}
     return stored | {"legacy": of_reader(stored)}
 

@@ -23,11 +23,14 @@ from support.launch.cluster import variable
 from support.storage.files import make_folder, to_json, write_text
 from tools.bench import online, scoreboards
 from tools.bench.environments import environment, peer_python
+from tools.bench.ranking import measure as ranking
+from tools.bench.ranking.protocol import EPISODES, TASKS
 from tools.bench.runs import trained
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step"]
-LONG = ["online", "pusht_planning", "pusht_prediction"]  # these train for long, and run only if they are named
+# These train for long, and run only if they are named.
+LONG = ["online", "policy_ranking", "pusht_planning", "pusht_prediction"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -116,6 +119,8 @@ def world_step(args: Namespace) -> dict[str, Any]:
 def measure(key: str, args: Namespace) -> dict[str, Any]:
     if key == "online":
         return online.measure(args)
+    if key == "policy_ranking":
+        return ranking.measure(args)
     if key in LONG:
         return scoreboards.measure(key, args)
     if key == "world_step":
@@ -132,6 +137,8 @@ def ratio_text(result: dict[str, Any]) -> str:
 def rounded(value: Any) -> Any:
     if isinstance(value, list):
         return [rounded(item) for item in value]
+    if isinstance(value, dict):
+        return {name: rounded(item) for name, item in value.items()}
     return float(f"{value:.4g}") if isinstance(value, float) else value
 
 
@@ -143,7 +150,7 @@ def describe(key: str, result: dict[str, Any]) -> str:
     for name, value in result.items():
         if name in ("parameters", "flops"):
             lines.append(f"  {name}: ours {value[0]:,}, the peer's {value[1]:,}")
-        elif name not in ("ratio", "low", "high", "no_ratio", "matched"):
+        elif name not in ("ratio", "low", "high", "no_ratio", "matched", "details"):
             lines.append(f"  {name}: {rounded(value)}")
     return "\n".join(lines)
 
@@ -157,8 +164,19 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online and policy_ranking")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for policy_ranking")
+    parser.add_argument(
+        "--added",
+        nargs="+",
+        type=flags.integer(0, EPISODES["policy"]),
+        default=[EPISODES["policy"]],
+        help="policy episodes beside the demonstrations; several numbers give a curve",
+    )
+    parser.add_argument(
+        "--split", choices=["test", "validation"], default="test", help="validation has its own starts and seeds"
+    )
     parser.add_argument("--test_cases", type=flags.integer(1), help="clips or goals; by default the protocol's")
     parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a pusht_ key's data and steps")
     parser.add_argument("--seed", type=flags.integer(), default=0, help="of a pusht_ key's training")

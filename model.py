@@ -79,6 +79,18 @@ class SwiGLUStack(nn.ModuleList):
         return x
 
 
+class Objective(nn.Module):
+    """A model and its loss as one module, for DDP, which must see every layer that a step uses in one forward pass."""
+
+    def __init__(self, model: nn.Module, loss: Callable[..., Tensor]) -> None:
+        super().__init__()
+        self.model = model
+        self.loss = loss
+
+    def forward(self, *arguments: Any) -> Tensor:
+        return self.loss(self.model, *arguments)
+
+
 def rope_angles(positions: Tensor, width: int) -> Tensor:
     """(positions, width / 2), with base 10,000."""
     frequencies = 10000 ** (-torch.arange(0, width, 2, device=positions.device) / width)

@@ -1,7 +1,8 @@
 """Ctrl-World (arXiv 2510.10125): latent video diffusion over all of a robot's cameras, given its actions.
 
 The denoiser suits the codec. On the `tiny` tokenizer's points it is a small MLP, and on any other latents a diffusion
-transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published.
+transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published. If the data have the robot's state, a
+second small network predicts that in the same rollout.
 
 python train_ctrlworld.py --data /my/episodes --vae out/tokenizer/best.pt
 torchrun --nproc_per_node=8 train_ctrlworld.py --data /my/episodes --svd_model_path /models/svd
@@ -24,20 +25,35 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 import data
-from model import Linear, SelfAttention, SwiGLU, evaluating, learned, mlp, modulate, run_layer, zeroed
+from model import (
+    Linear,
+    Objective,
+    SelfAttention,
+    SwiGLU,
+    SwiGLUStack,
+    evaluating,
+    learned,
+    mlp,
+    modulate,
+    run_layer,
+    zeroed,
+)
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
 from parts.ctrlworld import (
+    REACH,
     Conditioned,
     Evaluator,
     Inputs,
     Reader,
     Shape,
     Simulator,
+    action_shape,
     add_frozen_model_flags,
     add_output_flags,
     choose_codec,
     describe_data,
     example_pairs,
+    has_dynamics,
     inherited,
     of_known_robots,
     open_codec,
@@ -49,8 +65,10 @@ from parts.ctrlworld import (
     per_view,
     per_window,
     rest,
+    state_changes,
     svd,
     with_presence,
+    with_skip,
 )
 from support import aliases, flags, ranks
 from support.errors import require, run_main
@@ -92,7 +110,7 @@ RECIPES: dict[str, Any] = {
     "error":           ("l1",                      "mse",                     "mse"),
     "ema":             ((0.98, 0.999, 0.999),      0.0,                       0.0),
     "current_noise":   (0.6,                       (1.0, 1.0, 0.2),           0.2),
-    "history_noise":   (0.5,                       0.3,                       0.3),
+    "history_noise":   (0.0,                       0.3,                       0.3),
     "noise_skew":      (5.0,                       (2.0, 2.0, 0.0),           0.0),
     "cond_dropout":    ((0.0, 0.05, 0.05),         (0.0, 0.05, 0.05),         0.05),
     "sigma_mean":      ((0.7, 0.0, 0.0),           (2.5, 0.7, 0.7),           0.7),
@@ -102,7 +120,7 @@ RECIPES: dict[str, Any] = {
     "guidance":        (1.0,                       1.0,                       2.0),
     "text_moves":      (False,                     True,                      True),
     "past_actions":    (False,                     NA,                        NA),
-    "state_cond":      (True,                      False,                     False),
+    "state_cond":      (True,                      True,                      False),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
     "eval_batches":    ((6, 8, 16),                (16, 8, 16),               (16, 8, 16)),
@@ -113,8 +131,10 @@ RECIPES: dict[str, Any] = {
     "history_gap":     (1,                         (1, 2, 4),                 4),  # past frames' spacing
     "max_skip":        (1,                         (1, 1, 2),                 2),  # future ones', at most
     "history_repeat":  (0.05,                      (0.05, 0.15, 0.15),        0.15),  # windows with no past
+    "shared_noise":    (True,                      False,                     False),  # past frames get the current's
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
     "decay_vectors":   (False,                     False,                     True),  # and not only matrices
+    "state_weight":    (0.5,                       0.5,                       0.5),  # in the loss
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
 }
@@ -128,8 +148,8 @@ def make_parser() -> flags.ArgumentParser:
     flags.add_mixing_flags(parser)
     parser.set_defaults(data=["world:push_keys"])
     parser.add_constants("history_gap", "max_skip", "outcome_width", role="network")
-    parser.add_constants("beta2", "decay_vectors", role="optimization")
-    parser.add_constants("history_repeat", "eval_frames")
+    parser.add_constants("beta2", "decay_vectors", "state_weight", role="optimization")
+    parser.add_constants("history_repeat", "shared_noise", "eval_frames")
     add_frozen_model_flags(parser)
     add_output_flags(parser)
 
@@ -149,8 +169,8 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--keep_first", type=integer(), help="so many of those are a rollout's first frame")
     group.add_argument("--past_actions", action=Switch, help="mlp also sees those that led to the current frame")
     group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
-    group.add_argument("--state_cond", action=Switch, help="the denoiser sees the state at a start, if it is given")
-    group.add_argument("--state_dynamics", action=Switch, help="also predict it blind, for `agent --reads state`")
+    group.add_argument("--state_dynamics", action=Switch, default=True, help="predict the robot's state too")
+    group.add_argument("--state_cond", action=Switch, help="the denoiser follows that state")
 
     group = parser.add_argument_group("diffusion")
     group.add_argument("--current_noise", type=real(), help="the current frame gets noise of σ ~ U(0, this)")
@@ -173,7 +193,9 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("optimization")
     group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
     group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
-    group.add_argument("--outcome_steps", type=integer(), help="that fit state, reward and success; 0 leaves them out")
+    group.add_argument(
+        "--outcome_steps", type=integer(), help="that fit reward, success and the end; 0 leaves them out"
+    )
 
     aliases.add_reference_flags(parser, KIND)
     return parser
@@ -212,7 +234,7 @@ def check_args(args: Args) -> None:
     args.refuse_unless(args.unroll > 1, "unroll_after", "raise --unroll")
     args.refuse_unless(args.num_history, "history_noise", "raise --num_history")
     args.refuse_unless(args.text_cond, "text_moves text_encoder", "--text_cond is off")
-    args.refuse_unless(args.outcome_steps, "state_dynamics", "--outcome_steps is 0")
+    args.refuse_unless(args.state_dynamics, "state_cond", "--state_dynamics is off")
     args.refuse_unless("max_steps" not in args.new, "max_epochs", "--max_steps decides the steps")
     args.refuse_unless(not args.no_sample_video, "video_every video_episode", "--no_sample_video writes none")
 
@@ -233,6 +255,58 @@ def suit_little_data(args: Args, windows: int) -> None:
 
 # ----------------------------------------------------------------------------------------------------------- network
 # Latents are (B, T, V, C, h, w): windows, frames, views, channels, rows and columns. An action has A numbers.
+# A state has S numbers. It is standardised, and NaN where it is unknown or only pads a batch.
+
+
+class Dynamics(Conditioned):
+    """The robot's state. The actions move it, and the current frame shows what is in its way."""
+
+    change_std: Tensor
+
+    def __init__(self, args: Namespace, shape: Shape) -> None:
+        width = args.outcome_width
+        super().__init__(args, shape, width, reads_text=False)
+        state_dim = shape["state_dim"]
+        actions_a_frame = math.prod(action_shape(args, shape))
+        self.register_buffer("change_std", torch.ones(state_dim))
+        self.latent_embed = Linear(shape["views"] * math.prod(shape["latent"]), width)
+        self.state_embed = Linear(3 * state_dim, width)
+        self.action_embed = Linear(2 * actions_a_frame + 1, width)  # a controller lags, so the last action still acts
+        self.blocks = SwiGLUStack(width, 2)
+        self.head = zeroed(Linear(width, state_dim))
+        # These estimate a state that is not given.
+        self.context_embed = Linear((args.num_history + 1) * width, width)
+        self.context_action_embed = Linear((args.num_history + 1) * actions_a_frame + 1, width)
+        self.estimate_blocks = SwiGLUStack(width, 2)
+        self.estimate_head = zeroed(Linear(width, state_dim))
+
+    def fit_statistics(self, changes: Tensor) -> None:
+        self.change_std.copy_(changes.square().nanmean(0).sqrt().nan_to_num(1).clamp_min(0.01))
+
+    def change(self, before: Tensor, after: Tensor) -> Tensor:
+        """In units of a usual step's, and 0 where it is unknown."""
+        return ((after - before).nan_to_num() / self.change_std).clamp(-10, 10)
+
+    def forward(self, last_states: Tensor, current: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
+        """The next n states, from the last two (B, 2, S). `actions` led to the `current` frame, and to each of n."""
+        scene = self.latent_embed(current.flatten(1)) + self.context(batch)[:, 0]
+        states = list(last_states.unbind(1))
+        for row in range(actions.shape[1] - 1):
+            previous, state = states[-2:]
+            motion = torch.cat([with_presence(state, REACH), self.change(previous, state)], 1)
+            hidden = scene + self.state_embed(motion) + self.action_embed(with_skip(actions[:, row : row + 2], batch))
+            change = self.head(self.blocks(hidden)).float() * self.change_std
+            states.append((state + change).clamp(-REACH, REACH))  # far from the data it may grow without bound
+        return torch.stack(states[2:], 1)
+
+    def estimate(self, context: Tensor, sigma_data: Tensor | float, actions: Tensor, batch: data.Batch) -> Tensor:
+        """The current state (B, S), from the past and current frames and the actions that led to each."""
+        current = context[:, -1:]
+        frames = torch.cat([(context[:, :-1] - current) / sigma_data, current], 1)
+        hidden = self.context_embed(self.latent_embed(frames.flatten(2)).flatten(1)) + self.context(batch)[:, 0]
+        hidden = hidden + self.context_action_embed(with_skip(actions.nan_to_num(), batch))
+        state = self.estimate_head(self.estimate_blocks(hidden)).float()
+        return torch.where(batch["state_columns"], state, math.nan)
 
 
 class Denoiser(Conditioned):
@@ -247,6 +321,8 @@ class Denoiser(Conditioned):
         self.state_cond = bool(shape.get("state_dim") and args.state_cond)
         if self.state_cond:
             self.state_embed = nn.Parameter(torch.zeros(2 * shape["state_dim"], cond_width))
+        self.dynamics = Dynamics(args, shape) if has_dynamics(args, shape) else None
+        self.follows_state = bool(self.dynamics and self.state_cond)
 
     @property
     def sigma_data(self) -> Tensor | float:
@@ -267,15 +343,28 @@ class Denoiser(Conditioned):
         """Sampled latents, kept within the codec's range if the backbone does not keep them there itself."""
         return latents
 
+    def next_states(self, last_states: Tensor, current: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
+        """(B, n, S), as `Dynamics` gives them. Without it they are unknown."""
+        if self.dynamics:
+            return self.dynamics(last_states, current, actions, batch)
+        return last_states[:, 1:].expand(-1, actions.shape[1] - 1, -1) * math.nan
+
+    def robot_motion(self, batch: data.Batch) -> Tensor:
+        """(B, n, S): how far the state has changed by each future frame."""
+        assert self.dynamics
+        return self.dynamics.change(batch["states"][:, :1], batch["states"][:, 1:])
+
     def context(self, batch: data.Batch) -> Tensor:
-        """At a start there is no history to show how things move, so there the state stands in for it."""
         vector = super().context(batch)
         if self.state_cond:
-            vector = vector + with_presence(batch["start_state"])[:, None] @ self.state_embed
+            vector = vector + with_presence(batch["states"][:, :1]) @ self.state_embed
         return vector
 
     def forward(self, noisy: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
-        """The clean frames. `current` is (B, 1, ...). Of `batch` it reads actions, skip, text, embodiment and keep."""
+        """The clean frames. `current` is (B, 1, ...).
+
+        Of `batch` it reads actions, skip, text, embodiment, keep, and the current and predicted states (B, 1 + n, S).
+        """
         origin = 0 if self.redraws_current else current  # so that a still scene costs nothing
         x = (noisy - origin) / self.sigma_data
         sigma = sigma / self.sigma_data
@@ -295,6 +384,10 @@ class MLP(Denoiser):
 
     It gives each number's change a mean and a variance, and denoises as is best for such a Gaussian. So at a high σ
     it returns the mean, and at a low one it keeps the noisy value where the future is uncertain.
+
+    Where it has the state, its blocks see only where objects are and where the robot will be. Actions and velocities
+    enter afterwards, as a gain, so the scene decides what moves with the robot. Blocks that see the actions learn what
+    those give away: a policy lifts its hand when it has grasped, so a hand that is lifted must hold the object.
     """
 
     change_std: Tensor
@@ -316,6 +409,8 @@ class MLP(Denoiser):
         self.drop = nn.Dropout(args.dropout)
         self.recompute = args.grad_checkpoint
         self.head = zeroed(Linear(width, 2 * numbers))
+        if self.follows_state:
+            self.motion_embed = Linear(shape["state_dim"] + numbers * args.num_history, width)
 
     @property
     def sigma_data(self) -> Tensor:
@@ -335,14 +430,23 @@ class MLP(Denoiser):
         x = x.flatten(1)
         sigma = sigma[:, None]
         c_in = (sigma**2 + 1).rsqrt()
+        keep = batch["keep"][:, None]
+        history = history.flatten(1)
+        actions = self.action_embed(with_skip(batch["actions"][:, -self.acted :], batch))
+        gain: Tensor | float = 1.0
+        if self.follows_state:
+            has_state = batch["states"][:, 0].isfinite().any(1, keepdim=True)
+            motion = torch.cat([self.robot_motion(batch)[:, 0] * keep, history / (2 * self.change_std)], 1)
+            gain = 1 + has_state * (self.motion_embed(motion) + actions * keep)
+            history = history * ~has_state
+            actions = actions * ~has_state
+            batch = batch | {"states": batch["states"][:, 1:]}  # `context` is to show where the robot will be
         # The noisy change fades with σ, so that one sampling step from a high σ hardly depends on its noise.
-        latents = torch.cat([c_in * x, current.flatten(1), history.flatten(1), c_in], 1)
-        actions = torch.cat([batch["actions"][:, -self.acted :].flatten(1), batch["skip"][:, None] - 1.0], 1)
-        cond = self.action_embed(actions) + self.context(batch)[:, 0]
-        hidden = self.latent_embed(latents) + cond * batch["keep"][:, None]
+        latents = torch.cat([c_in * x, current.flatten(1), history, c_in], 1)
+        hidden = self.latent_embed(latents) + (actions + self.context(batch)[:, 0]) * keep
         for block in self.blocks:
             hidden = hidden + self.drop(run_layer(block, self.recompute, F.layer_norm(hidden, hidden.shape[-1:])))
-        mean, log_variance = self.head(hidden).float().chunk(2, 1)
+        mean, log_variance = self.head(gain * hidden).float().chunk(2, 1)
         kept = (log_variance - 2 - 2 * sigma.log()).sigmoid()  # variance / (variance + σ²)
         clean = torch.lerp(mean, x / c_in, kept)
         return ((x - clean / c_in) / sigma).view_as(current)
@@ -414,6 +518,8 @@ class DiT(Denoiser):
         self.final_adaln = zeroed(Linear(width, 2 * width))
         outputs = 4 if args.keep_first else 1
         self.head = zeroed(Linear(width, outputs * channels * self.patch**2))
+        if self.follows_state:
+            self.motion_embed = zeroed(Linear(shape["state_dim"], width))
 
     def fit_statistics(self, pairs: Tensor, views: Tensor) -> None:
         latents = pairs[:, 0][views].numpy()
@@ -426,6 +532,8 @@ class DiT(Denoiser):
         so_far = actions.sum(2).cumsum(1) / (2 * actions.shape[2])  # for velocities, the way since the current frame
         skip = repeat(batch["skip"] - 1.0, "b -> b t 1", t=future)
         cond = self.action_embed(torch.cat([actions.flatten(2), so_far, skip], -1))
+        if self.follows_state:
+            cond = cond + self.motion_embed(self.robot_motion(batch) / 4)  # a chunk is about four steps long
         cond = F.pad(cond, (0, 0, past, 0))  # past frames get no actions
         angles = c_noise[:, None, None] * torch.arange(1, 9, device=c_noise.device) / 2
         level = self.noise_embed(torch.cat([angles.cos(), angles.sin()], -1) / 2)
@@ -496,6 +604,7 @@ def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> De
 # A training batch's keys. Each shape follows the batch's own axis. T counts the past, current and future frames.
 PER_WINDOW = {
     "views": "(V,) which are real cameras, and do not only pad the batch",
+    "state_columns": "(S,) which numbers of a state are this robot's",
     "embodiment": "() the robot's number",
     "text": "(L,) the instruction's hashed words, or a frozen encoder's vector",
     "skip": "() kept frames from one of the window's frames to the next",
@@ -504,7 +613,7 @@ PER_WINDOW = {
 PER_CHUNK = {
     "latents": "(chunks, T, V, C, h, w) as the codec gives them",
     "actions": "(chunks, T, actions a frame, A) the scaled ones that led to each frame",
-    "start_state": "(chunks, S) the standardised state at a start, and else NaN",
+    "states": "(chunks, 2 + future, S) in the frame before the current one, in that one, and in the future ones",
     "inside": "(chunks,) false for one that runs past the episode's end",
     "noise": "(chunks, T + 1, V, C, h, w) unit normal. svd has the current frame twice: as context, and to denoise",
     "sigma": "(chunks,) the noise level of the future frames",
@@ -544,9 +653,9 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     is_start = gap * args.num_history == 0
     if is_start and args.past_actions:  # a rollout does not know what led to its start, and takes its first actions
         sample["actions"][:: args.unroll, -2] = sample["actions"][:: args.unroll, -1]
-    sample["start_state"] = reader.unknown_state(chunks)
-    if is_start and args.state_cond and start % 2 == 0:  # half of the starts get it
-        sample["start_state"] = reader.labels(window, frames[:, args.num_history])["state"]
+    onward = frames[:, args.num_history :]
+    previous = onward[:, :1] - (skip if gap else 0)
+    sample["states"] = reader.chunk_states(window, np.concatenate([previous, onward], 1))
     return sample | draw_noise(args, sample["latents"].shape, rng)
 
 
@@ -606,15 +715,15 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
 
 def rollout(
     model: Denoiser, past: data.Batch, actions: Tensor, args: Namespace, ends_chunk: bool = False
-) -> tuple[Tensor, data.Batch]:
-    """The frames that `actions` (B, n, actions a frame, A) lead to, and the past to go on from.
+) -> tuple[Tensor, Tensor, data.Batch]:
+    """The frames and the states that `actions` (B, n, actions a frame, A) lead to, and the past to go on from.
 
     Scores, `WorldModel.step`, play and agents all come here, with or without gradients. Latents are standardised.
     Beside the keys of PER_WINDOW, and those of `rest.entries`, `past` has:
 
     latents      (B, T, V, C, h, w) the frames that are remembered, from the rollout's first to the current one
     actions      (B, T + waiting, ...) those that led to them, or NaN, and then those of an unfinished chunk
-    start_state  (B, S) as in training
+    last_states  (B, 2, S) in the previous frame and the current one. What is unknown is estimated from the frames
     seed         (B,) of each episode's own noise. Without it the noise is torch's
 
     An unfinished chunk is sampled again with the next actions, so that many short rollouts equal one long one.
@@ -630,24 +739,36 @@ def rollout(
     total = actions.shape[1]
     motions = rest.motions(actions[:, known - 1 :].detach(), past)
     chunk_length = args.num_frames - 1
-    start_state = past["start_state"]
 
-    for now in range(known - 1, total - 1, chunk_length):
-        # The history: every `history_gap`-th frame back from the current one. The first frame anchors the scene.
+    def context_at(now: int) -> tuple[list[int], Tensor]:
+        """The history is every `history_gap`-th frame back from the current one. The first frame anchors the scene."""
         context_rows = [max(0, now - args.history_gap * back) for back in range(args.num_history, -1, -1)]
         context_rows[: args.keep_first] = [0] * args.keep_first
-        context = torch.stack([frames[row] for row in context_rows], 1)
+        return context_rows, torch.stack([frames[row] for row in context_rows], 1)
+
+    previous, state = past["last_states"].unbind(1)
+    if model.dynamics and (state.isnan() & past["state_columns"]).any():
+        context_rows, context = context_at(known - 1)
+        estimate = model.dynamics.estimate(context, model.sigma_data, actions[:, context_rows], past)
+        state = torch.where(state.isnan(), estimate, state)
+    states = [torch.where(previous.isnan(), state, previous), state]
+
+    for now in range(known - 1, total - 1, chunk_length):
+        context_rows, context = context_at(now)
         # dit is causal, so it can stop short. svd always makes a whole chunk, and holds the last pose.
         count = chunk_length if model.redraws_current else min(chunk_length, total - 1 - now)
         future_rows = [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
-        batch = past | {"actions": actions[:, context_rows + future_rows], "start_state": start_state}
+        last_states = torch.stack(states[-2:], 1)
+        next_states = model.next_states(last_states, context[:, -1], actions[:, [now, *future_rows]], past)
+        states += next_states.unbind(1)
+        batch = past | {"actions": actions[:, context_rows + future_rows]}
+        batch["states"] = torch.cat([last_states[:, 1:], next_states], 1)
         done = now + 1 - known
         noise = rollout_noise(past, done, count + 1 if model.redraws_current else count)
         chunk = sample_chunk(model, context, noise, batch, args)
         for frame, motion in zip(chunk.unbind(1), motions[:, done:].unbind(1)):
             pace = motion.clamp_max(1).view(-1, 1, 1, 1, 1)  # 1, unless the data show that the world rests: rest.py
             frames.append(torch.lerp(frames[-1], frame.float(), pace))
-        start_state = start_state * math.nan
 
     # What is remembered: the first frame, and as many of the latest as the history can reach.
     waiting = 0 if ends_chunk or model.redraws_current else (total - known) % chunk_length
@@ -656,11 +777,14 @@ def rollout(
     kept_rows = [0, *(max(0, now - back) for back in range(reach, -1, -1))]
     later = past | {"latents": torch.stack([frames[row] for row in kept_rows], 1)}
     later["actions"] = actions[:, kept_rows + list(range(now + 1, total))]
-    if done := now + 1 - known:
-        later |= {"start_state": start_state, "motion": motions[:, done - 1]}
+    done = now + 1 - known
+    later["last_states"] = torch.stack(states[done : done + 2], 1)
+    if done:
+        later["motion"] = motions[:, done - 1]
         if "seed" in past:
             later["seed"] = past["seed"] + done
-    return torch.stack(frames, 1)[:, total - wanted :], later
+    end = 2 + total - known  # of the states that were asked for: svd may have made more
+    return torch.stack(frames, 1)[:, total - wanted :], torch.stack(states, 1)[:, end - wanted : end], later
 
 
 def rollout_noise(past: data.Batch, done: int, frames: int) -> Tensor:
@@ -677,10 +801,19 @@ def rollout_noise(past: data.Batch, done: int, frames: int) -> Tensor:
 # ---------------------------------------------------------------------------------------------------------------- loss
 
 
+def state_error(predicted: Tensor, true: Tensor, scale: Tensor | float = 1.0) -> Tensor:
+    """For each window, a smoothed L1 loss of the numbers that are known."""
+    gaps = (predicted - true).nan_to_num() / scale
+    return (gaps.square() + 1e-4).sqrt().flatten(1).mean(1)
+
+
 def chunk_loss(
-    net: nn.Module, model: Denoiser, chunk: data.Batch, args: Args, own_frames: list[Tensor]
-) -> tuple[Tensor, Tensor]:
-    """Each window's loss, and its denoised future. `own_frames` are the model's predictions up to the current frame."""
+    model: Denoiser, chunk: data.Batch, args: Args, own_frames: list[Tensor], last_states: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Each window's loss, with its future frames and states.
+
+    `own_frames` are the model's predictions up to the current frame, and `last_states` the two that go with them.
+    """
     past = args.num_history
     latents = model.standardise(chunk["latents"], chunk["views"])
     noise = chunk["noise"]
@@ -688,25 +821,40 @@ def chunk_loss(
     # The past and the current frame are seen through noise, so that a rollout copes with its own errors. Where the
     # model has predicted them, it sees those errors themselves, and its gradient flows back through them.
     context_sigmas = chunk["context_sigmas"][..., None, None, None, None]
-    context = latents[:, : past + 1] + context_sigmas * noise[:, : past + 1]
-    context = context * (context_sigmas**2 + 1).rsqrt()
+    context_noise = context_sigmas * noise[:, : past + 1]
+    if args.shared_noise:  # or the past would give that noise away, and nothing would teach what a frame looks like
+        context_noise[:, :past] += context_noise[:, past:]
+        context_sigmas = context_sigmas[:, past:]
+    context = (latents[:, : past + 1] + context_noise) * (context_sigmas**2 + 1).rsqrt()
     if own_frames:
         frames = list(context.unbind(1))
         for back, frame in enumerate(own_frames[:: -args.history_gap][: past + 1 - kept_in_training(args)]):
             frames[past - back] = frame
         context = torch.stack(frames, 1)
 
+    # The state comes first, and the frames follow it. Neither's loss changes the other's network.
+    next_states = model.next_states(last_states, context[:, -1].detach(), chunk["actions"][:, past:], chunk)
+    states = torch.cat([last_states[:, 1:], next_states], 1).detach()
+
     sigma = chunk["sigma"]
     target = latents[:, past:] if model.redraws_current else latents[:, past + 1 :]
     noisy = target + per_window(sigma) * noise[:, -target.shape[1] :]
-    denoised = net(noisy, sigma, context[:, :past], context[:, past:], chunk)
+    denoised = model(noisy, sigma, context[:, :past], context[:, past:], chunk | {"states": states})
     errors = denoising_errors(model, denoised, target, sigma, args).mean((1, 3, 4, 5))  # (B, V)
     loss = (errors * chunk["views"]).sum(1) / chunk["views"].sum(1)
-    return loss * chunk["inside"], denoised[:, 1 - args.num_frames :] * per_view(chunk["views"])
+
+    if model.dynamics:
+        state_loss = state_error(next_states, chunk["states"][:, 2:], model.dynamics.change_std)
+        if not own_frames:
+            rows = slice(past + 1)
+            estimate = model.dynamics.estimate(latents[:, rows], model.sigma_data, chunk["actions"][:, rows], chunk)
+            state_loss = state_loss + state_error(estimate, chunk["states"][:, 1])
+        loss = loss + args.state_weight * state_loss
+    return loss * chunk["inside"], denoised[:, 1 - args.num_frames :] * per_view(chunk["views"]), next_states
 
 
-def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Args, unroll: int = 1) -> Tensor:
-    """One loss for each window. `net` is `model`, wrapped for several ranks.
+def diffusion_loss(model: Denoiser, batch: data.Batch, args: Args, unroll: int = 1) -> Tensor:
+    """One loss for each window.
 
     A window's chunks are cut into runs of `unroll`. A run starts from true frames, and goes on from the model's own.
     """
@@ -714,13 +862,13 @@ def diffusion_loss(net: nn.Module, model: Denoiser, batch: data.Batch, args: Arg
     runs = chunks // unroll
     shared = {name: value.repeat_interleave(runs, 0) for name, value in batch.items() if name not in PER_CHUNK}
     own_frames: list[Tensor] = []
+    states = batch["states"][:, ::unroll, :2].flatten(0, 1)
     losses = []
     for place in range(unroll):
         chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK}
-        if place:
-            chunk["start_state"] = chunk["start_state"] * math.nan
-        loss, predicted = chunk_loss(net, model, chunk, args, own_frames)
-        own_frames += predicted.unbind(1)
+        loss, next_frames, next_states = chunk_loss(model, chunk, args, own_frames, states[:, -2:])
+        own_frames += next_frames.unbind(1)
+        states = torch.cat([states, next_states], 1)
         losses.append(loss)
     return torch.stack(losses, 1).view(windows, chunks).mean(1)
 
@@ -756,6 +904,8 @@ DATA_SHAPED = (
     "view_embed",
     "text_embed",
     "state_embed",
+    "motion_embed",
+    "dynamics",
 )
 
 
@@ -796,6 +946,8 @@ def main() -> int:
     model = make_denoiser(args, shape, pretrained=bool(args.svd_model_path) and not run.saved).to(device)
     if args.backbone != "svd" and not run.saved:
         model.fit_statistics(*example_pairs(train, shape["views"]))
+    if model.dynamics and not run.saved:
+        model.dynamics.fit_statistics(state_changes(train, reader))
     optimizer = MuonAdamW(model, args, NOT_HIDDEN, (0.9, args.beta2), args.decay_vectors)
     guard = NanGuard(args.precision)
     run.restore(model, optimizer, guard, DATA_SHAPED, init.weights_for(model, reader, run))
@@ -809,7 +961,7 @@ def main() -> int:
     del init  # it may be large
 
     run.begin(model)
-    if outcomes:  # state, reward and success are learned from true latents, so they come first
+    if outcomes:  # reward and success are learned from true frames, so they come first
         outcomes.fit(model, inputs, run)
         extra |= outcomes.for_checkpoint()
     if codec.decodes and run.step == 0 and not run.stop.signal:
@@ -817,10 +969,11 @@ def main() -> int:
         if not args.smoke:
             evaluator.check_ceiling()
     with evaluating(model):
-        run.count_flops(partial(diffusion_loss, model, model, batches.example(), args))
+        run.count_flops(partial(diffusion_loss, model, batches.example(), args))
     if args.compile:
         model.compile(dynamic=False)
-    net = DistributedDataParallel(model, **ranks.ddp_options(device)) if ranks.size() > 1 else model
+    objective = Objective(model, diffusion_loss)
+    net = DistributedDataParallel(objective, **ranks.ddp_options(device)) if ranks.size() > 1 else objective
     checkpoint = partial(run.checkpoint, model, optimizer, **extra)
 
     try:
@@ -853,7 +1006,7 @@ def main() -> int:
                 ranks.seed(device, args.seed, run.step, micro, ranks.rank())
                 with ranks.sync_if(net, micro == args.grad_accum - 1):
                     with ranks.autocast(device, args.precision):
-                        loss = diffusion_loss(net, model, batch, args, unroll).mean()
+                        loss = net(batch, args, unroll).mean()
                     (loss * (guard.loss_scale / args.grad_accum)).backward()
                 stats.add({"loss": loss})
 

@@ -59,7 +59,7 @@ RECIPES: dict[str, Any] = {
     "d_model":         ((32, 96, 256),            (96, 256, 512)),
     "n_heads":         (NA,                       (2, 4, 8)),
     "depth":           ((2, 4, 8),                (2, 4, 12)),
-    "n_latents":       ((8, 32, 64),              (16, 64, 64)),
+    "n_latents":       ((12, 32, 64),             (16, 64, 64)),
     "d_bottleneck":    ((3, 4, 8),                (16, 16, 64)),
     "mlp_ratio":       (NA,                       (3.0, 3.0, 4.0)),
     "time_every":      (NA,                       (2, 2, 1)),
@@ -69,8 +69,8 @@ RECIPES: dict[str, Any] = {
     "latent_noise":    (0.02,                     (0.25, 0.25, 0.0)),
     "error":           ("rms",                    "mse"),
     "motion_weight":   (0.25,                     0.0),
-    "small_weight":    (0.0,                      0.0),
-    "coverage_weight": (0.0,                      NA),
+    "small_weight":    (1.0,                      0.0),
+    "coverage_weight": (0.1,                      NA),
     "smoothness":      (0.04,                     0.0),
     "lpips_weight":    ((0.0, 0.2, 0.2),          (0.0, 0.2, 0.2)),
     "eval_every":      ((1000, 2000, 5000),       (1000, 2000, 5000)),
@@ -124,8 +124,8 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("loss")
     group.add_argument("--error", choices=["mse", "rms"], help="rms takes each frame's root")
     group.add_argument("--motion_weight", type=real(), help="added weight of the patches that move")
-    group.add_argument("--small_weight", type=real(), help="added weight of small objects, still or moving; try 1")
-    group.add_argument("--coverage_weight", type=real(), help="of having a point on each object; try 0.1")
+    group.add_argument("--small_weight", type=real(), help="added weight of small objects, still or moving")
+    group.add_argument("--coverage_weight", type=real(), help="of having a keypoint on each object")
     group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")

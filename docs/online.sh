@@ -48,7 +48,7 @@ for round in $(seq "$rounds"); do
         run collect "$policy" "$world" "$DATA_ROOT" --until $((2000 + 2000 * round)) --explore 0.2 --size 128 --json "$here/data.json"
         [ -n "$last" ] || run tokenizer "${brief[@]}" --max_steps 600
         run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 400 --train_chunks 8 \
-            --past_actions --state_dynamics --redraw false --no_sample_video
+            --num_history 3 --redraw false --no_sample_video
         run agent "$here" --out "$here/agent" ${last:+--init "$last/agent"} \
             --reads state --max_steps 250 --discount 0.98 --episodes 20
     fi

@@ -121,7 +121,7 @@ def test_a_run_writes_every_score_and_a_video_that_browsers_play(world_model):
     names = "psnr ssim loss psnr_copy psnr_copy_codec psnr_codec psnr_shuffled_actions rollout/psnr rollout/psnr_copy"
     names += " replay/whole replay/block_iou replay/disc_error_px keys/whole keys/block_iou keys/disc_error_px"
     names += " psnr_nearest rollout/psnr_nearest"
-    names += " state_mse state_mse_copy success_brier success_brier_mean outcomes_chosen_on_held_out"
+    names += " state_mse state_mse_copy success_brier success_brier_mean"
     keys = {key for key in summary(world_model)["eval"] if not key.startswith(("margin/", "horizon/"))}
     assert {*names.split(), "view/top/psnr", "view/follow/psnr"} == keys
     with av.open(str(world_model / "samples/rollout_0000006.mp4")) as file:

@@ -88,7 +88,8 @@ def test_little_data_get_few_steps_and_a_word_about_what_is_lacking(small, tmp_p
 
 
 def test_a_model_with_flipped_signs_scores_below_copying(small, tmp_path):
-    astray = "from parts.ctrlworld import Evaluator as E; own = E.imagined; E.imagined = lambda *a: -own(*a)"
+    astray = "from parts.ctrlworld import Evaluator as E; own = E.imagined\n"
+    astray += "E.imagined = lambda *arguments: [-each for each in own(*arguments)]"
     done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--kept_frames=1", "--out", tmp_path, prelude=astray)
     scores = summary(tmp_path)["eval"]
     assert scores["psnr"] < scores["psnr_copy"] - 0.5 and "no better than copying" in done.text

@@ -75,7 +75,7 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
     common = ["--data=episodes", "--eval_batches=1", "--log_every=0"]
     words = "--H 32 --W 32 --n_latents 2 --d_model 16 --max_steps 150"
     run("train_tokenizer.py", *common, *words.split(), cwd=tmp_path)
-    words = "--d_model 48 --depth 2 --max_steps 250 --batch_size 16 --train_chunks 8 --state_dynamics --redraw false"
+    words = "--d_model 48 --depth 2 --max_steps 250 --batch_size 16 --train_chunks 8 --redraw false"
     run("train_ctrlworld.py", *common, *words.split(), cwd=tmp_path)
     scores = summary(tmp_path / "out/ctrlworld")["eval"]
     assert scores["end_brier"] < scores["end_brier_mean"]
@@ -131,11 +131,15 @@ def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
 
 
 def test_a_state_that_runs_away_in_its_own_dynamics_does_not_ruin_an_agent(train, tmp_path):
-    train("ctrlworld/mlp", tmp_path, "--state_dynamics")
+    train("ctrlworld/mlp", tmp_path)
     doubling = """
-from parts.ctrlworld.outcomes import Dynamics
+import train_ctrlworld
 from parts.trials.rollouts import Trial
-Dynamics.forward = lambda self, x, context: 9 * x[..., : self.head.out_features]
+make = train_ctrlworld.Dynamics.__init__
+def runaway(self, *arguments):
+    make(self, *arguments)
+    self.head.register_forward_hook(lambda layer, inputs, change: 1000 * (change + 1))
+train_ctrlworld.Dynamics.__init__ = runaway
 Trial.has_true_world = False
 """
     words = [tmp_path, "--reads=state", "--max_steps=12", "--batch_size=4", "--frames=200", "--episodes=1"]

@@ -152,3 +152,15 @@ def test_the_template_of_the_old_manual_trains_and_resumes(tmp_path):
     for steps in (2, 4):
         run("tests/released/inverse_dynamics.py", "--data=world:push:6", f"--max_steps={steps}", "--out", tmp_path)
     assert (summary(tmp_path)["status"], summary(tmp_path)["step"]) == ("done", 4)
+
+
+@pytest.mark.parametrize("commit", ["dba4a2e"])
+def test_fine_tuning_a_stored_model_starts_from_its_predictions(commit, home):
+    words = ["--data", "world:push:6", "arm", "--cache=cache", "--eval_batches=1", "--max_steps=0", "--out=tuned"]
+    run("train_ctrlworld.py", "--init=ctrlworld/latest.pt", *words)
+    results = []
+    for name in ("ctrlworld", "tuned"):
+        world = WorldModel.load(f"{name}/latest.pt")
+        world.reset(np.full((1, 2, 3, 16, 16), 200, np.uint8))
+        results.append([world.step(np.ones((1, 6, 2)), decode=False), world.state])
+    torch.testing.assert_close(*results)

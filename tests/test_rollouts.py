@@ -14,12 +14,12 @@ import data
 import train_ctrlworld
 import train_tokenizer
 from optim import update_average
+from parts.legacy.pictures import with_detail
 from parts.trials.starts import open_run
 from sources import open_source
 from support import checkpoints
 from support.checkpoints import DEMO
 from support.dino import Dino
-from support.legacy.pictures import with_detail
 from train_ctrlworld import WorldModel
 from train_tokenizer import PointEncoder, Tokenizer, motion_weights
 
@@ -219,6 +219,7 @@ class Doubling(train_ctrlworld.Denoiser):
         self.std = 1
         self.factor = torch.nn.Parameter(torch.tensor(2.0))
         self.seen = []
+        self.dynamics = None
 
     def forward(self, noisy, sigma, history, current, batch):
         self.seen.append(torch.cat([history, current], 1).flatten(1).tolist())
@@ -235,11 +236,11 @@ def test_an_unrolled_chunk_sees_the_models_own_frames_and_sends_its_gradient_thr
         "noise": torch.zeros(1, 6, 4, 1, 1, 1, 1),
         "sigma": torch.full((1, 6), 1e6),
         "context_sigmas": torch.zeros(1, 6, 2),
-        "start_state": torch.zeros(1, 6, 0),
+        "states": torch.zeros(1, 6, 3, 0),
         "views": torch.ones(1, 1, dtype=torch.bool),
     }
     model = Doubling()
-    loss = train_ctrlworld.diffusion_loss(model, model, batch, args, unroll=3)
+    loss = train_ctrlworld.diffusion_loss(model, batch, args, unroll=3)
     assert model.seen == [[[9, 10], [12, 13]], [[10, 20], [13, 26]], [[20, 40], [26, 52]]]
     loss.sum().backward()  # of (10 k³ − 13)² / 6, at k = 2
     assert loss.item() == pytest.approx(67**2 / 6)
@@ -250,6 +251,7 @@ def test_unrolling_never_replaces_the_kept_first_frame():
     args = train_ctrlworld.parse_args(["--backbone=mlp", "--num_history=2", "--keep_first=1"])
     chunk = {
         "latents": torch.arange(4.0).view(1, 4, 1, 1, 1, 1),
+        "actions": torch.zeros(1, 4, 1, 1),
         "inside": torch.ones(1),
         "noise": torch.zeros(1, 5, 1, 1, 1, 1),
         "sigma": torch.ones(1),
@@ -257,7 +259,9 @@ def test_unrolling_never_replaces_the_kept_first_frame():
         "views": torch.ones(1, 1, dtype=torch.bool),
     }
     model = Doubling()
-    train_ctrlworld.chunk_loss(model, model, chunk, args, list(torch.arange(10.0, 14).view(4, 1, 1, 1, 1, 1)))
+    train_ctrlworld.chunk_loss(
+        model, chunk, args, list(torch.arange(10.0, 14).view(4, 1, 1, 1, 1, 1)), torch.zeros(1, 2, 0)
+    )
     assert model.seen == [[[0, 12, 13]]]
 
 

@@ -20,7 +20,6 @@ from torch import Tensor, nn
 
 import data
 from optim import MuonAdamW, cosine, update_average
-from parts.ctrlworld.simulator import BlindSimulator
 from parts.ctrlworld.trained import Robot, replaced
 from parts.trials.actor import FORMAT, AgentPolicy, Network, StatePolicy, features, read_agent, require_fit, view_of
 from parts.trials.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
@@ -52,23 +51,20 @@ def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
 
 @torch.no_grad()
 def draw_starts(robot: Robot, episodes: list[Start]) -> data.Batch:
-    """From episodes of latents: one in eight is a first frame, and the others come with their past and their state."""
+    """From episodes of latents: one in eight is a first frame, and the others come with their past."""
     rng = np.random.default_rng(0)
     lengths = np.array([start.window.end - 1 for start in episodes])
     chosen = [(episodes[place], 0) for place in rng.integers(len(episodes), size=STARTS // 8)]
     for place in rng.choice(len(episodes), STARTS - len(chosen), p=lengths / lengths.sum()):
         chosen.append((episodes[place], rng.integers(lengths[place])))
     args = robot.trained.args
-    backs = range(max(1, args.num_history * args.history_gap), -1, -1)
-    past = robot.standardised(np.array([[start.frames(max(0, row - back)) for back in backs] for start, row in chosen]))
-    states = np.full((len(chosen), robot.state_dim), np.nan)
-    for place, (start, row) in enumerate(chosen):
-        if row and start.window.fact("state_dim") == robot.state_dim:
-            states[place] = start.window.cache.state(start.window.episode)[row]
-    known = np.where(np.isfinite(states), states, np.nan) if robot.state_dim else None
+    backs = np.arange(max(1, args.num_history * args.history_gap), -1, -1)
+    pasts = [(start, np.maximum(0, row - backs)) for start, row in chosen]
+    latents = robot.standardised(np.array([[start.frames(row) for row in rows] for start, rows in pasts]))
+    states = torch.stack([robot.recorded_states(start.window, rows) for start, rows in pasts])
     poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in chosen])
-    starts = robot.start(past, [start.instruction for start, _ in chosen], poses, known)
-    return starts | {"previous": past[:, -2], "start_state": starts["start_state"] * np.nan}  # the past stands for it
+    starts = robot.start(latents, states, [start.instruction for start, _ in chosen], poses)
+    return starts | {"previous": latents[:, -2]}
 
 
 def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
@@ -83,11 +79,12 @@ def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
         with torch.no_grad():
             latents = robot.standardised(robot.encode(np.stack([outcome.frames for outcome in outcomes])))[:, 0]
         batch = robot.conditions([start.instruction] * len(rows))
-        parts.append(batch | {"latents": latents, "labels": latents.new_tensor(labels)})
-    failures = sum(bool(part["labels"].max() <= 0.5) for part in parts)
+        batch |= {"latents": latents, "state": robot.recorded_states(start.window, list(rows))}
+        parts.append(batch | {"success": latents.new_tensor(labels)})
+    failures = sum(bool(part["success"].max() <= 0.5) for part in parts)
     require(failures < len(parts), "--success finds none in the training episodes, so there is nothing to learn from")
     batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    robot.trained.learn_success(batch.pop("latents"), batch.pop("labels"), batch, {robot.name: failures})
+    robot.trained.learn_success(batch, {robot.name: failures})
 
 
 def reward_in(outcomes: data.Batch, args: Namespace) -> Tensor:
@@ -132,7 +129,7 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, arg
     robot.trained.denoiser.requires_grad_(False)
     is_discrete = "choices" in robot.embodiment
     episodes: data.Batch = {}
-    # In the state's own dynamics, known ground is this box. Outside it, frames are also read less well.
+    # For an actor that reads the state, this box is in distribution. Outside it, the state is estimated less well.
     least, most = starts["state"].quantile(starts["state"].new_tensor([0.02, 0.98]), 0)
     margin = ((most - least) / 2).clamp_min(1)
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=device)
@@ -155,10 +152,8 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, arg
             wish = outputs[-1][:, None]
             wish.register_hook(without_outliers)
             actions = robot.widened(choose(wish, is_discrete, args.action_noise).expand(held))
-            if args.reads == "state":
-                frames, predicted, episodes = robot.advance_blind(episodes, actions)
-            else:  # episodes may start anew after the last step, so no chunk stays unfinished
-                frames, predicted, episodes = robot.advance(episodes, actions, ends_chunk=ahead == args.horizon)
+            is_last = ahead == args.horizon  # episodes may start anew after it, so no chunk stays unfinished
+            frames, predicted, episodes = robot.advance(episodes, actions, ends_chunk=is_last)
             outcomes = {name: value[:, 0] for name, value in predicted.items()}
             episodes["previous"] = frames[:, 0]
             seen.append(features(episodes["previous"], episodes["frame"], episodes["state"], args.reads))
@@ -216,7 +211,9 @@ def parse_args() -> Namespace:
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--seed", type=integer(), default=0, help="decides the weights and every draw")
     parser.add_argument("--init", type=flags.path, help="an earlier agent's folder, to go on from")
-    parser.add_argument("--reads", choices=["latents", "state"], help="state is the model's own reading of the frames")
+    parser.add_argument(
+        "--reads", choices=["latents", "state"], help="outside the model, state is estimated from frames"
+    )
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
     parser.add_argument("--novelty_limit", type=real(), default=1.0, help="past it, all earns the worst; 0 has none")
@@ -292,14 +289,10 @@ def main() -> None:
     before = read_agent(Path(args.init)) if args.init else None
     args.reads = args.reads or (before["args"]["reads"] if before else "latents")
     if args.reads == "state" and not model.robot.state_dim:
-        say("the data have no state, so the agent reads the latents")
+        say("the model has no state, so the agent reads the latents")
         args.reads = "latents"
-    if args.reads == "state":
-        require(model.trained.args.state_dynamics, "--reads state needs a model that was trained with --state_dynamics")
-        require(
-            args.objective in model.trained.embodiments[embodiment] and not judge,
-            "--reads state needs the data's own reward or success",
-        )
+    if model.trained.kalman and model.trained.kalman.dynamics:
+        model.trained.kalman.is_blind = args.reads == "state"
     if before:
         require_fit(before, model.trained, args.init)
         is_alike = (before["embodiment"], before["args"]["reads"]) == (embodiment, args.reads)
@@ -319,10 +312,9 @@ def main() -> None:
         learn(model.robot, checkpoint, held_out, judge, args, folder)
     saved = read_agent(folder)
 
-    is_blind = args.reads == "state"
-    limit = 0 if is_blind else args.novelty_limit
-    world = BlindSimulator(model.trained, embodiment) if is_blind else model
-    trial = Trial(world, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit)
+    reads_state = args.reads == "state"
+    limit = 0 if reads_state else args.novelty_limit
+    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit)
     trial.true_until_end = true_until_end
     agent = AgentPolicy(saved, model.trained)
     rows = []
@@ -331,12 +323,12 @@ def main() -> None:
         "random": Random(model, embodiment, args.seed),
         "recorded": Recorded(),
     }.items():
-        dreamer = StatePolicy(saved, model.trained) if policy is agent and is_blind else policy
-        is_watched = (policy is agent or bool(judge)) and not is_blind
+        dreamer = StatePolicy(saved, model.trained) if policy is agent and reads_state else policy
+        is_watched = (policy is agent and not reads_state) or bool(judge)
         imagined = trial.run(dreamer, in_true_world=False, is_watched=is_watched, filmed=FILMED)
         true = trial.run(policy, in_true_world=True, filmed=FILMED) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
-        for index, rollout in enumerate(imagined[:FILMED] if policy is agent and not is_blind else []):
+        for index, rollout in enumerate(imagined[:FILMED] if policy is agent and not reads_state else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
     scores = {"train_seconds": saved.get("train_seconds"), "policies": rows, "frames": args.frames}
     scores |= {"starts": [start.name for start in held_out], "chosen_on_held_out": model.trained.chosen_on_held_out}

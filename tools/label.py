@@ -19,6 +19,7 @@ import torch
 
 import data
 from parts.ctrlworld import success
+from parts.ctrlworld.outcomes import Outcomes
 from parts.ctrlworld.trained import Robot, Trained
 from parts.robots.embodiments import embodiment_of
 from parts.trials.starts import HeldOut, add_model_flags, datasets_of, find_checkpoint, open_dataset, spread
@@ -137,36 +138,37 @@ def read_times(file: Path, episodes: dict[str, Episode]) -> dict[str, float]:
 
 
 def frames_of(trained: Trained, episode: Episode, success_at: float, every: int = 1) -> data.Batch:
-    """Its standardised "latents" and "labels", with their conditions."""
+    """Its standardised "latents" and "state", and its labels of "success", with their conditions."""
     window = episode.window
     robot = Robot(trained, embodiment_of(window))
     batch = robot.conditions([window.fact("instruction")])
     rows = np.arange(window.end)[::-every][::-1]
     batch = {name: value.expand(len(rows), *value.shape[1:]) for name, value in batch.items()}
     latents = robot.standardised(window.cache.frames(window.episode)[rows, None])[:, 0]
-    return batch | {"latents": latents, "labels": latents.new_tensor(episode.labels(success_at)[rows])}
+    batch |= {"latents": latents, "state": robot.recorded_states(window, rows)}
+    return batch | {"success": latents.new_tensor(episode.labels(success_at)[rows])}
 
 
-def fit(trained: Trained, labelled: list[tuple[Episode, float]]) -> success.Success:
+def fit(trained: Trained, labelled: list[tuple[Episode, float]]) -> Outcomes:
     require(any(time != FAILED for _, time in labelled), "no training episode is labelled as a success")
     every = sum(episode.window.end for episode, _ in labelled) // MOST_FRAMES + 1
     parts = [frames_of(trained, episode, time, every) for episode, time in labelled]
-    batch = {name: torch.cat([part[name][part["labels"].isfinite()] for part in parts]) for name in parts[0]}
+    batch = {name: torch.cat([part[name][part["success"].isfinite()] for part in parts]) for name in parts[0]}
     failures = dict.fromkeys((embodiment_of(episode.window) for episode, _ in labelled), 0)
     for episode, time in labelled:
         failures[embodiment_of(episode.window)] += time == FAILED
-    network = trained.learn_success(batch.pop("latents"), batch.pop("labels"), batch, failures)
+    network = trained.learn_success(batch, failures)
     say(f"fitted on {len(labelled)} training episodes, of which {sum(failures.values())} failed")
     return network
 
 
-def check(trained: Trained, network: success.Success, labelled: list[tuple[Episode, float]]) -> None:
+def check(trained: Trained, network: Outcomes, labelled: list[tuple[Episode, float]]) -> None:
     """On the true frames of held-out episodes."""
     right = 0
     errors = []
     for episode, time in labelled:
         batch = frames_of(trained, episode, time)
-        logits = network(batch["latents"][:, None], batch)[:, 0]
+        logits = network.events(batch["latents"][:, None], batch["state"][:, None], batch)["success"][:, 0]
         seen_at = episode.times[(logits > 0).cpu().numpy()]
         right += bool(len(seen_at)) == (time != FAILED)
         if len(seen_at) and time != FAILED:

@@ -1,11 +1,21 @@
 """Around train_ctrlworld.py: its inputs, outcomes, simulator and scores, and SVD's adapter."""
 
 from parts.ctrlworld import rest, svd
-from parts.ctrlworld.conditioning import Conditioned, Shape, per_view, per_window, with_presence
+from parts.ctrlworld.conditioning import (
+    REACH,
+    Conditioned,
+    Shape,
+    action_shape,
+    has_dynamics,
+    per_view,
+    per_window,
+    with_presence,
+    with_skip,
+)
 from parts.ctrlworld.drawing import open_drawer
 from parts.ctrlworld.evaluation import Evaluator, add_output_flags
 from parts.ctrlworld.frozen import add_frozen_model_flags, choose_codec, inherited, open_codec, open_text_encoder
-from parts.ctrlworld.inputs import Inputs, describe_data, example_pairs, of_known_robots, open_init
+from parts.ctrlworld.inputs import Inputs, describe_data, example_pairs, of_known_robots, open_init, state_changes
 from parts.ctrlworld.novelty import open_grounds
 from parts.ctrlworld.outcomes import open_outcomes
 from parts.ctrlworld.reader import Reader
@@ -34,6 +44,11 @@ __all__ = [
     "per_view",
     "per_window",
     "rest",
+    "REACH",
+    "action_shape",
+    "has_dynamics",
+    "with_skip",
+    "state_changes",
     "svd",
     "with_presence",
 ]

@@ -1,4 +1,4 @@
-"""What the denoiser and the outcomes' network both take: the data's shape, scaled actions, the robot and the text.
+"""What all of a world model's networks take: the data's shape, scaled actions, the robot and the text.
 
 Latents are (B, T, V, C, h, w): windows, frames, views, channels, rows and columns. An action has A numbers.
 """
@@ -14,6 +14,9 @@ import data
 from model import Linear, zeroed
 from parts.robots.embodiments import Embodiment, scaled_actions, standardised, state_width
 from support.frozen import text
+
+EVENTS = ("success", "end")
+REACH = 100  # deviations from the mean, beyond which no state is predicted
 
 
 class Shape(TypedDict):
@@ -41,9 +44,19 @@ def per_view(values: Tensor) -> Tensor:
     return values[:, None, :, None, None, None]
 
 
-def with_presence(state: Tensor) -> Tensor:
+def with_presence(state: Tensor, limit: float = 10) -> Tensor:
     """(..., S), with NaN for what is unknown → (..., 2S): the numbers, and which of them are known."""
-    return torch.cat([state.nan_to_num().clamp(-10, 10), state.isfinite()], -1)
+    return torch.cat([state.nan_to_num().clamp(-limit, limit), state.isfinite()], -1)
+
+
+def has_dynamics(args: Namespace, shape: Shape) -> bool:
+    """Whether the model predicts the robot's state along with the latents."""
+    return bool(shape.get("state_dim") and args.state_dynamics and "kalman" not in args.legacy)
+
+
+def state_columns(embodiment: Embodiment, shape: Shape) -> np.ndarray:
+    """(S,): which numbers are this robot's, and do not only pad its state."""
+    return np.arange(max(1, shape.get("state_dim", 0))) < state_width(embodiment)
 
 
 def action_shape(args: Namespace, shape: Shape) -> tuple[int, int]:
@@ -93,3 +106,8 @@ class Conditioned(nn.Module):
         if self.text_cond:
             vector = vector + self.embed_text(batch["text"])
         return vector[:, None]
+
+
+def with_skip(actions: Tensor, batch: data.Batch) -> Tensor:
+    """Actions (B, ...) as one row each, whose last number tells how many frames a step skips."""
+    return torch.cat([actions.flatten(1), batch["skip"][:, None] - 1.0], 1)

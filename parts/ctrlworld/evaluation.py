@@ -12,11 +12,12 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld import novelty
-from parts.ctrlworld.conditioning import scale_actions
+from parts.ctrlworld.conditioning import EVENTS, scale_actions
 from parts.ctrlworld.drawing import decode_views
 from parts.ctrlworld.inputs import Inputs
-from parts.ctrlworld.outcomes import EVENTS, Outcomes
+from parts.ctrlworld.outcomes import Outcomes
 from parts.ctrlworld.trained import Rollout
+from parts.legacy.kalman import Kalman
 from parts.robots.embodiments import embodiment_of
 from sources import World
 from support import flags, metrics, ranks, video
@@ -132,15 +133,15 @@ class Evaluator:
             sample["pixels"] = data.pad_to(pixels, len(sample["views"]), *pixels.shape[2:])
         return sample
 
-    def show(self, batch: data.Batch, future: Tensor) -> Tensor:
+    def show(self, batch: data.Batch, future: Tensor, states: Tensor) -> Tensor:
         """Latents as what is scored: pixels, if there is a decoder."""
         if not self.codec.decodes:
             return future.float()
-        return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future)
+        return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future, states)
 
-    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor) -> Tensor:
+    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor, states: Tensor) -> Tensor:
         painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.legacy else paintings
-        return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
+        return self.drawer(paintings, latents, states, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
 
     def nearest(self, batch: data.Batch, is_sharp: bool = False) -> dict[str, Tensor]:
         """That baseline's guess, if there are pictures: a mean of frames for PSNR, or a sharp one for DINO."""
@@ -159,17 +160,17 @@ class Evaluator:
     def decoded_start(self, batch: data.Batch) -> Tensor:
         return decode_views(self.codec, self.current(batch))
 
-    def imagined(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
-        """The latents after the current frame. `actions` begin with those of the past."""
+    def imagined(self, model: Any, batch: data.Batch, actions: Tensor) -> tuple[Tensor, Tensor]:
+        """The latents and states after the current frame. `actions` begin with those of the past."""
         known = self.now + 1
         latents = model.standardise(batch["latents"][:, :known], batch["views"])
         past = batch | {"latents": latents, "actions": actions[:, :known]}
         with ranks.autocast(self.device, self.args.precision):
-            frames, _ = self.rollout(model, past, actions[:, known:], self.args)
-        return model.unstandardise(frames)
+            frames, states, _ = self.rollout(model, past, actions[:, known:], self.args)
+        return model.unstandardise(frames), states
 
     def predict(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
-        return self.show(batch, self.imagined(model, batch, actions))
+        return self.show(batch, *self.imagined(model, batch, actions))
 
     def truth(self, batch: data.Batch) -> Tensor:
         """The current frame and those after it."""
@@ -195,8 +196,9 @@ class Evaluator:
         }
         if self.codec.decodes:
             guesses |= self.nearest(batch)
-            guesses["_copy_codec"] = self.drawn(batch, self.decoded_start(batch), batch["latents"][:, self.now, None])
-            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
+            current = batch["latents"][:, self.now, None], batch["state"][:, :1]
+            guesses["_copy_codec"] = self.drawn(batch, self.decoded_start(batch), *current)
+            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :], batch["state"][:, 1:])
         for suffix, guess in guesses.items():
             for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
                 self.add_errors(scores, errors[is_real], "", suffix, window.key)
@@ -212,12 +214,12 @@ class Evaluator:
                 self.add_errors(scores, errors[:, view], prefix=f"view/{camera}/")
 
     def score_rollout(
-        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, imagined: Tensor
+        self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: Tensor
     ) -> None:
         truth = self.truth(batch)
         future = truth[:, 1:]
         real = batch["views"][:, None].expand(future.shape[:3])
-        guesses = {"": self.show(batch, imagined), "_copy": truth[:, :1]} | self.nearest(batch)
+        guesses = {"": predicted, "_copy": truth[:, :1]} | self.nearest(batch)
         if self.dino and self.run.is_over:  # this and a world's measures take most of an evaluation's time
             self.score_looks(scores, self.dino, windows, truth, guesses | self.nearest(batch, is_sharp=True))
         for suffix, guess in guesses.items():
@@ -240,16 +242,28 @@ class Evaluator:
                 scores.add(f"dino{suffix}", distances, window.key)
                 scores.add(f"moving/dino{suffix}", distances[moving], window.key)
 
+    def outcomes_along(
+        self, outcomes: Outcomes | Kalman | None, batch: data.Batch, latents: Tensor, states: Tensor
+    ) -> data.Batch:
+        """Of an imagined rollout, whose standardised `latents` begin with the true current frame."""
+        predicted = {"state": states}
+        if outcomes:
+            first = batch["state"][:, 0]
+            if isinstance(outcomes, Kalman):
+                first = outcomes.begin(latents[:, :1], first, batch)
+            path = torch.cat([first[:, None], states], 1)
+            predicted |= outcomes(latents, path, batch["actions"][:, self.now + 1 :], batch)
+        return predicted
+
     def score_outcomes(
         self, scores: metrics.Averages, windows: list[data.Window], batch: data.Batch, predicted: data.Batch
     ) -> None:
         """Squared errors, in standardised units, beside those of the first state and of the training split's means."""
-        guesses = {
-            "state_mse": predicted["state"],
-            "state_mse_copy": batch["state"][:, :1].nan_to_num(),
-            "reward_mse": predicted["reward"],
-            "reward_mse_mean": torch.zeros_like(predicted["reward"]),
-        }
+        guesses: data.Batch = {}
+        if predicted["state"].isfinite().any():
+            guesses |= {"state_mse": predicted["state"], "state_mse_copy": batch["state"][:, :1].nan_to_num()}
+        if "reward" in predicted:
+            guesses |= {"reward_mse": predicted["reward"], "reward_mse_mean": torch.zeros_like(predicted["reward"])}
         for event in [name for name in EVENTS if name in predicted]:
             rates = [self.reader.embodiments[embodiment_of(window)].get(event, 0.0) for window in windows]
             guesses[f"{event}_brier"] = predicted[event].sigmoid()
@@ -282,13 +296,14 @@ class Evaluator:
             start = world.render(cache.state(window.episode)[window.first], *self.drawer.size, self.args.fit)
             samples.append(sample | {"pixels": data.pad_to(start[None], len(sample["views"]), *start.shape[1:])})
         batch = data.to_device(data.collate(samples), self.device)
+        batch["last_states"] *= math.nan
         for name, trial in trials.items():
             raw = np.stack([actions for actions, _ in trial])
             scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))
             actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
-            future = self.imagined(model, batch, actions)
-            needed = future if self.codec.time_factor > 1 else future[:, -2:]  # a video decoder needs those before
-            pictures = self.show(batch, needed)[:, -1]
+            future, states = self.imagined(model, batch, actions)
+            needed = slice(None if self.codec.time_factor > 1 else -2, None)  # a video decoder needs those before
+            pictures = self.show(batch, future[:, needed], states[:, needed])[:, -1]
             for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
                 for measure, value in world.measure(views, state).items():
                     if measure in world.medians:
@@ -322,7 +337,7 @@ class Evaluator:
                 future = batch["latents"][:, self.now + 1 :]
                 perfect = decode_views(self.codec, self.current(batch), future)
                 if self.drawer.redraws:
-                    perfect = self.drawn(batch, perfect, future)
+                    perfect = self.drawn(batch, perfect, future, batch["state"][:, 1:])
                 perfect = perfect[:, :, : truth.shape[2]]
                 averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
                 averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
@@ -335,7 +350,7 @@ class Evaluator:
                 )
 
     @torch.no_grad()
-    def scores(self, model: Any, outcomes: Outcomes | None = None) -> dict[str, float]:
+    def scores(self, model: Any, outcomes: Outcomes | Kalman | None = None) -> dict[str, float]:
         args = self.args
         scores = metrics.Averages()
         count = args.eval_batches * args.batch_size
@@ -343,17 +358,13 @@ class Evaluator:
         for windows, batch in batches(self.val.spread(count), partial(self.sample, self.val)):
             self.score_chunk(scores, model, windows, batch)
         for windows, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
-            imagined = self.imagined(model, batch, batch["actions"])
-            self.score_rollout(scores, windows, batch, imagined)
-            if outcomes:  # they are read off imagined frames, from the true first state on
-                latents = torch.cat([batch["latents"][:, self.now : self.now + 1], imagined], 1)
-                latents = model.standardise(latents, batch["views"])
-                state = outcomes.begin(latents[:, :1], batch["state"][:, 0], batch)
-                predicted = outcomes(latents, batch["actions"][:, self.now + 1 :], state, batch)
-                self.score_outcomes(scores, windows, batch, predicted)
+            imagined, states = self.imagined(model, batch, batch["actions"])
+            self.score_rollout(scores, windows, batch, self.show(batch, imagined, states))
+            latents = model.standardise(torch.cat([batch["latents"][:, self.now, None], imagined], 1), batch["views"])
+            self.score_outcomes(scores, windows, batch, self.outcomes_along(outcomes, batch, latents, states))
         for _, batch in batches(self.episodes.spread(count), self.read):
             with ranks.autocast(self.device, args.precision):
-                scores.add("loss", self.loss(model, model, batch, args))
+                scores.add("loss", self.loss(model, batch, args))
         for cache in self.val.caches if self.run.is_over else []:
             if self.codec.decodes and isinstance(cache.source, World) and cache.source.has_measures:
                 episodes = [window for window in self.held_out.episodes() if window.cache is cache]
@@ -362,7 +373,8 @@ class Evaluator:
         result = scores.result()
         if "lpips" in result and self.codec.had_lpips:
             result["lpips_in_loss"] = 1.0
-        if "state_mse" in result and result.keys() & {"reward_mse", "success_brier", "end_brier"}:
+        has_chosen = isinstance(outcomes, Kalman) and "state_mse" in result
+        if has_chosen and result.keys() & {"reward_mse", "success_brier", "end_brier"}:
             result["outcomes_chosen_on_held_out"] = 1.0  # whether they read the frames, or the state alone
         return metrics.headlines_first(result)
 

@@ -55,6 +55,8 @@ def inherited(kind: str, args: Args) -> dict[str, Any]:
     init = checkpoints.peek(Path(args.init)) if start else None
     if init and init.extra["codec"]["identity"] != codecs.Codec.identity:
         values["vae"] = args.init  # a world model's checkpoint holds its codec, or its name
+    if init and "kalman" in init.args["legacy"]:  # its weights fit no other design
+        start["legacy"] = {"kalman": True}
     if args.svd_model_path:
         if not os.path.isdir(args.svd_model_path) or os.path.isdir(f"{args.svd_model_path}/vae"):
             values["vae"] = args.svd_model_path

@@ -99,12 +99,19 @@ def example_pairs(train: data.Windows, views: int) -> tuple[Tensor, Tensor]:
     return batch["pair"].float(), batch["views"]
 
 
+def state_changes(train: data.Windows, reader: Reader) -> Tensor:
+    """Up to 2,000 changes of the state from one frame to the next, (B, S), with NaN where it is unknown."""
+    pairs = np.stack([reader.states(window, window.start + np.arange(2)) for window in train.spread(2000)])
+    return torch.from_numpy(pairs[:, 1] - pairs[:, 0])
+
+
 def widen_actions(weights: dict[str, Tensor], model: nn.Module, before: int, now: int) -> dict[str, Tensor]:
     """A wider robot has joined a known one. Each action's new columns get zeros, so the known robot's stay right."""
     widened = dict(weights)
     for name, ours in model.state_dict().items():
-        if name in ("action_embed.weight", "action_encoder.action_encode.0.weight") and name in weights:
-            columns = weights[name].shape[1] - (name == "action_embed.weight")  # its last one is for the skip
+        has_skip = name.endswith("action_embed.weight")  # in its last column
+        if (has_skip or name == "action_encoder.action_encode.0.weight") and name in weights:
+            columns = weights[name].shape[1] - has_skip
             actions = F.pad(weights[name][:, :columns].unflatten(1, (-1, before)), (0, now - before))
             weight = torch.cat([actions.flatten(1), weights[name][:, columns:]], 1)
             widened[name] = weight if weight.shape == ours.shape else weights[name]

@@ -230,7 +230,7 @@ def open_grounds(
 
 
 def calibrate(
-    ground: Ground, episodes: list[data.Window], reader: Reader, imagine: Callable[..., Tensor], device: torch.device
+    ground: Ground, episodes: list[data.Window], reader: Reader, imagine: Callable[..., Any], device: torch.device
 ) -> None:
     """Set the limit by these training episodes, as `imagine(batch, actions)` has them from their first frames."""
     worst = []
@@ -239,7 +239,7 @@ def calibrate(
         some = episodes[first : first + size]
         frames = max(window.end - window.first for window in some) - 1
         batch = data.collate([reader.imagined_rollout(frames, window) for window in some])
-        imagined = imagine(data.to_device(batch, device), batch["actions"].to(device))
+        imagined, _ = imagine(data.to_device(batch, device), batch["actions"].to(device))
         latents = torch.cat([batch["latents"][:, -1:].float(), imagined.float().cpu()], 1)
         for window, own, actions in zip(some, latents, batch["actions"][:, -1 - frames :]):
             length = window.end - window.first

@@ -1,8 +1,8 @@
-"""State, reward, success and an episode's end: a small network that reads them off the latents, and its fitting."""
+"""Reward, success and an episode's end: a small network that reads them from latents and state, and its fitting."""
 
 import math
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -13,186 +13,140 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from model import Linear, SwiGLU, SwiGLUStack, zeroed
+from model import Linear, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine
-from parts.ctrlworld.conditioning import Conditioned, Shape, action_shape, per_view, with_presence
+from parts.ctrlworld.conditioning import EVENTS, REACH, Conditioned, Shape, action_shape, with_presence
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.reader import Reader
-from parts.robots.embodiments import has_outcomes
+from parts.legacy.kalman import Kalman
 from support import checkpoints, metrics, ranks
 from support.checkpoints import Checkpoint
 from support.logger import say
 from support.run import Run
-from support.stop import StopRequest
 
 OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
-REACH = 100  # deviations from the mean, of a state that is imagined blind
-EVENTS = ("success", "end")
-
-
-def count_facts(args: Namespace, shape: Shape) -> int:
-    """A frame's state, its change, and the actions that led to it."""
-    return 2 * max(1, shape["state_dim"]) + math.prod(action_shape(args, shape))
-
-
-class Dynamics(nn.Module):
-    """From a state and actions, the state's change. On little data it is far more exact than latents are."""
-
-    def __init__(self, inputs: int, width: int, outputs: int) -> None:
-        super().__init__()
-        self.embed = Linear(inputs, width)
-        self.blocks = SwiGLUStack(width, 2)
-        self.head = zeroed(Linear(width, outputs))
-
-    def forward(self, inputs: Tensor, context: Tensor) -> Tensor:
-        return self.head(self.blocks(self.embed(inputs) + context))
+NOISE = 0.1  # at most, on the latents and the state that it is fitted on, since imagined ones are not exact
+COLLAGE_WEIGHT = 0.5  # of a success's own. Below 1, so that a success still wins where all of them look alike
 
 
 class Outcomes(Conditioned):
-    """State, reward and success, read off the latents. States and rewards are standardised, and NaN where unknown.
+    """It reads what the dynamics predict. States and rewards are standardised, and NaN where they are unknown.
 
-    As in a Kalman filter, each number of the state is a blend of what the frame shows and of the last state moved on
-    by the actions. So it can follow what no camera sees. Reward and success follow from that state, and from the
-    frames too only if the state does not tell enough: with few successes to learn from, frames are learned by heart.
-    Success and the end read no action or change: a demonstrator stops when done, and stopping is no success.
+    Success and the end are read from one frame, with no action or motion: a demonstrator stops when the task is done,
+    and stopping is no success.
     """
 
-    reads_frames: Tensor  # for each embodiment, 1 if they do
+    weight_decay = 0.1
 
-    def __init__(self, args: Namespace, shape: Shape) -> None:
-        width = args.outcome_width
+    def __init__(self, args: Namespace, shape: Shape, width: int) -> None:
         super().__init__(args, shape, width)
-        self.state_dim = max(1, shape["state_dim"])
-        self.success_reads_motion = "success_reads_motion" in args.legacy
-        numbers = shape["views"] * math.prod(shape["latent"])
-        self.action_shape = action_shape(args, shape)
-        self.latent_embed = Linear(2 * numbers + math.prod(self.action_shape), width)
+        self.latent_embed = Linear(shape["views"] * math.prod(shape["latent"]), width)
+        self.state_embed = Linear(2 * max(1, shape.get("state_dim", 0)), width, bias=False)
         self.blocks = SwiGLUStack(width, 2)
-        self.state_embed = Linear(2 * self.state_dim, width)
-        self.state_block = SwiGLU(width, width, bias=True)
-        self.state_head = zeroed(Linear(width, 3 * self.state_dim))
-        self.register_buffer("reads_frames", torch.ones(self.embodiment_embed.num_embeddings))
-        self.log_noise = nn.Parameter(torch.full((count_facts(args, shape),), -0.2))  # a tenth of ln σ
-        self.task_embed = Linear(count_facts(args, shape), width)
-        self.task_blocks = SwiGLUStack(width, 2)
-        self.task_head = zeroed(Linear(width, 2))
-        self.end_head = zeroed(Linear(width, 1)) if shape.get("ends") else None
-        inputs = self.state_dim + math.prod(self.action_shape)
-        self.dynamics = Dynamics(inputs, width, self.state_dim) if args.state_dynamics else None
+        self.head = zeroed(Linear(width, len(EVENTS)))
+        self.reward_embed = Linear(width + math.prod(action_shape(args, shape)), width)
+        self.reward_blocks = SwiGLUStack(width, 2)
+        self.reward_head = zeroed(Linear(width, 1))
 
-    @property
-    def sigmas(self) -> Tensor:
-        """Of the noise on each fact that reward and success follow from. Less noise costs `information`.
-
-        So what they do not depend on is drowned, and cannot be learned by heart (Alemi et al., arXiv 1612.00410).
-        """
-        return (10 * self.log_noise).exp()
-
-    def information(self) -> Tensor:
-        return F.softplus(-20 * self.log_noise).sum() / 2
-
-    def forward(self, latents: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> dict[str, Tensor]:
-        """From the current frame and n more, the n rows of actions that lead to those, and the current state (B, S).
-
-        Returns the "state" (B, n, S), the "reward" (B, n) and the logits of "success" and of an "end" (B, n).
-        """
-        frames = latents.flatten(2)
+    def embed(self, latents: Tensor, states: Tensor, batch: data.Batch) -> Tensor:
         context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
-        x = self.latent_embed(torch.cat([frames[:, 1:], frames.diff(dim=1), actions.flatten(2)], -1)) + context
-        x = self.blocks(x)
+        return self.latent_embed(latents.flatten(2)) + self.state_embed(with_presence(states, REACH)) + context
 
-        states = [state.nan_to_num()]
-        for features in x.unbind(1):
-            y = features + self.state_embed(with_presence(state))
-            y = y + self.state_block(F.layer_norm(y, y.shape[-1:]))
-            seen, change, trust = self.state_head(y).chunk(3, -1)
-            state = torch.lerp(seen, states[-1] + change, trust.sigmoid() * state.isfinite())
-            states.append(state)
-        path = torch.stack(states, 1)
+    def events(self, latents: Tensor, states: Tensor, batch: data.Batch) -> data.Batch:
+        """The logits (B, n) of "success" and of an "end", in n frames."""
+        logits = self.head(self.blocks(self.embed(latents, states, batch)))
+        return dict(zip(EVENTS, logits.unbind(-1)))
 
-        reads_frames = batch["reads_frames"] if "reads_frames" in batch else self.reads_frames[batch["embodiment"]]
-        gate = reads_frames[:, None, None]
-        looks = self.latent_embed(F.pad(frames[:, 1:], (0, self.latent_embed.in_features - frames.shape[-1])))
-        return self.judge(path, actions, context + x * gate, context + looks * gate, batch)
+    def forward(self, latents: Tensor, states: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
+        """The events and the "reward", from the current frame and n more, and the n rows of actions between them."""
+        frames = self.embed(latents, states, batch)
+        step = self.reward_embed(torch.cat([frames.diff(dim=1), actions.flatten(2)], -1))
+        reward = self.reward_head(self.reward_blocks(frames[:, 1:] + step))[..., 0]
+        return self.events(latents[:, 1:], states[:, 1:], batch) | {"reward": reward}
 
-    def judge(self, path: Tensor, actions: Tensor, motion: Tensor, looks: Tensor, batch: data.Batch) -> data.Batch:
-        """The outcomes along a path of states, with features of the frames' `motion`, and of their `looks` alone."""
-        facts = torch.cat([path[:, 1:], path.diff(dim=1), actions.flatten(2)], -1)
-        if "jitter" in batch:  # in training
-            facts = facts.detach() + self.sigmas * batch["jitter"][:, : facts.shape[1]]
-        facts = facts * (1 + self.sigmas**2).rsqrt()
-        moving = still = self.task(facts, motion)
-        if not self.success_reads_motion:
-            still = self.task(F.pad(facts[..., : self.state_dim], (0, facts.shape[-1] - self.state_dim)), looks)
-        predicted = {"state": path[:, 1:], "reward": self.task_head(moving)[..., 0]}
-        predicted["success"] = self.task_head(still)[..., 1]
-        if self.end_head:
-            predicted["end"] = self.end_head(still)[..., 0]
-        return predicted
+    def loss(self, batch: data.Batch) -> Tensor:
+        """Windows of "latents" and their "state", with the labels of each frame, and each window's "weight"."""
+        latents = with_noise(batch["latents"]) * (batch["latents"] != 0)  # views that pad stay zeros
+        states = with_noise(batch["state"])
+        predicted = self(latents, states, batch["actions"][:, 1:], batch)
+        errors = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
+        for name in EVENTS:
+            errors = errors + where_known(F.binary_cross_entropy_with_logits, predicted[name], batch[name][:, 1:])
+        total = (batch["weight"][:, None] * errors).sum()
 
-    def moved(self, states: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
-        """The state (B, n, S) that each of these leads to under its actions, with no frame to look at."""
-        assert self.dynamics
-        change = self.dynamics(torch.cat([states, actions.flatten(2)], -1), self.context(batch).detach())
-        return (states + change).clamp(-REACH, REACH)  # far from the data it may grow without bound
-
-    def blind(self, state: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
-        """As `forward`, from the state alone."""
-        path = [state[:, None]]
-        for row in actions.split(1, 1):
-            path.append(self.moved(path[-1], row, batch))
-        context = 5 * self.context(batch)
-        return self.judge(torch.cat(path, 1), actions, context, context, batch)
-
-    def task(self, facts: Tensor, features: Tensor) -> Tensor:
-        return self.task_blocks(self.task_embed(facts) + features)
-
-    def begin(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
-        """The state (B, S) at a start, (B, 1, ...): what is `given`, and the rest as it looks."""
-        no_actions = frame.new_zeros(len(frame), 1, *self.action_shape)
-        seen = self(torch.cat([frame, frame], 1), no_actions, torch.full_like(given, math.nan), batch)["state"][:, 0]
-        return torch.where(given.isfinite(), given, seen)
+        # The data seldom hold a near miss, so a success could be told by any one of its parts, such as the hand's
+        # height. A collage of two successes has all the right parts in the wrong relation, and is taught as a failure.
+        windows, frames = (batch["success"][:, 1:] > 0.5).nonzero().unbind(1)
+        if len(windows) > 1:
+            theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
+            parts = collages(latents[windows, 1 + frames], states[windows, 1 + frames])
+            logits = self.events(*parts, theirs)["success"][:, 0]
+            total = total + COLLAGE_WEIGHT * (batch["weight"][windows] * F.softplus(logits)).sum()
+        return total / errors.numel()
 
 
-def read_outcomes(reader: Reader, window: data.Window, rng: np.random.Generator) -> data.Sample:
-    """Frames with some noise, as imagined ones have. Half of the windows are given their first state."""
+def with_noise(values: Tensor) -> Tensor:
+    sigmas = NOISE * torch.rand(len(values), *[1] * (values.ndim - 1), device=values.device)
+    return values + sigmas * torch.randn_like(values)
+
+
+def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
+    return error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()
+
+
+def collages(latents: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
+    """Frames (N, ...) → (N, 1, ...). Each keypoint or cell, and the state, is as likely another frame's as its own."""
+    shift = len(latents) // 2  # neighbours come from one episode
+    is_swapped = torch.rand_like(latents[:, :, :1]) < 0.5
+    latents = torch.where(is_swapped, latents.roll(shift, 0), latents)
+    is_swapped = torch.rand_like(states[:, :1]) < 0.5
+    states = torch.where(is_swapped, states.roll(shift, 0), states)
+    return latents[:, None], states[:, None]
+
+
+def make_outcomes(args: Namespace, shape: Shape) -> Outcomes | Kalman:
+    return Kalman(args, shape) if "kalman" in args.legacy else Outcomes(args, shape, args.outcome_width)
+
+
+# ------------------------------------------------------------------------------------------------------------- fitting
+
+
+class Fitter:
+    """The network's optimizer, and its schedule over so many steps."""
+
+    def __init__(self, network: Outcomes | Kalman, steps: int) -> None:
+        self.network = network
+        lr = min(4e-3, 0.5 / network.latent_embed.out_features)
+        self.recipe = Namespace(optimizer="muon", lr=lr, min_lr=0.0, warmup_steps=50, max_steps=steps)
+        self.recipe.weight_decay = network.weight_decay
+        self.optimizer = MuonAdamW(network, self.recipe, ("embed", "head"))
+
+    def step(self, step: int, micro_batches: list[data.Batch]) -> Tensor:
+        self.optimizer.set_lr(cosine(step, self.recipe))
+        for batch in micro_batches:
+            loss = self.network.loss(batch)
+            (loss / len(micro_batches)).backward()
+        for parameter in self.network.parameters():
+            if parameter.grad is not None:
+                parameter.grad = ranks.mean(parameter.grad).nan_to_num_(0, 0, 0)
+        nn.utils.clip_grad_norm_(self.network.parameters(), 1.0)
+        self.optimizer.step()
+        self.optimizer.zero_grad()
+        return loss
+
+
+def read_outcomes(
+    network: Outcomes | Kalman, reader: Reader, window: data.Window, rng: np.random.Generator
+) -> data.Sample:
     frames = window.start + np.arange(OUTCOME_FRAMES)
     sample = reader.rows(window, np.minimum(frames, window.end - 1)) | reader.labels(window, frames)
-    return sample | {
-        "noise": rng.uniform(0, 0.1) * rng.standard_normal(sample["latents"].shape, np.float32),
-        "given": sample["state"][0] * (1 if rng.random() < 0.5 else math.nan),
-        "reads_frames": np.float32(rng.random() < 0.5 or np.isnan(sample["state"]).all()),
-        "jitter": rng.standard_normal((OUTCOME_FRAMES - 1, count_facts(reader.args, reader.shape)), np.float32),
-        "weight": np.float32(1),
-    }
+    sample["weight"] = np.float32(1)
+    return network.augmented(sample, rng) if isinstance(network, Kalman) else sample
 
 
-def outcome_losses(outcomes: Outcomes, model: Any, batch: data.Batch) -> tuple[Tensor, Tensor]:
-    """For each window, that of the state, and that of the rest."""
-    latents = model.standardise(batch["latents"], batch["views"]) + batch["noise"] * per_view(batch["views"])
-    first = outcomes.begin(latents[:, :1], batch["given"], batch)
-    predicted = outcomes(latents, batch["actions"][:, 1:], first, batch)
-    states = torch.cat([first[:, None], predicted["state"]], 1)
-
-    def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
-        return (error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()).flatten(1).mean(1)
-
-    state_error = partial(F.smooth_l1_loss, beta=0.02)
-    state = where_known(state_error, states, batch["state"])
-    if outcomes.dynamics:
-        before = batch["state"][:, :-1]
-        after = torch.where(before.isfinite(), batch["state"][:, 1:], math.nan)
-        state = state + where_known(
-            state_error, outcomes.moved(before.nan_to_num(), batch["actions"][:, 1:], batch), after
-        )
-    task = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
-    for name in EVENTS:
-        if name in predicted:
-            task = task + where_known(F.binary_cross_entropy_with_logits, predicted[name], batch[name][:, 1:])
-    return state, task * batch["weight"]
-
-
-def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.Generator], data.Sample]:
+def outcome_sampler(
+    train: data.Windows, reader: Reader, read: Callable[..., data.Sample]
+) -> Callable[[np.random.Generator], data.Sample]:
     """Successes and ends are rare, so half of the windows are drawn from those with one, and weigh that much less."""
     with_event = []
     for stretch, window in enumerate(train.episodes()):
@@ -205,100 +159,77 @@ def outcome_sampler(train: data.Windows, reader: Reader) -> Callable[[np.random.
 
     def sample(rng: np.random.Generator) -> data.Sample:
         if not share:
-            return read_outcomes(reader, train.draw(rng), rng)
+            return read(train.draw(rng), rng)
         window = train.window(*with_event[rng.integers(len(with_event))]) if rng.random() < 0.5 else train.draw(rng)
-        drawn = read_outcomes(reader, window, rng)
+        drawn = read(window, rng)
         has_event = any((drawn[name][1:] > 0).any() for name in EVENTS)
         return drawn | {"weight": np.float32(2 / (1 + has_event / share))}
 
     return sample
 
 
-def fit_outcomes(
-    outcomes: Outcomes, model: Any, batches: data.Batches, steps: int, stop: StopRequest, begun: dict[str, Any]
-) -> dict[str, Any]:
-    """It learns from true latents alone, so this comes before the denoiser's training, and leaves that as it is.
-
-    If it is stopped, it returns where it was, to be given back as `begun`.
-    """
-    say(f"fitting state, reward and success, as far as the data have them, in {steps} steps")
-    lr = min(4e-3, 0.5 / outcomes.latent_embed.out_features)
-    recipe = Namespace(optimizer="muon", lr=lr, min_lr=0.0, warmup_steps=50, max_steps=steps, weight_decay=0.01)
-    optimizer = MuonAdamW(outcomes, recipe, ("embed", "head"))
-    if begun:
-        optimizer.load_state_dict(begun["optimizer"])
-    for step in range(begun.get("step", 0), steps):
-        if stop.signal:
-            return {"step": step, "optimizer": optimizer.state_dict()}
-        optimizer.set_lr(cosine(step, recipe))
-        micro_batches = next(batches)
-        for batch in micro_batches:
-            state_loss, task_loss = outcome_losses(outcomes, model, batch)
-            loss = (state_loss + task_loss).mean() + 5e-4 * outcomes.information()
-            (loss / len(micro_batches)).backward()
-        for parameter in outcomes.parameters():
-            if parameter.grad is not None:
-                parameter.grad = ranks.mean(parameter.grad).nan_to_num_(0, 0, 0)
-        nn.utils.clip_grad_norm_(outcomes.parameters(), 1.0)
-        optimizer.step()
-        optimizer.zero_grad()
-        stats = metrics.StepStats()
-        stats.add({"loss": loss})
-        stop.count_votes(stats.mean_over_ranks(stop.votes()))
-    return {}
-
-
-@torch.no_grad()
-def choose_what_outcomes_read(outcomes: Outcomes, model: Any, val: data.Windows, reader: Reader) -> None:
-    """For each embodiment, whether the frames add to the state, by the loss on held-out windows."""
-    device = outcomes.reads_frames.device
-    gain = torch.zeros_like(outcomes.reads_frames)
-    for _, batch in data.eval_batches(val.spread(2000), partial(read_outcomes, reader), reader.args.batch_size, device):
-        ones = torch.ones_like(batch["reads_frames"])
-        _, without = outcome_losses(outcomes, model, batch | {"reads_frames": 0 * ones})
-        _, with_frames = outcome_losses(outcomes, model, batch | {"reads_frames": ones})
-        has_no_state = batch["state"].isnan().flatten(1).all(1)
-        gain.index_add_(0, batch["embodiment"], torch.where(has_no_state, 1, without - with_frames))
-    gain = ranks.mean(gain)
-    outcomes.reads_frames.copy_(torch.where(gain == 0, outcomes.reads_frames, gain > 0))
-
-
 @dataclass
 class Fitting:
     """The network, and how far it has been fitted."""
 
-    network: Outcomes
+    network: Outcomes | Kalman
     done: int = 0  # steps of the fits that were finished
     begun: dict[str, Any] = field(default_factory=dict)  # where a fit was stopped
 
     def fit(self, model: Any, inputs: Inputs, run: Run) -> None:
-        """As far as --outcome_steps asks."""
+        """As far as --outcome_steps asks. It learns from true frames, so it comes before the denoiser's training."""
         args = run.args
         steps = min(args.outcome_steps, args.max_steps) - self.done
-        if steps > 0 and not args.eval_only:
-            sampler = outcome_sampler(inputs.train, inputs.reader)
-            batches = data.Batches(sampler, args, run.device, self.done + self.begun.get("step", 0))
-            self.begun = fit_outcomes(self.network, model, batches, steps, run.stop, self.begun)
-            batches.close()
-            run.folder.on_disk = None  # the step is the same, and the outcomes are not
-            if not self.begun:
-                choose_what_outcomes_read(self.network, model, inputs.val, inputs.reader)
-                self.done += steps
-        self.network.eval()
+        if steps <= 0 or args.eval_only:
+            return
+
+        def standardised(batch: data.Batch) -> data.Batch:
+            return batch | {"latents": model.standardise(batch["latents"], batch["views"])}
+
+        say(f"fitting reward, success and the end, as far as the data have them, in {steps} steps")
+        read = partial(read_outcomes, self.network, inputs.reader)
+        sampler = outcome_sampler(inputs.train, inputs.reader, read)
+        batches = data.Batches(sampler, args, run.device, self.done + self.begun.get("step", 0))
+        self.take_steps((list(map(standardised, next(batches))) for _ in range(steps)), steps, run)
+        batches.close()
+        run.folder.on_disk = None  # the step is the same, and the outcomes are not
+        if isinstance(self.network, Kalman) and not self.begun:
+            held_out = data.eval_batches(inputs.val.spread(2000), read, args.batch_size, run.device)
+            self.network.choose_inputs(standardised(batch) for _, batch in held_out)
+
+    def take_steps(self, batches: Iterator[list[data.Batch]], steps: int, run: Run) -> None:
+        fitter = Fitter(self.network, steps)
+        if self.begun:
+            fitter.optimizer.load_state_dict(self.begun["optimizer"])
+        for step in range(self.begun.get("step", 0), steps):
+            if run.stop.signal:
+                self.begun = {"step": step, "optimizer": fitter.optimizer.state_dict()}
+                return
+            ranks.seed(run.device, run.args.seed, self.done + step, ranks.rank())
+            stats = metrics.StepStats()
+            stats.add({"loss": fitter.step(step, next(batches))})
+            run.stop.count_votes(stats.mean_over_ranks(run.stop.votes()))
+        self.begun = {}
+        self.done += steps
 
     def for_checkpoint(self) -> dict[str, Any]:
         return {"outcomes": self.network.state_dict(), "outcome_steps": self.done, "outcomes_begun": self.begun}
+
+
+def has_outcomes(args: Namespace, reader: Reader) -> bool:
+    names = {"reward", *EVENTS} | ({"state"} if "kalman" in args.legacy else set())
+    return any(embodiment.keys() & names for embodiment in reader.embodiments.values())
 
 
 def open_outcomes(reader: Reader, run: Run, start: Checkpoint | None) -> Fitting | None:
     """As the run has it, or as --init has, or new. None if the data have no outcomes."""
     args = run.args
     saved = run.saved
-    is_wanted = has_outcomes(reader.embodiments) and args.outcome_steps and not (args.eval_only and saved)
+    is_wanted = has_outcomes(args, reader) and args.outcome_steps and not (args.eval_only and saved)
     if not (is_wanted or (saved and "outcomes" in saved.extra)):
         return None
     ranks.seed(run.device, args.seed)
-    network = Outcomes(args, reader.shape).to(run.device)
+    network = make_outcomes(args, reader.shape).to(run.device)
     if saved and "outcomes" in saved.extra:
         checkpoints.load_weights(network, saved.extra["outcomes"], "the checkpoint")
         return Fitting(network, saved.extra.get("outcome_steps", 0), saved.extra.get("outcomes_begun", {}))

@@ -7,7 +7,8 @@ import numpy as np
 
 import data
 from parts.ctrlworld import rest
-from parts.ctrlworld.conditioning import Shape, scale_actions, scale_state
+from parts.ctrlworld.conditioning import Shape, has_dynamics, scale_actions, scale_state, state_columns
+from parts.legacy import kalman
 from parts.robots.embodiments import Embodiment, embodiment_of, standardised
 from support.flags import Args
 from support.frozen import codecs
@@ -34,22 +35,38 @@ class Reader:
             "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),
             "views": np.arange(self.shape["views"]) < latents.shape[1],
             "actions": scale_actions(actions, embodiment, self.args, self.shape),
+            "state_columns": state_columns(embodiment, self.shape),
             "skip": skip,
             "text": self.embed_text(window.fact("instruction")),
             "embodiment": embodiment["id"],
         }
 
-    def unknown_state(self, count: int) -> np.ndarray:
-        return np.full((count, max(1, self.shape.get("state_dim", 0))), np.nan, np.float32)
+    def true_states(self, window: data.Window, frames: np.ndarray) -> np.ndarray:
+        """Standardised, with NaN for what is unknown, and after the episode's end."""
+        embodiment = self.embodiments[embodiment_of(window)]
+        raw = window.cache.state(window.episode)[frames.clip(window.first, window.end - 1)]
+        return np.where(frames[..., None] < window.end, scale_state(raw, embodiment, self.shape), np.float32(np.nan))
+
+    def states(self, window: data.Window, frames: np.ndarray) -> np.ndarray:
+        """As the dynamics take them, which is all unknown if the model predicts none."""
+        states = self.true_states(window, frames)
+        return states if has_dynamics(self.args, self.shape) else states * np.float32(np.nan)
+
+    def chunk_states(self, window: data.Window, frames: np.ndarray) -> np.ndarray:
+        """Likewise, for each training chunk's previous, current and future frames."""
+        if "kalman" in self.args.legacy:
+            return kalman.start_states(self.true_states(window, frames), frames, self.args)
+        return self.states(window, frames)
 
     def labels(self, window: data.Window, frames: np.ndarray) -> data.Sample:
         """The outcomes in these frames, with NaN for what is unknown, and after the episode's end."""
         embodiment = self.embodiments[embodiment_of(window)]
         rows = frames.clip(window.first, window.end - 1)
         inside = np.where(frames < window.end, np.float32(1), np.float32(np.nan))
+        read_states = self.true_states if "kalman" in self.args.legacy else self.states
         mean, deviation = embodiment.get("reward", [math.nan, 1])
         return {
-            "state": scale_state(window.cache.state(window.episode)[rows], embodiment, self.shape) * inside[:, None],
+            "state": read_states(window, frames),
             "reward": standardised(window.cache.reward(window.episode)[rows], mean, deviation) * inside,
             "success": window.cache.success(window.episode)[rows] * inside,
             "end": window.cache.end(window.episode)[rows] * inside * (1 if "end" in embodiment else math.nan),
@@ -70,5 +87,5 @@ class Reader:
             sample["lead_in"] = data.pad_to(latents, codecs.LEAD_IN, *sample["latents"].shape[1:])
             sample["lead_in_length"] = len(latents)
         embodiment = self.embodiments[embodiment_of(window)]
-        sample |= {"seed": rng.integers(2**31), "start_state": self.unknown_state(1)[0]}
+        sample |= {"seed": rng.integers(2**31), "last_states": self.states(window, window.start + np.arange(-1, 1))}
         return sample | rest.entries(embodiment, self.args, self.shape)

@@ -87,7 +87,7 @@ class Simulator:
     ) -> None:
         """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too.
 
-        `state` is (B, S), in raw units. Without it, or where it is NaN, the model reads it off the frames.
+        `state` is (B, S), in raw units. Without it, or where it is NaN, the model estimates it from the frames.
         `lead_ups` tell the novelty, by row, what came before a start that is in the middle of a recording.
         """
         self._choose(embodiment)
@@ -100,7 +100,7 @@ class Simulator:
             pose = np.asarray(pose)
             require(pose.shape == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
 
-        episodes = robot.start(robot.standardised(latents), texts, pose, state)
+        episodes = robot.start(robot.standardised(latents), robot.scaled_state(state, count)[:, None], texts, pose)
         episodes["seed"] = torch.from_numpy(np.random.default_rng(seed).integers(2**31, size=count)).to(latents.device)
         episodes["start_frame"] = fit_all(frames, *self.size, self.trained.args.fit).to(latents.device)[:, None] / 255
         episodes["decoded_start"] = decode_views(self.trained.codec, latents)
@@ -123,7 +123,7 @@ class Simulator:
         require(fresh.robot.name == self.robot.name, "the episodes of a batch share one embodiment")
 
         no_actions = self._episodes["acted"][:, :0]
-        _, episodes = trained.rollout(trained.denoiser, self._episodes, no_actions, trained.args, ends_chunk=True)
+        *_, episodes = trained.rollout(trained.denoiser, self._episodes, no_actions, trained.args, ends_chunk=True)
         places = torch.full((len(self._lead_ins),), -1)  # of each row among the fresh episodes
         places[rows] = torch.arange(len(rows))
         places = places.to(trained.device)
@@ -140,7 +140,7 @@ class Simulator:
         robot = self.robot
         raw = self._checked(actions)
         scaled = robot.scaled(raw)
-        path, outcomes, episodes = self._advance(scaled)
+        path, outcomes, episodes = robot.advance(self._episodes, scaled)
         self._report(outcomes)
         if robot.ground:
             far, episodes = robot.novelty(episodes, path, scaled)
@@ -155,7 +155,8 @@ class Simulator:
         if not decode:
             return latents[:, 1:]
         starts = episodes["start_frame"], episodes["decoded_start"], episodes["embodiment"]
-        return self.trained.drawer(self._decode(latents), latents[:, 1:], *starts).mul(255).round().byte()
+        pictures = self.trained.drawer(self._decode(latents), latents[:, 1:], outcomes["state"], *starts)
+        return pictures.mul(255).round().byte()
 
     def _checked(self, actions: Any) -> np.ndarray:
         require(self._episodes, "call reset before step")
@@ -169,9 +170,6 @@ class Simulator:
             are_known = discrete.are_among([raw], np.array(self.action_choices, np.float32))
             require(are_known, f"this model's actions are discrete, and each must be one of {self.action_choices}")
         return raw
-
-    def _advance(self, actions: Tensor) -> tuple[Tensor, data.Batch, data.Batch]:
-        return self.robot.advance(self._episodes, actions)
 
     def _report(self, outcomes: data.Batch) -> None:
         """A step's outcomes, in raw units."""
@@ -200,10 +198,3 @@ class Simulator:
         seen = [torch.cat(parts) for parts in zip(self._lead_ins, latents[:, 1:])]
         self._lead_ins = [own[codecs.lead_in(len(own))] for own in seen]
         return frames
-
-
-class BlindSimulator(Simulator):
-    """It moves only the state on, by --state_dynamics."""
-
-    def _advance(self, actions: Tensor) -> tuple[Tensor, data.Batch, data.Batch]:
-        return self.robot.advance_blind(self._episodes, actions)

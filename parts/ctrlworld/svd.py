@@ -81,7 +81,7 @@ def frozen_parts(codec: Codec, args: Namespace) -> dict[str, Any]:
 
 def published_form(model: nn.Module, embodiments: dict[str, Any], codec: Codec, args: Namespace) -> Any:
     """They know no embodiments. One robot's vector is added to every action's, so it moves into that layer's bias."""
-    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items()}
+    weights = {name: tensor.cpu() for name, tensor in model.state_dict().items() if not name.startswith("dynamics.")}
     embodiment_ids = [embodiment["id"] for embodiment in embodiments.values()]
     if len(embodiment_ids) == 1:
         bias = "action_encoder.action_encode.4.bias"

@@ -13,9 +13,18 @@ from torch import Tensor
 
 import data
 from parts.ctrlworld import novelty, rest, success
-from parts.ctrlworld.conditioning import Shape, action_shape, scale_actions, scale_state
+from parts.ctrlworld.conditioning import (
+    EVENTS,
+    Shape,
+    action_shape,
+    has_dynamics,
+    scale_actions,
+    scale_state,
+    state_columns,
+)
 from parts.ctrlworld.drawing import Drawer, size_for
-from parts.ctrlworld.outcomes import EVENTS, Outcomes
+from parts.ctrlworld.outcomes import Outcomes, make_outcomes
+from parts.legacy.kalman import Kalman
 from parts.robots.embodiments import Embodiment, state_width, turning
 from sources import fit_all
 from support import checkpoints, ranks
@@ -24,7 +33,7 @@ from support.errors import require
 from support.frozen import codecs, text
 from support.storage.files import digest
 
-Rollout = Callable[..., tuple[Tensor, data.Batch]]  # the trainer's `rollout`
+Rollout = Callable[..., tuple[Tensor, Tensor, data.Batch]]  # the trainer's `rollout`
 
 
 class Trained:
@@ -62,8 +71,9 @@ class Trained:
         self.latent_identity = digest([self.codec.identity, self.denoiser.mean.tolist(), self.denoiser.std.tolist()])
         self.outcomes = None
         if "outcomes" in saved.extra:
-            self.outcomes = Outcomes(self.args, self.shape).to(device).eval().requires_grad_(False)
+            self.outcomes = make_outcomes(self.args, self.shape).to(device).eval().requires_grad_(False)
             checkpoints.load_weights(self.outcomes, saved.extra["outcomes"], "the checkpoint")
+        self.kalman = self.outcomes if isinstance(self.outcomes, Kalman) else None  # only a stored model has one
         # From `run.sh label`, with the number of failures for each embodiment that was labelled.
         self.success, self.labelled = success.load(saved, self.args, self.shape, self.latent_identity, device)
         self.grounds = {name: novelty.Ground.restored(own, device) for name, own in saved.extra["grounds"].items()}
@@ -74,12 +84,9 @@ class Trained:
         if "outcomes_chosen_on_held_out" in scores:
             self.chosen_on_held_out.append("whether outcomes are read from the frames")
 
-    def learn_success(
-        self, latents: Tensor, labels: Tensor, batch: data.Batch, failures: dict[str, int]
-    ) -> success.Success:
-        """From standardised frames (N, ...), for the embodiments that `failures` names."""
-        self.success = success.Success(self.args, self.shape).to(self.device)
-        self.success.fit(latents, labels, batch)
+    def learn_success(self, frames: data.Batch, failures: dict[str, int]) -> Outcomes:
+        """From frames as `success.fit` takes them, for the embodiments that `failures` names."""
+        self.success = success.fit(self.args, self.shape, frames)
         self.labelled = failures
         return self.success
 
@@ -90,7 +97,7 @@ class Robot:
     A batch of episodes is the `past` that the trainer's `rollout` describes, with:
 
     frame   (B, 1, V, C, h, w) the current one
-    state   (B, S)
+    state   (B, S) the current one, with zeros for what is unknown
     acted   (B, 1, actions a frame, A) the actions that led to that frame, or NaN, for the novelty
     recent  (B, columns) how frames and actions have lately changed, likewise
     """
@@ -104,12 +111,14 @@ class Robot:
         self.cameras = self.embodiment["cameras"]
         self.action_dim = len(self.embodiment["low"])
         self.actions_per_latent = self.embodiment["action_count"]
-        self.state_dim = state_width(self.embodiment) if trained.outcomes else 0
+        has_state = has_dynamics(trained.args, trained.shape) or trained.kalman
+        self.state_dim = state_width(self.embodiment) if has_state else 0
         self.ground = trained.grounds.get(self.name)  # None for a model without novelty
 
     @property
     def predicts(self) -> list[str]:
-        names = [name for name in ("state", "reward", *EVENTS) if self.trained.outcomes and name in self.embodiment]
+        names = ["state"] if self.state_dim else []
+        names += [name for name in ("reward", *EVENTS) if self.trained.outcomes and name in self.embodiment]
         return [*names, "success"] if self.name in self.trained.labelled and "success" not in names else names
 
     @property
@@ -130,7 +139,9 @@ class Robot:
         trained = self.trained
         vectors = trained.text(instructions) if trained.text else [text.hashed_words(own) for own in instructions]
         views = np.arange(trained.shape["views"]) < len(self.cameras)
-        samples = [{"views": views, "skip": 1, "embodiment": self.embodiment["id"], "text": row} for row in vectors]
+        columns = state_columns(self.embodiment, trained.shape)
+        shared = {"views": views, "state_columns": columns, "skip": 1, "embodiment": self.embodiment["id"]}
+        samples = [shared | {"text": row} for row in vectors]
         return data.to_device(data.collate(samples), trained.device)
 
     def encode(self, frames: Any) -> Tensor:
@@ -175,14 +186,23 @@ class Robot:
             require(raw.shape == wanted and not np.isinf(raw).any(), f"state must be finite {wanted}, not {raw.shape}")
         return torch.from_numpy(scale_state(raw, self.embodiment, self.trained.shape)).to(self.trained.device)
 
+    def recorded_states(self, window: data.Window, rows: Any) -> Tensor:
+        """Those of an episode's rows, standardised, with NaN for what it lacks or the model does not take."""
+        raw = window.cache.state(window.episode)[rows]
+        scaled = scale_state(raw if self.state_dim else raw[..., :0], self.embodiment, self.trained.shape)
+        return torch.from_numpy(scaled).to(self.trained.device)
+
     def raw_state(self, state: Tensor) -> Tensor:
         mean, deviation = state.new_tensor(self.embodiment["state"])
         return state[..., : self.state_dim] * deviation + mean
 
     # ------------------------------------------------------------------------------------------------------- episodes
 
-    def start(self, latents: Tensor, instructions: list[str], pose: np.ndarray | None, state: Any) -> data.Batch:
-        """Episodes whose last frames are `latents` (B, T, ...). `pose` is the raw action (B, A) that led to those."""
+    def start(self, latents: Tensor, states: Tensor, instructions: list[str], pose: np.ndarray | None) -> data.Batch:
+        """Episodes whose last frames have these `latents` and `states` (B, T, ...). The model estimates unknown states.
+
+        `pose` is the raw action (B, A) that led to the last frame.
+        """
         trained = self.trained
         count, length = latents.shape[:2]
         resting = rest.entries(self.embodiment, trained.args, trained.shape)
@@ -193,23 +213,32 @@ class Robot:
         episodes = self.conditions(instructions) | data.to_device(data.collate([resting] * count), trained.device)
         episodes |= {"latents": latents, "frame": latents[:, -1:]}
         episodes |= {"actions": acted.expand(-1, length, -1, -1), "acted": acted}
-        episodes["start_state"] = self.scaled_state(state, count)
-        episodes["state"] = self.first_state(episodes["frame"], episodes["start_state"], episodes)
+        episodes["last_states"] = states[:, [max(0, length - 2), -1]]
+        episodes = self.with_state(episodes)
+        if trained.kalman:
+            episodes["state"] = trained.kalman.begin(episodes["frame"], states[:, -1], episodes)
+            episodes["last_states"] = episodes["last_states"] * (1 if length == 1 else math.nan)
         if self.ground:
             episodes["recent"] = self.ground.recent_at(trained.denoiser.unstandardise(episodes["frame"]))
         return episodes
 
-    def first_state(self, frame: Tensor, given: Tensor, batch: data.Batch) -> Tensor:
-        """What is `given`, and where that is NaN what the frame (B, 1, ...) shows."""
-        return self.trained.outcomes.begin(frame, given, batch) if self.trained.outcomes else given.nan_to_num()
-
-    def read_outcomes(self, path: Tensor, actions: Tensor, state: Tensor, batch: data.Batch) -> data.Batch:
-        """As `Outcomes` gives them, along the current frame and n more. Labelled success replaces the data's own."""
+    def with_state(self, episodes: data.Batch) -> data.Batch:
+        """A rollout of no actions only estimates what is unknown of the state."""
         trained = self.trained
-        outcomes = trained.outcomes(path, actions, state, batch) if trained.outcomes else {"state": state[:, None]}
-        if trained.success and self.name in trained.labelled:
-            outcomes["success"] = trained.success(path[:, 1:], batch)
-        return outcomes
+        *_, episodes = trained.rollout(trained.denoiser, episodes, episodes["acted"][:, :0], trained.args)
+        return episodes | {"state": episodes["last_states"][:, -1].nan_to_num()}
+
+    def observe(self, episodes: data.Batch, frame: Tensor, actions: Tensor) -> data.Batch:
+        """The episodes after a true `frame` that these actions led to, with the state that the frames so far show."""
+        if kalman := self.trained.kalman:
+            outcomes = kalman.filter(torch.cat([episodes["frame"], frame], 1), actions, episodes["state"], episodes)
+            return episodes | {"frame": frame, "state": outcomes["state"][:, 0]}
+        later = {"frame": frame, "last_states": episodes["last_states"] * math.nan}
+        later["latents"] = torch.cat([episodes["latents"], frame], 1)
+        later["actions"] = torch.cat(
+            [torch.where(episodes["actions"].isnan(), actions, episodes["actions"]), actions], 1
+        )
+        return self.with_state(episodes | later)
 
     def advance(
         self, episodes: data.Batch, actions: Tensor, ends_chunk: bool = False
@@ -218,17 +247,16 @@ class Robot:
         trained = self.trained
         is_exact = ranks.is_laptop(trained.device) or torch.is_grad_enabled()  # a gradient has no loss scale here
         with ranks.autocast(trained.device, "fp32" if is_exact else trained.args.precision):
-            frames, later = trained.rollout(trained.denoiser, episodes, actions, trained.args, ends_chunk)
+            frames, states, later = trained.rollout(trained.denoiser, episodes, actions, trained.args, ends_chunk)
         path = torch.cat([episodes["frame"], frames], 1)
-        outcomes = self.read_outcomes(path, actions, episodes["state"], episodes)
-        return path, outcomes, later | {"frame": path[:, -1:], "state": outcomes["state"][:, -1]}
-
-    def advance_blind(self, episodes: data.Batch, actions: Tensor) -> tuple[Tensor, data.Batch, data.Batch]:
-        """The same by --state_dynamics, in which the frame stays as it is."""
-        assert self.trained.outcomes
-        outcomes = self.trained.outcomes.blind(episodes["state"], actions, episodes)
-        path = episodes["frame"].expand(-1, 1 + actions.shape[1], -1, -1, -1, -1)
-        return path, outcomes, episodes | {"state": outcomes["state"][:, -1]}
+        outcomes = {"state": states}
+        if trained.outcomes:
+            first = episodes["state"] if trained.kalman else episodes["last_states"][:, -1]
+            outcomes |= trained.outcomes(path, torch.cat([first[:, None], states], 1), actions, episodes)
+        if trained.success and self.name in trained.labelled:  # labels replace the data's own
+            known = torch.where(episodes["state_columns"][:, None], outcomes["state"], math.nan)
+            outcomes["success"] = trained.success.events(frames, known, episodes)["success"]
+        return path, outcomes, later | {"frame": path[:, -1:], "state": outcomes["state"][:, -1].nan_to_num()}
 
     @torch.no_grad()
     def novelty(self, episodes: data.Batch, path: Tensor, actions: Tensor) -> tuple[Tensor, data.Batch]:

@@ -177,10 +177,6 @@ def state_width(embodiment: Embodiment) -> int:
     return len(embodiment["state"][0]) if "state" in embodiment else 0
 
 
-def has_outcomes(embodiments: dict[str, Embodiment]) -> bool:
-    return any(embodiment.keys() & {"state", "reward", "success", "end"} for embodiment in embodiments.values())
-
-
 def require_same_views(name: str, train: data.Windows) -> None:
     """One of a robot's cameras must be the same view in all its datasets. No order can do that for every choice."""
     sources = {window.dataset: window.cache.source for window in train.episodes() if has_embodiment(name, window)}

@@ -41,7 +41,7 @@ class Network(nn.Module):
 
 
 def features(previous: Tensor, current: Tensor, state: Tensor, reads: str) -> Tensor:
-    """The last two frames' latents, or the state that the model has read off all the frames so far."""
+    """The last two frames' latents, or the state."""
     if reads == "state":
         return state
     return torch.cat([current.flatten(1), current.flatten(1) - previous.flatten(1)], 1)
@@ -77,12 +77,12 @@ class AgentPolicy(Policy):
         frame = robot.standardised(robot.encode(np.stack([question.frames for question in questions])))
         if self.frame is None:
             self.frame = frame
-            self.state = robot.first_state(frame, robot.scaled_state(None, len(frame)), self.batch)
+            unknown = robot.scaled_state(None, len(frame))[:, None]
+            self.episodes = robot.start(frame, unknown, [question.instruction for question in questions], None)
         elif self.reads == "state":
             taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
-            path = torch.cat([self.frame, frame], 1)
-            self.state = robot.read_outcomes(path, robot.scaled(np.array(taken)), self.state, self.batch)["state"][:, 0]
-        seen = features(self.frame, frame, self.state, self.reads)
+            self.episodes = robot.observe(self.episodes, frame, robot.scaled(np.array(taken)))
+        seen = features(self.frame, frame, self.episodes["state"], self.reads)
         self.frame = frame
         return seen
 
@@ -101,10 +101,11 @@ class AgentPolicy(Policy):
 
 
 class StatePolicy(AgentPolicy):
-    """The same actor in the state's own dynamics, where there are no frames to read it off."""
+    """The same actor in the model, where it is given the predicted state, as it was in training."""
 
     def look(self, questions: list[Question]) -> Tensor:
-        return self.robot.scaled_state(np.array([question.state for question in questions]), len(questions))
+        states = np.array([question.state for question in questions])
+        return self.robot.scaled_state(states, len(questions)).nan_to_num()
 
 
 def read_agent(path: Path) -> dict[str, Any]:

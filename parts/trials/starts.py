@@ -70,8 +70,16 @@ class Start:
         return self.window.cache.state(self.window.episode)[self.window.start]
 
     def reset(self, model: Simulator, instruction: str) -> None:
-        """From the frame alone."""
-        model.reset(self.frames(0)[None], instruction, self.embodiment, self.pose[None])
+        """From its frame and its state, with nothing of what came before."""
+        state = None if model.trained.kalman else states_of(model, [self])
+        model.reset(self.frames(0)[None], instruction, self.embodiment, self.pose[None], state=state)
+
+
+def states_of(model: Simulator, starts: list[Start]) -> np.ndarray | None:
+    """As `reset` takes them, or None if the model takes none."""
+    width = Robot(model.trained, starts[0].embodiment).state_dim
+    states = np.array([start.state if len(start.state) == width else [np.nan] * width for start in starts])
+    return np.where(np.isfinite(states), states, np.nan) if width else None
 
 
 def reset_to(
@@ -80,10 +88,7 @@ def reset_to(
     """A batch of one embodiment, or these `rows` of it, with the states if the model takes them."""
     frames = np.stack([start.frames(0) for start in starts])
     arguments = frames, instructions, starts[0].embodiment, np.stack([start.pose for start in starts]), seed
-    options: dict[str, Any] = {}
-    if width := Robot(model.trained, starts[0].embodiment).state_dim:
-        states = np.array([start.state if len(start.state) == width else [np.nan] * width for start in starts])
-        options["state"] = np.where(np.isfinite(states), states, np.nan)
+    options: dict[str, Any] = {"state": states_of(model, starts)}
     factor = model.trained.codec.time_factor
     options["lead_ups"] = {}
     for row, start in enumerate(starts):

@@ -25,7 +25,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "backbone": {
         "beta2": 0.95, "redraw": False, "max_epochs": 0, "success_reads_motion": True, "text_moves": True,
         "past_actions": False, "state_dynamics": False, "decay_vectors": False, "keep_first": 0, "noise_skew": 0.0,
-        "dropout": 0.0,
+        "dropout": 0.0, "shared_noise": False,
     },
     "arch": {"beta2": 0.95, "decay_vectors": False, "small_weight": 0.0, "coverage_weight": 0.0},
     "geometry": {
@@ -52,12 +52,14 @@ def flags(stored: dict[str, Any]) -> dict[str, Any]:
         if sign in stored:
             stored = added | stored
     retired = {name: stored.pop(name, None) for name in RETIRED_FLAGS}
-    if "legacy" in stored:
-        return stored
-    if "fit" in stored:
-        stored.setdefault("reader", 3)
-    stored["legacy"] = {name: value for name, value in retired.items() if value}
-    return stored | {"legacy": of_reader(stored)}
+    if "legacy" not in stored:
+        if "fit" in stored:
+            stored.setdefault("reader", 3)
+        stored["legacy"] = {name: value for name, value in retired.items() if value}
+        stored["legacy"] = of_reader(stored)
+    if "backbone" in stored and "state_weight" not in stored:  # its state is not part of its dynamics
+        stored["legacy"] = stored["legacy"] | {"kalman": True}
+    return stored
 
 
 def of_reader(flags: dict[str, Any]) -> dict[str, Any]:
@@ -129,6 +131,16 @@ def agent(saved: dict[str, Any]) -> dict[str, Any]:
         return saved
     numbers, *sizes = saved["sizes"]
     return saved | {"sizes": [2 * numbers, *sizes], "args": saved["args"] | {"reads": "latents"}}
+
+
+def success(saved: dict[str, Any], today: dict[str, Any]) -> dict[str, Any]:
+    """The weights in a success.pt, in the shapes of `today`'s. Format 1 read no state, and had one output."""
+    if saved["format"] > 1:
+        return saved["model"]
+    weights = {name: tensor.new_zeros(tensor.shape) for name, tensor in today.items()} | saved["model"]
+    for name in ("head.weight", "head.bias"):
+        weights[name] = weights[name].expand(today[name].shape)
+    return weights
 
 
 def refuse_old_trainer(path: Path) -> None:

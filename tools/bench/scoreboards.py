@@ -35,10 +35,11 @@ BUDGET = 50
 JEPA_FLAGS = """--encoder points --frame_stride 1 --dense_windows false --height 56 --width 56 --patch 4 --past_actions
 --encoder_width 32 --encoder_depth 2 --d_predictor 128 --d_mlp 256 --depth 3 --total_batch 64 --lr 3e-3
 --eval_every 0 --save_every 4000"""
-TOKENIZER_FLAGS = "--lpips_weight 0 --eval_every 0 --eval_batches 1 --dino none --save_every 4000"
-WORLD_FLAGS = """--size 256 --kept_frames 15000 --past_actions --num_history 0 --state_cond false --train_chunks 12
---unroll 3 --batch_size 48 --lr 5e-3 --current_noise 0.1 --outcome_steps 0 --eval_every 0 --eval_batches 1 --dino none
---no_sample_video --save_every 0"""
+TOKENIZER_FLAGS = """--n_latents 8 --small_weight 0 --coverage_weight 0 --lpips_weight 0 --eval_every 0
+--eval_batches 1 --dino none --save_every 4000"""
+WORLD_FLAGS = """--size 256 --kept_frames 15000 --past_actions --num_history 0 --state_dynamics false
+--train_chunks 12 --unroll 3 --batch_size 48 --lr 5e-3 --current_noise 0.1 --outcome_steps 0 --eval_every 0
+--eval_batches 1 --dino none --no_sample_video --save_every 0"""
 
 
 def test_windows(demos: list[Demo], steps: int, count: int, counts: Any = None) -> list[dict[str, np.ndarray]]:

@@ -8,7 +8,6 @@ from helpers import losses, run, summary
 
 import train_ctrlworld
 from parts.ctrlworld import success
-from parts.ctrlworld.drawing import Drawer
 from train_ctrlworld import WorldModel
 
 SHAPE = {"views": 1, "latent": [2, 1, 2], "action_count": 1, "action_dim": 2, "state_dim": 3}
@@ -134,13 +133,3 @@ def test_a_success_needs_its_parts_in_the_right_relation_though_the_data_hold_no
     assert judged_done(goals) > 0.95
     if spread:
         assert judged_done(-goals) < 0.15
-
-
-@pytest.mark.quick
-def test_the_robots_pose_chooses_among_reference_frames_that_look_alike():
-    drawer = Drawer.__new__(Drawer)
-    latents = torch.tensor([0.0] * 6 + [1.0] * 6).view(12, 1, 1, 1)
-    states = torch.arange(12.0)[:, None] % 6
-    drawer.kept = {"latents": latents, "states": states, "cameras": torch.zeros(12, 2, dtype=torch.long)}
-    found = drawer.references(torch.ones(1, 2, 1, 1, 1, 1), torch.tensor([[[0.9], [4.1]]]), torch.zeros(1).long())
-    assert found == [[7, 6, 8], [10, 11, 9]]

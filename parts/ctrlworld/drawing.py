@@ -2,8 +2,8 @@
 
 import io
 from argparse import Namespace
-from functools import cached_property, lru_cache, partial
-from typing import NotRequired, TypedDict
+from functools import lru_cache, partial
+from typing import TypedDict
 
 import numpy as np
 import torch
@@ -23,7 +23,6 @@ from support.frozen import codecs
 from support.logger import say
 
 NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
-POSE_SHARE = 1.0  # how much the robot's state counts in choosing them, where the latents count 1
 
 
 class Kept(TypedDict):
@@ -33,7 +32,6 @@ class Kept(TypedDict):
     ends: Tensor  # of each one's
     latents: Tensor
     actions: Tensor  # the scaled ones that led to it
-    states: NotRequired[Tensor]  # the robot's, standardised, with zeros for what is unknown
     cameras: Tensor  # (n, 2): its embodiment's id, and its view
 
 
@@ -74,15 +72,13 @@ def keep_frames(train: data.Windows, reader: Reader, count: int, size: tuple[int
             raise_if_passing(error)
             continue
         sample = reader.rows(own[0], starts)
-        states = np.nan_to_num(reader.states(own[0], starts))
-        for views, latents, actions, state in zip(frames, sample["latents"], sample["actions"], states):
+        for views, latents, actions in zip(frames, sample["latents"], sample["actions"]):
             for view, frame in enumerate(views):
                 file = io.BytesIO()
                 picture = Image.fromarray(fit(frame, *size, reader.args.fit).transpose(1, 2, 0))
                 picture.save(file, "jpeg", quality=90, subsampling=0)
                 jpegs.append(np.frombuffer(file.getvalue(), np.uint8))
-                camera = [sample["embodiment"], view]
-                rows.append({"latents": latents[view], "actions": actions, "states": state, "cameras": camera})
+                rows.append({"latents": latents[view], "actions": actions, "cameras": [sample["embodiment"], view]})
     if not rows:
         return None
     table = data.collate(rows)
@@ -92,7 +88,6 @@ def keep_frames(train: data.Windows, reader: Reader, count: int, size: tuple[int
         ends=ends,
         latents=table["latents"],
         actions=table["actions"],
-        states=table["states"],
         cameras=table["cameras"],
     )
 
@@ -146,39 +141,16 @@ class Drawer:
         assert self.kept
         return self.codec.decode(self.kept["latents"][row][None, None].to(self.codec.device).float())[0, 0]
 
-    def neighbours(self, wanted: Tensor, known: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """For each `wanted` row, the distances and places of the `count` nearest kept frames, whose rows are `known`.
+    def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:
+        """For each of these latents or actions, the distances and rows of the `count` kept frames nearest in them.
 
         Those of another camera are infinitely far.
         """
         assert self.kept
+        known = self.kept["latents"] if by == "latents" else self.kept["actions"]
         distances = torch.cdist(wanted.flatten(1).float().cpu(), known.flatten(1).float())
         distances[(cameras[:, None] != self.kept["cameras"]).any(-1)] = torch.inf
         return distances.topk(min(count, len(known)), largest=False)
-
-    def references(self, latents: Tensor, states: Tensor, embodiments: Tensor) -> list[list[int]]:
-        """For each picture, the kept frames that are nearest in their latents and in the robot's pose.
-
-        A wrist camera's picture changes in more ways than its latents can tell, and the pose decides most of those.
-        """
-        assert self.kept
-        _, frames, views = latents.shape[:3]
-        wanted = latents.flatten(0, 2).flatten(1).float().cpu()
-        known = self.kept["latents"].flatten(1).float()
-        if self.pose_weight:
-            poses = states.nan_to_num().flatten(0, 1).repeat_interleave(views, 0).cpu()
-            wanted = torch.cat([wanted, self.pose_weight * poses], 1)
-            known = torch.cat([known, self.pose_weight * self.kept["states"]], 1)
-        distances, nearest = self.neighbours(wanted, known, self.cameras_of(embodiments, frames, views), NEIGHBOURS)
-        return [rows[own.isfinite()].tolist() for own, rows in zip(distances, nearest)]
-
-    @cached_property
-    def pose_weight(self) -> float:
-        """It gives the states POSE_SHARE of the latents' spread, or is 0 if there are none."""
-        assert self.kept
-        spread = self.kept.get("states", torch.zeros(1)).var(0, correction=0).sum()
-        theirs = self.kept["latents"].float().var(0, correction=0).sum()
-        return POSE_SHARE * float(theirs / spread) ** 0.5 if spread else 0.0
 
     @staticmethod
     def cameras_of(embodiments: Tensor, frames: int, views: int) -> Tensor:
@@ -193,13 +165,11 @@ class Drawer:
         It is the kept frame with the nearest actions. PSNR prefers a mean: given the rollout's `first_actions`, it is
         that of the nearest few and of the start frame, weighted by how near their actions are.
         """
-        assert self.kept
         count, frames = actions.shape[:2]
         views = start.shape[2]
         wanted = actions.flatten(0, 1).repeat_interleave(views, 0)
         cameras = self.cameras_of(embodiments, frames, views)
-        nearest = 1 if first_actions is None else metrics.NEAREST
-        distances, rows = self.neighbours(wanted, self.kept["actions"], cameras, nearest)
+        distances, rows = self.neighbours("actions", wanted, cameras, 1 if first_actions is None else metrics.NEAREST)
         if first_actions is None:  # then the start stands in only for a camera with no kept frames
             to_start = torch.where(distances.isfinite(), torch.inf, 0)
         else:
@@ -215,15 +185,9 @@ class Drawer:
         return torch.stack(pictures).unflatten(0, (count, frames, views))
 
     def __call__(
-        self,
-        paintings: Tensor,
-        latents: Tensor,
-        states: Tensor,
-        start: Tensor,
-        painted_start: Tensor,
-        embodiments: Tensor,
+        self, paintings: Tensor, latents: Tensor, start: Tensor, painted_start: Tensor, embodiments: Tensor
     ) -> Tensor:
-        """The pictures (B, T, V, 3, H, W) of these latents, which the codec has decoded, and states."""
+        """The pictures (B, T, V, 3, H, W) of these latents, which the codec has painted. The start has T = 1."""
         paintings = finished(paintings, start, painted_start, self.args.legacy)
         if not self.redraws:
             return paintings
@@ -231,7 +195,9 @@ class Drawer:
         places = [(episode, 0, view) for episode in range(count) for _ in range(frames) for view in range(views)]
         found: list[list[int]] = [[] for _ in places]
         if self.kept and self.args.kept_frames:
-            found = self.references(latents, states, embodiments)
+            cameras = self.cameras_of(embodiments, frames, views)
+            distances, nearest = self.neighbours("latents", latents.flatten(0, 2), cameras, NEIGHBOURS)
+            found = [rows[own.isfinite()].tolist() for own, rows in zip(distances, nearest)]
         most = max(map(len, found))
         pictures = []
         for first in range(0, len(places), 8):  # few at once, which then stay in a CPU's cache

@@ -133,15 +133,15 @@ class Evaluator:
             sample["pixels"] = data.pad_to(pixels, len(sample["views"]), *pixels.shape[2:])
         return sample
 
-    def show(self, batch: data.Batch, future: Tensor, states: Tensor) -> Tensor:
+    def show(self, batch: data.Batch, future: Tensor) -> Tensor:
         """Latents as what is scored: pixels, if there is a decoder."""
         if not self.codec.decodes:
             return future.float()
-        return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future, states)
+        return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future)
 
-    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor, states: Tensor) -> Tensor:
+    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor) -> Tensor:
         painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.legacy else paintings
-        return self.drawer(paintings, latents, states, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
+        return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
 
     def nearest(self, batch: data.Batch, is_sharp: bool = False) -> dict[str, Tensor]:
         """That baseline's guess, if there are pictures: a mean of frames for PSNR, or a sharp one for DINO."""
@@ -170,7 +170,8 @@ class Evaluator:
         return model.unstandardise(frames), states
 
     def predict(self, model: Any, batch: data.Batch, actions: Tensor) -> Tensor:
-        return self.show(batch, *self.imagined(model, batch, actions))
+        future, _ = self.imagined(model, batch, actions)
+        return self.show(batch, future)
 
     def truth(self, batch: data.Batch) -> Tensor:
         """The current frame and those after it."""
@@ -196,9 +197,8 @@ class Evaluator:
         }
         if self.codec.decodes:
             guesses |= self.nearest(batch)
-            current = batch["latents"][:, self.now, None], batch["state"][:, :1]
-            guesses["_copy_codec"] = self.drawn(batch, self.decoded_start(batch), *current)
-            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :], batch["state"][:, 1:])
+            guesses["_copy_codec"] = self.drawn(batch, self.decoded_start(batch), batch["latents"][:, self.now, None])
+            guesses["_codec"] = self.show(batch, batch["latents"][:, self.now + 1 :])
         for suffix, guess in guesses.items():
             for window, errors, is_real in zip(windows, metrics.squared_error(guess, future), real):
                 self.add_errors(scores, errors[is_real], "", suffix, window.key)
@@ -301,9 +301,9 @@ class Evaluator:
             raw = np.stack([actions for actions, _ in trial])
             scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))
             actions = torch.cat([batch["actions"], scaled.to(self.device)], 1)
-            future, states = self.imagined(model, batch, actions)
-            needed = slice(None if self.codec.time_factor > 1 else -2, None)  # a video decoder needs those before
-            pictures = self.show(batch, future[:, needed], states[:, needed])[:, -1]
+            future, _ = self.imagined(model, batch, actions)
+            needed = future if self.codec.time_factor > 1 else future[:, -2:]  # a video decoder needs those before
+            pictures = self.show(batch, needed)[:, -1]
             for views, (_, state) in zip(pictures.mul(255).round().byte().cpu().numpy(), trial):
                 for measure, value in world.measure(views, state).items():
                     if measure in world.medians:
@@ -337,7 +337,7 @@ class Evaluator:
                 future = batch["latents"][:, self.now + 1 :]
                 perfect = decode_views(self.codec, self.current(batch), future)
                 if self.drawer.redraws:
-                    perfect = self.drawn(batch, perfect, future, batch["state"][:, 1:])
+                    perfect = self.drawn(batch, perfect, future)
                 perfect = perfect[:, :, : truth.shape[2]]
                 averages.add_psnr("codec", metrics.squared_error(perfect, truth[:, 1:]))
                 averages.add_psnr("copy", metrics.squared_error(truth[:, :1], truth[:, 1:]))
@@ -359,7 +359,7 @@ class Evaluator:
             self.score_chunk(scores, model, windows, batch)
         for windows, batch in batches(self.rollouts.spread(max(1, count // 4)), partial(self.sample, self.rollouts)):
             imagined, states = self.imagined(model, batch, batch["actions"])
-            self.score_rollout(scores, windows, batch, self.show(batch, imagined, states))
+            self.score_rollout(scores, windows, batch, self.show(batch, imagined))
             latents = model.standardise(torch.cat([batch["latents"][:, self.now, None], imagined], 1), batch["views"])
             self.score_outcomes(scores, windows, batch, self.outcomes_along(outcomes, batch, latents, states))
         for _, batch in batches(self.episodes.spread(count), self.read):

@@ -155,8 +155,7 @@ class Simulator:
         if not decode:
             return latents[:, 1:]
         starts = episodes["start_frame"], episodes["decoded_start"], episodes["embodiment"]
-        pictures = self.trained.drawer(self._decode(latents), latents[:, 1:], outcomes["state"], *starts)
-        return pictures.mul(255).round().byte()
+        return self.trained.drawer(self._decode(latents), latents[:, 1:], *starts).mul(255).round().byte()
 
     def _checked(self, actions: Any) -> np.ndarray:
         require(self._episodes, "call reset before step")

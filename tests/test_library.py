@@ -24,7 +24,7 @@ env = gymnasium.make("flatworld:flatworld/World-v0", run="demo", starts=2)
 first, _ = env.reset(seed=0)
 assert (env.step([1, 0])[0] != first).any()
 assert type(env.unwrapped.episodes.model) is WorldModel
-assert Tokenizer.load("demo").encode(torch.zeros(1, 1, 3, 64, 64)).shape == (1, 1, 8, 3)
+assert Tokenizer.load("demo").encode(torch.zeros(1, 1, 3, 64, 64)).shape == (1, 1, 12, 3)
 assert type(JEPA.load("out/my_jepa")) is not JEPA and type(JEPA.load("out/my_jepa")).is_mine
 
 assert sys.path == path

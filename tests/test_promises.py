@@ -187,7 +187,8 @@ def test_a_full_disk_a_cut_checkpoint_and_a_second_run_lose_nothing(train, tmp_p
 def test_a_flipped_bit_in_a_checkpoint_is_noticed(train, tmp_path):
     train("tokenizer", tmp_path)
     raw = bytearray((tmp_path / "latest.pt").read_bytes())
-    raw[len(raw) // 2] ^= 1
+    weights = max(checkpoints.read(tmp_path / "latest.pt")["model"].values(), key=torch.numel)
+    raw[raw.index(weights.numpy().tobytes()[:64])] ^= 1  # and not in the padding between tensors
     (tmp_path / "latest.pt").write_bytes(raw)
     assert "a checksum is wrong" in train("tokenizer", tmp_path).text
     copy = tmp_path / "copy"

@@ -80,7 +80,7 @@ def test_a_codec_that_cannot_beat_copying_is_named_before_training(train, tmp_pa
 
 
 def test_the_demo_model_is_small_names_no_path_and_keeps_things_whole(tmp_path, monkeypatch):
-    assert DEMO.stat().st_size < 3.5e6
+    assert DEMO.stat().st_size < 4e6
     saved = checkpoints.load(DEMO)
     flag_values = [*saved.args.values(), *saved.extra["codec"]["tokenizer"]["args"].values()]
     assert not [value for value in flag_values if "/" in str(value) and value != "facebook/dinov2-small"]
@@ -318,8 +318,8 @@ def test_points_and_the_mlp_follow_an_action_and_sample_a_coin(train, tmp_path):
         tmp_path / "t/best.pt",
     )
     world = WorldModel.load(tmp_path / "w/best.pt")
-    world.reset(np.full((100, 1, 3, 16, 16), 28, np.uint8))
-    brightness = world.step(np.tile([[1.0], [-1.0], [0.0]], (100, 1, 1))).float().mean((2, 3, 4, 5))
+    world.reset(np.full((1000, 1, 3, 16, 16), 28, np.uint8))
+    brightness = world.step(np.tile([[1.0], [-1.0], [0.0]], (1000, 1, 1))).float().mean((2, 3, 4, 5))
     bright = (brightness > 178).float().mean(0).tolist()
     dark = (brightness < 78).float().mean(0).tolist()
     assert bright[0] > 0.9

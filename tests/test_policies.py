@@ -164,12 +164,12 @@ def test_lerobot_loads_imagined_episodes_and_its_policy_acts_in_the_model(policy
 
 
 def test_an_agent_that_learns_in_the_model_does_better_in_the_true_world(policy, world_model, tmp_path, cache_dir):
-    words = ["--max_steps=600", "--horizon=4", "--train_episodes=100", "--episodes=30", "--cache", cache_dir]
+    words = ["--max_steps=600", "--horizon=4", "--train_episodes=100", "--episodes=60", "--cache", cache_dir]
     run_sh("agent", "demo", *words, cwd=tmp_path)
     scores = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())
     agent, random, _ = scores["policies"]
     assert agent["true_success"] >= random["true_success"] + 0.2
-    (again,) = policy("agent:out/demo/agent-0", "--episodes=30", f"--frames={scores['frames']}")["policies"]
+    (again,) = policy("agent:out/demo/agent-0", "--episodes=60", f"--frames={scores['frames']}")["policies"]
     assert again["true_success_by_episode"] == agent["true_success_by_episode"]
     run("tools/agent.py", "demo", *words, cwd=tmp_path, status=2).refused("holds an agent already")
     run("tools/policy.py", "agent:out/demo/agent-0", world_model, cwd=tmp_path, status=2).refused("another codec")

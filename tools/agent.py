@@ -232,7 +232,9 @@ def parse_args() -> Namespace:
     group.add_argument("--critic_ema", type=real(0, 1), default=0.8, help="decay of the critic that gives the values")
     group.add_argument("--shaping", type=real(), default=0.05, help="weight of the logarithm of the chance of success")
     group.add_argument("--action_noise", type=real(), default=0.4, help="for exploring, before the tanh")
-    group.add_argument("--latent_noise", type=real(), default=0.05, help="on what the actor sees")
+    group.add_argument(
+        "--latent_noise", type=real(), help="on what the actor sees; by default 0.25, or 0.05 on a state"
+    )
     group.add_argument("--saturation", type=real(), default=1e-3, help="penalty on large outputs, where tanh is flat")
     parser.set_defaults(optimizer="muon", weight_decay=0.01, warmup_steps=20, min_lr=None, min_lr_ratio=0.05)
     return parser.parse_args()
@@ -291,6 +293,8 @@ def main() -> None:
     if args.reads == "state" and not model.robot.state_dim:
         say("the model has no state, so the agent reads the latents")
         args.reads = "latents"
+    if args.latent_noise is None:  # with little noise, an actor on latents does far worse in the true world
+        args.latent_noise = 0.05 if args.reads == "state" else 0.25
     if model.trained.kalman and model.trained.kalman.dynamics:
         model.trained.kalman.is_blind = args.reads == "state"
     if before:

@@ -62,7 +62,7 @@ def write_picture(path: Path, model: Simulator, starts: list[Start]) -> None:
     episodes = [replayed(model, start) for start in starts]
     length = min(map(len, episodes))
     tiles = np.stack([np.concatenate([episode[:length, 0], episode[:length, 1]], 1) for episode in episodes], 1)
-    frames = video.labelled(video.grid(tiles), [["truth", "predicted from the first frame and the actions"]])
+    frames = video.labelled(video.grid(tiles), [["truth", "predicted from first frame, state, actions"]])
     first, *rest = map(Image.fromarray, frames)
     cache = starts[0].window.cache
     options = {"save_all": True, "append_images": rest, "duration": 1000 * cache.stride / cache.source.fps, "loop": 0}

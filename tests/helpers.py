@@ -22,6 +22,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from urllib.parse import unquote, urlparse
 
+import h5py
 import numpy as np
 import pytest
 from PIL import Image
@@ -280,8 +281,6 @@ def write_video(path, frames, codec="libx264", pix_fmt="yuv420p", times=None, ra
 
 def write_hdf5(path, pixels, actions, lengths):
     """In stable-worldmodel's flat layout."""
-    import h5py
-
     with h5py.File(path, "w") as file:
         file["pixels"] = pixels.astype(np.uint8)
         file["action"] = actions
@@ -376,3 +375,14 @@ def diffs_in(text):
         after = "".join(line[1:] for line in lines if line[0] != "-")
         pairs.append((before, after))
     return pairs
+
+
+def running_sums(path, mean, deviation):
+    """Writes 60 episodes of random actions, and yields each one's group with the sum of its actions so far."""
+    rng = np.random.default_rng(0)
+    with h5py.File(path, "w") as file:
+        for episode in range(60):
+            actions = rng.uniform(-1, 1, (24, 1))
+            group = file.create_group(f"data/demo_{episode}")
+            group["actions"] = actions
+            yield group, rng.normal(mean, deviation) + np.concatenate([[0], actions[:-1, 0].cumsum()])

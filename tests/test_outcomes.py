@@ -2,11 +2,10 @@
 
 import math
 
-import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import constants, lerobot_v2, summary, v2_files, write_info, write_parquet
+from helpers import constants, lerobot_v2, running_sums, summary, v2_files, write_info, write_parquet
 
 from parts.trials.starts import held_out_starts, reset_to
 from sources import open_source
@@ -19,16 +18,10 @@ NAN = math.nan
 
 def write_counter(path):
     """Frames show nothing. The state is the sum of the actions so far, beside a constant; each action earns itself."""
-    rng = np.random.default_rng(0)
-    with h5py.File(path, "w") as file:
-        for episode in range(60):
-            actions = rng.uniform(-1, 1, (24, 1))
-            total = rng.normal(100, 3) + np.concatenate([[0], actions[:-1, 0].cumsum()])
-            group = file.create_group(f"data/demo_{episode}")
-            group["obs/image"] = np.zeros((24, 32, 32, 3), np.uint8)
-            group["actions"] = actions
-            group["states"] = np.stack([total, np.full(24, 7)], 1)
-            group["rewards"] = 10 * actions[:, 0]
+    for group, total in running_sums(path, 100, 3):
+        group["obs/image"] = np.zeros((24, 32, 32, 3), np.uint8)
+        group["states"] = np.stack([total, np.full(24, 7)], 1)
+        group["rewards"] = 10 * group["actions"][:, 0]
     return path
 
 

@@ -1,10 +1,9 @@
 """The robot's state as a part of the dynamics, and success as it is read from the same numbers."""
 
-import h5py
 import numpy as np
 import pytest
 import torch
-from helpers import losses, run, summary
+from helpers import losses, run, running_sums, summary
 
 import train_ctrlworld
 from parts.ctrlworld import success
@@ -20,16 +19,10 @@ def conditions(count):
 
 def write_lamp(path):
     """The actions charge a battery, which is the state and which no camera sees. A lamp is lit while it is over 0."""
-    rng = np.random.default_rng(0)
-    with h5py.File(path, "w") as file:
-        for episode in range(60):
-            actions = rng.uniform(-1, 1, (24, 1))
-            charge = rng.normal(0, 1.5) + np.concatenate([[0], actions[:-1, 0].cumsum()])
-            group = file.create_group(f"data/demo_{episode}")
-            lamp = np.where(charge > 0, 228, 28).astype(np.uint8)
-            group["obs/image"] = np.broadcast_to(lamp[:, None, None, None], (24, 16, 16, 3))
-            group["actions"] = actions
-            group["states"] = charge[:, None]
+    for group, charge in running_sums(path, 0, 1.5):
+        lamp = np.where(charge > 0, 228, 28).astype(np.uint8)
+        group["obs/image"] = np.broadcast_to(lamp[:, None, None, None], (24, 16, 16, 3))
+        group["states"] = charge[:, None]
     return path
 
 

@@ -296,7 +296,7 @@ class Evaluator:
             start = world.render(cache.state(window.episode)[window.first], *self.drawer.size, self.args.fit)
             samples.append(sample | {"pixels": data.pad_to(start[None], len(sample["views"]), *start.shape[1:])})
         batch = data.to_device(data.collate(samples), self.device)
-        batch["last_states"] *= math.nan
+        batch["last_states"] *= math.nan  # the model has to estimate it
         for name, trial in trials.items():
             raw = np.stack([actions for actions, _ in trial])
             scaled = torch.from_numpy(scale_actions(raw, embodiment, self.args, self.reader.shape))

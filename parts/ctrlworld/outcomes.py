@@ -54,15 +54,17 @@ class Outcomes(Conditioned):
 
     def events(self, latents: Tensor, states: Tensor, batch: data.Batch) -> data.Batch:
         """The logits (B, n) of "success" and of an "end", in n frames."""
-        logits = self.head(self.blocks(self.embed(latents, states, batch)))
-        return dict(zip(EVENTS, logits.unbind(-1)))
+        return self.events_in(self.embed(latents, states, batch))
+
+    def events_in(self, frames: Tensor) -> data.Batch:
+        return dict(zip(EVENTS, self.head(self.blocks(frames)).unbind(-1)))
 
     def forward(self, latents: Tensor, states: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """The events and the "reward", from the current frame and n more, and the n rows of actions between them."""
         frames = self.embed(latents, states, batch)
         step = self.reward_embed(torch.cat([frames.diff(dim=1), actions.flatten(2)], -1))
         reward = self.reward_head(self.reward_blocks(frames[:, 1:] + step))[..., 0]
-        return self.events(latents[:, 1:], states[:, 1:], batch) | {"reward": reward}
+        return self.events_in(frames[:, 1:]) | {"reward": reward}
 
     def loss(self, batch: data.Batch) -> Tensor:
         """Windows of "latents" and their "state", with the labels of each frame, and each window's "weight"."""

@@ -68,8 +68,9 @@ def test_a_state_that_no_camera_sees_is_followed_from_where_it_was_given(train, 
     np.testing.assert_allclose(world.state, [[99, 7], [101, 7]], atol=0.7)
     np.testing.assert_allclose(world.reward, [20, -20], atol=6)
     assert world.success is None
-    for wrong in ([[1, 2]], [[1], [2]], [[1, 2], [math.inf, 2]]):
-        with pytest.raises(InputError, match=r"state must be finite \(2, 2\)"):
+    faults = {"shape": [[1], [2]], "infinite": [[1, 2], [math.inf, 2]], "units": [[9700, 700], [10300, 700]]}
+    for cause, wrong in faults.items():
+        with pytest.raises(InputError, match=cause):
             world.reset(frames, state=wrong)
 
 

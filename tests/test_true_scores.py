@@ -224,3 +224,11 @@ def test_policies_start_from_another_dataset_whose_cameras_and_actions_fit(world
     assert all("push_demos" in name for name in result["starts"])
     other = lerobot_v2(tmp_path / "other")
     run("tools/policy.py", *words, "--starts", other, status=2).refused("differs from the model in its cameras")
+    run("tools/policy.py", *words[:2], "--starts=world:push_demos:3", status=2).refused("--starts needs --frames")
+
+
+def test_policies_start_from_snapshots_that_are_shorter_than_a_stride(train, tmp_path):
+    train("ctrlworld", tmp_path / "w", "--data", lerobot_v2(tmp_path / "arm", length=40), "--frame_stride=4")
+    snapshots = lerobot_v2(tmp_path / "snapshots", episodes=2, length=3)
+    done = run("tools/policy.py", "recorded", tmp_path / "w", "--starts", snapshots, "--frames=5", "--videos=0")
+    assert "2 starts" in done.text and "5 frames each" in done.text

@@ -22,7 +22,15 @@ from parts.ctrlworld import success
 from parts.ctrlworld.outcomes import Outcomes
 from parts.ctrlworld.trained import Robot, Trained
 from parts.robots.embodiments import embodiment_of
-from parts.trials.starts import HeldOut, add_model_flags, datasets_of, find_checkpoint, open_dataset, spread
+from parts.trials.starts import (
+    HeldOut,
+    add_model_flags,
+    datasets_of,
+    find_checkpoint,
+    open_dataset,
+    spread,
+    stored_args,
+)
 from sources import cells_by_line, numbers_in_cell
 from support import checkpoints, flags, ranks, video
 from support.errors import require, run_main
@@ -57,7 +65,7 @@ class Episode:
 
 def episodes_of(checkpoint: Path, trained: Trained, options: Namespace) -> list[Episode]:
     saved = checkpoints.load(checkpoint, mmap=True)
-    args = Namespace(**saved.args | {"cache": options.cache or saved.args["cache"]})
+    args = stored_args(saved, checkpoint, options.cache)
     episodes = []
     names: Counter[str] = Counter()
     for dataset, path in enumerate(datasets_of(saved, options.data)):

@@ -57,7 +57,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--starts", type=flags.source, help="a dataset to start from, in place of held-out episodes")
     parser.add_argument("--episodes", type=flags.integer(1), help="to start from; by default up to 64")
     parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
-    parser.add_argument("--frames", type=flags.integer(1), help="at most; by default the longest recorded episode's")
+    parser.add_argument("--frames", type=flags.integer(1), help="to predict; by default the longest episode's")
     parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="past it, all is unknown; 0 has none")
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--instruction", help="in place of each episode's own")
@@ -82,6 +82,7 @@ def parse_args() -> Namespace:
         args.videos = args.episodes or 4
     if args.json not in (None, "-"):
         require_free(Path(args.json))
+    require(args.frames or not args.starts, "--starts needs --frames: how many frames a policy has to do the task in")
     if args.save_dataset:
         require(not args.starts, "--save_dataset imagines from training episodes: leave out --starts")
         require_new(Path(args.save_dataset))

@@ -103,6 +103,8 @@ def doubts(trial: Trial) -> list[str]:
     random, recorded = (trial.run(policy, False, is_watched=bool(trial.judge), filmed=0) for policy in controls)
     has_success = math.isfinite(random[0].succeeded)
     measures = ("succeeded", "seems_to_succeed") if has_success else ("total_reward",)
+    if has_success and not any(each.seems_to_succeed for each in recorded):
+        return [*found, f"not even the recorded actions succeed within {trial.frames} frames: give more --frames"]
     for measure in measures:
         ours, theirs = (np.mean([getattr(each, measure) for each in side]) for side in (random, recorded))
         if ours >= (0.8 * theirs if has_success else theirs):

@@ -57,9 +57,10 @@ class Start:
         return self.window.cache.camera_sizes(self.window.episode)
 
     def actions(self) -> np.ndarray:
-        """(steps, A): what the robot did from the start on."""
+        """(steps, A): what the robot did from the start on. An episode of one frame has that frame's own."""
         window = self.window
-        return np.concatenate(window.cache.actions(window.episode)[window.start + 1 : window.end])
+        first = min(window.start + 1, window.end - 1)
+        return np.concatenate(window.cache.actions(window.episode)[first : window.end])
 
     @property
     def pose(self) -> np.ndarray:
@@ -121,7 +122,7 @@ def add_model_flags(parser: flags.ArgumentParser) -> None:
     )
     parser.add_argument("--device", default="auto", help="where the model runs")
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
-    parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default the run's own")
+    parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default $CACHE_DIR, or the run's")
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")
 
 
@@ -184,8 +185,8 @@ def spread(items: list[Any], count: int) -> list[Any]:
 def stored_args(saved: Checkpoint, file: Path, cache: str | None) -> Namespace:
     """A run's flags. The demo model and a shared one have no say in where we write."""
     is_ours = not (file == DEMO or checkpoints.is_shared(file))
-    usual = saved.args["cache"] if is_ours else variable("CACHE_DIR") or "cache"
-    return Namespace(**saved.args | {"cache": cache or usual})
+    usual = saved.args["cache"] if is_ours else "cache"
+    return Namespace(**saved.args | {"cache": cache or variable("CACHE_DIR") or usual})
 
 
 def held_out_starts(
@@ -295,8 +296,11 @@ def open_with_starts_in(path: str, args: Namespace, count: int) -> tuple[Path, S
         "numbers in an action": (windows[0].fact("action_dim"), robot.action_dim),
         "steps between frames": (cache.stride * model.trained.codec.time_factor, robot.actions_per_latent),
     }
-    for name, (theirs, ours) in facts.items():
-        require(theirs == ours, f"--starts {path} differs from the model in its {name}: {theirs}, and not {ours}")
+    gaps = [f"{name}: {theirs}, and not {ours}" for name, (theirs, ours) in facts.items() if theirs != ours]
+    remedy = "Record it as the training data were recorded, with the same camera names and frame rate"
+    require(not gaps, f"--starts {path} differs from the model in its {'; '.join(gaps)}. {remedy}")
+    if robot.state_dim and windows[0].fact("state_dim") != robot.state_dim:
+        say(f"WARNING: {path} has no state of {robot.state_dim} numbers, so the model estimates it, which is inexact")
     starts = [Start(window, robot.name) for window in windows]
     starts[0].reset(model, "")
     return file, model, starts

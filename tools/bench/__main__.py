@@ -3,6 +3,7 @@
 bash run.sh bench [KEY ...] [--json PATH]
 
 It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. docs/results.md describes each key.
+online, policy_ranking and the pusht_ keys train models, which takes from 10 minutes to 3 hours, and give scores.
 """
 
 import json
@@ -164,7 +165,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="in online and policy_ranking")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in online and policy_ranking")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for policy_ranking")
     parser.add_argument(

@@ -2,7 +2,7 @@
 
 The denoiser suits the codec. On the `tiny` tokenizer's points it is a small MLP, and on any other latents a diffusion
 transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published. If the data have the robot's state, a
-second small network predicts that in the same rollout.
+second small network predicts that in the same rollout. A third moves the objects, if the keypoints show any.
 
 python train_ctrlworld.py --data /my/episodes --vae out/tokenizer/best.pt
 torchrun --nproc_per_node=8 train_ctrlworld.py --data /my/episodes --svd_model_path /models/svd
@@ -40,33 +40,38 @@ from model import (
 )
 from optim import MuonAdamW, NanGuard, cosine, every, update_average
 from parts.ctrlworld import (
+    CLIPS,
     REACH,
     Conditioned,
     Evaluator,
     Inputs,
+    ObjectClips,
     Reader,
     Shape,
     Simulator,
     action_shape,
     add_frozen_model_flags,
     add_output_flags,
+    add_roles,
     choose_codec,
     describe_data,
     example_pairs,
+    flat,
     has_dynamics,
     inherited,
     of_known_robots,
     open_codec,
     open_drawer,
-    open_grounds,
     open_init,
     open_outcomes,
     open_text_encoder,
     per_view,
     per_window,
     rest,
+    role_masks,
     state_changes,
     svd,
+    unflat,
     with_presence,
     with_skip,
 )
@@ -120,6 +125,7 @@ RECIPES: dict[str, Any] = {
     "guidance":        (1.0,                       1.0,                       2.0),
     "text_moves":      (False,                     True,                      True),
     "past_actions":    (False,                     NA,                        NA),
+    "miss_rate":       (0.4,                       NA,                        NA),
     "state_cond":      (True,                      True,                      False),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
@@ -134,7 +140,7 @@ RECIPES: dict[str, Any] = {
     "shared_noise":    (True,                      False,                     False),  # past frames get the current's
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
     "decay_vectors":   (False,                     False,                     True),  # and not only matrices
-    "state_weight":    (0.5,                       0.5,                       0.5),  # in the loss
+    "state_weight":    (0.5,                       0.5,                       0.5),  # in the loss, and the objects' too
     "outcome_width":   ((128, 256, 512),           (128, 256, 512),           (128, 256, 512)),
     "eval_frames":     (4,                         0,                         0),  # 0 scores one chunk
 }
@@ -192,6 +198,7 @@ def make_parser() -> flags.ArgumentParser:
 
     group = parser.add_argument_group("optimization")
     group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
+    group.add_argument("--miss_rate", type=real(0, 1), help="share of synthetic misses; 0 gives objects no network")
     group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
     group.add_argument(
         "--outcome_steps", type=integer(), help="that fit reward, success and the end; 0 leaves them out"
@@ -239,10 +246,12 @@ def check_args(args: Args) -> None:
     args.refuse_unless(not args.no_sample_video, "video_every video_episode", "--no_sample_video writes none")
 
 
-def suit_little_data(args: Args, windows: int) -> None:
+def suit_little_data(args: Args, windows: int, has_objects: bool) -> None:
     """A default run would pass over few episodes so often that it memorised them. So it is cut, and regularised."""
     windows_a_step = args.batch_size * args.grad_accum * ranks.size() * args.train_chunks
     steps = math.ceil(args.max_epochs * windows / windows_a_step)
+    if steps and has_objects:  # misses are new in each pass, and take as long to learn on any data
+        steps = max(steps, 1000)
     if args.is_default("max_steps") and 0 < steps < args.max_steps and not args.smoke:
         is_very_little = steps < 0.75 * args.max_steps
         args.max_steps = steps
@@ -309,6 +318,47 @@ class Dynamics(Conditioned):
         return torch.where(batch["state_columns"], state, math.nan)
 
 
+class ObjectDynamics(Conditioned):
+    """The objects' keypoints. It sees them and the robot's motion, and no action or camera that could give more away.
+
+    It takes `flat` frames with their states, (B, X). parts/ctrlworld/objects.py finds which numbers are whose.
+    """
+
+    is_object: Tensor
+    is_robot: Tensor
+    change_std: Tensor
+
+    def __init__(self, args: Namespace, shape: Shape) -> None:
+        width = args.outcome_width
+        super().__init__(args, shape, width, reads_text=False)
+        self.register_buffer("is_object", role_masks(shape, "objects"), persistent=False)
+        self.register_buffer("is_robot", role_masks(shape, "robot"), persistent=False)
+        numbers = self.is_object.shape[1]
+        self.register_buffer("change_std", torch.ones(numbers))
+        self.embed = Linear(2 * numbers, width)
+        self.blocks = SwiGLUStack(width, 2)
+        self.motion_embed = Linear(numbers, width)
+        self.head = zeroed(Linear(width, numbers))
+        self.gate_head = zeroed(Linear(width, numbers))  # which lets it hold an object exactly still
+
+    def fit_statistics(self, latent_change_std: Tensor | float, dynamics: Dynamics | None) -> None:
+        self.change_std[:] = latent_change_std
+        if dynamics:
+            self.change_std[-len(dynamics.change_std) :] = dynamics.change_std
+
+    def forward(self, previous: Tensor, current: Tensor, following: Tensor, batch: data.Batch) -> Tensor:
+        """The `following` frame, with its objects moved on from the `current` one."""
+        is_object = self.is_object[batch["embodiment"]]
+        is_seen = is_object | self.is_robot[batch["embodiment"]]
+        now = torch.where(is_object, current, following)  # the robot is a frame ahead
+        before = torch.where(is_object, previous, current)
+        motion = ((now - before).nan_to_num() / (2 * self.change_std)).clamp(-10, 10) * is_seen
+        hidden = self.embed(torch.cat([now.nan_to_num().clamp(-10, 10) * is_seen, motion], 1))
+        hidden = self.blocks(hidden + self.context(batch)[:, 0])
+        change = self.head(hidden * (1 + self.motion_embed(motion))) * 2 * self.gate_head(hidden).sigmoid()
+        return torch.where(is_object, current + change.float() * self.change_std, following)
+
+
 class Denoiser(Conditioned):
     """EDM's preconditioning (Karras et al., arXiv 2206.00364) around every backbone."""
 
@@ -322,6 +372,7 @@ class Denoiser(Conditioned):
         if self.state_cond:
             self.state_embed = nn.Parameter(torch.zeros(2 * shape["state_dim"], cond_width))
         self.dynamics = Dynamics(args, shape) if has_dynamics(args, shape) else None
+        self.objects = ObjectDynamics(args, shape) if "roles" in shape else None
         self.follows_state = bool(self.dynamics and self.state_cond)
 
     @property
@@ -604,6 +655,7 @@ def make_denoiser(args: Namespace, shape: Shape, pretrained: bool = False) -> De
 # A training batch's keys. Each shape follows the batch's own axis. T counts the past, current and future frames.
 PER_WINDOW = {
     "views": "(V,) which are real cameras, and do not only pad the batch",
+    "scored": "(V,) which of those count in the loss",
     "state_columns": "(S,) which numbers of a state are this robot's",
     "embodiment": "() the robot's number",
     "text": "(L,) the instruction's hashed words, or a frozen encoder's vector",
@@ -618,6 +670,11 @@ PER_CHUNK = {
     "noise": "(chunks, T + 1, V, C, h, w) unit normal. svd has the current frame twice: as context, and to denoise",
     "sigma": "(chunks,) the noise level of the future frames",
     "context_sigmas": "(chunks, past + 1) that of each past frame, and of the current one",
+}
+PER_CLIP = {
+    "clip_latents": "(CLIPS, 2 + n, V, C, h, w) for `ObjectDynamics`, if there is one. Some are synthetic misses",
+    "clip_states": "(CLIPS, 2 + n, S) likewise",
+    "clip_inside": "(CLIPS, n) false for a frame past the episode's end",
 }
 
 
@@ -649,6 +706,7 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     sample = reader.rows(window, np.minimum(frames, last).ravel(), skip)
     for name in ("latents", "actions"):
         sample[name] = sample[name].reshape(*frames.shape, *sample[name].shape[1:])
+    sample["scored"] = sample["views"]
     sample["inside"] = frames[:, -1] <= last
     is_start = gap * args.num_history == 0
     if is_start and args.past_actions:  # a rollout does not know what led to its start, and takes its first actions
@@ -760,20 +818,25 @@ def rollout(
         future_rows = [min(now + ahead, total - 1) for ahead in range(1, count + 1)]
         last_states = torch.stack(states[-2:], 1)
         next_states = model.next_states(last_states, context[:, -1], actions[:, [now, *future_rows]], past)
-        states += next_states.unbind(1)
         batch = past | {"actions": actions[:, context_rows + future_rows]}
         batch["states"] = torch.cat([last_states[:, 1:], next_states], 1)
         done = now + 1 - known
         noise = rollout_noise(past, done, count + 1 if model.redraws_current else count)
         chunk = sample_chunk(model, context, noise, batch, args)
+        if model.objects:  # only mlp has them, so a chunk is one frame
+            previous, current = flat(torch.stack([frames[max(0, now - 1)], frames[now]], 1), last_states).unbind(1)
+            moved = model.objects(previous, current, flat(chunk, next_states)[:, 0], past)
+            chunk, _ = unflat(moved[:, None], chunk)
+            chunk = model.confine(chunk) * per_view(past["views"])
+        states += next_states.unbind(1)
         for frame, motion in zip(chunk.unbind(1), motions[:, done:].unbind(1)):
-            pace = motion.clamp_max(1).view(-1, 1, 1, 1, 1)  # 1, unless the data show that the world rests: rest.py
+            pace = motion.clamp_max(1).view(-1, 1, 1, 1, 1)  # 1, except in an old model: parts/legacy/rest.py
             frames.append(torch.lerp(frames[-1], frame.float(), pace))
 
     # What is remembered: the first frame, and as many of the latest as the history can reach.
     waiting = 0 if ends_chunk or model.redraws_current else (total - known) % chunk_length
     now = total - 1 - waiting
-    reach = args.num_history * args.history_gap
+    reach = max(1, args.num_history * args.history_gap)
     kept_rows = [0, *(max(0, now - back) for back in range(reach, -1, -1))]
     later = past | {"latents": torch.stack([frames[row] for row in kept_rows], 1)}
     later["actions"] = actions[:, kept_rows + list(range(now + 1, total))]
@@ -841,7 +904,7 @@ def chunk_loss(
     noisy = target + per_window(sigma) * noise[:, -target.shape[1] :]
     denoised = model(noisy, sigma, context[:, :past], context[:, past:], chunk | {"states": states})
     errors = denoising_errors(model, denoised, target, sigma, args).mean((1, 3, 4, 5))  # (B, V)
-    loss = (errors * chunk["views"]).sum(1) / chunk["views"].sum(1)
+    loss = (errors * chunk["scored"]).sum(1) / chunk["views"].sum(1)
 
     if model.dynamics:
         state_loss = state_error(next_states, chunk["states"][:, 2:], model.dynamics.change_std)
@@ -851,6 +914,21 @@ def chunk_loss(
             state_loss = state_loss + state_error(estimate, chunk["states"][:, 1])
         loss = loss + args.state_weight * state_loss
     return loss * chunk["inside"], denoised[:, 1 - args.num_frames :] * per_view(chunk["views"]), next_states
+
+
+def object_loss(model: Denoiser, batch: data.Batch) -> Tensor:
+    """For each window. In each of its clips, the objects follow their own predictions, and the robot its recording."""
+    assert model.objects
+    clips = {name: batch[name].repeat_interleave(CLIPS, 0) for name in ("views", "embodiment")}
+    latents = model.standardise(batch["clip_latents"].flatten(0, 1), clips["views"])
+    true = flat(latents, batch["clip_states"].flatten(0, 1))
+    path = [true[:, 0], true[:, 1]]
+    for following in true[:, 2:].unbind(1):
+        path.append(model.objects(path[-2], path[-1], following, clips))
+    gaps = (torch.stack(path[2:], 1) - true[:, 2:]).nan_to_num() / model.objects.change_std
+    is_object = model.objects.is_object[clips["embodiment"], None]
+    errors = ((gaps.square() + 1e-4).sqrt() * is_object).sum(2) / is_object.sum(2).clamp_min(1)
+    return (errors.view_as(batch["clip_inside"]) * batch["clip_inside"]).mean((1, 2))
 
 
 def diffusion_loss(model: Denoiser, batch: data.Batch, args: Args, unroll: int = 1) -> Tensor:
@@ -870,7 +948,8 @@ def diffusion_loss(model: Denoiser, batch: data.Batch, args: Args, unroll: int =
         own_frames += next_frames.unbind(1)
         states = torch.cat([states, next_states], 1)
         losses.append(loss)
-    return torch.stack(losses, 1).view(windows, chunks).mean(1)
+    loss = torch.stack(losses, 1).view(windows, chunks).mean(1)
+    return loss + args.state_weight * object_loss(model, batch) if model.objects else loss
 
 
 # ------------------------------------------------------------------------------------------------------- a trained one
@@ -883,7 +962,6 @@ class WorldModel(Simulator):
     >>> world.reset(frames, "push the block to the left")  # (B, V, 3, H, W) uint8
     >>> frames = world.step(actions)  # (B, n × world.actions_per_latent, A) → (B, n, V, 3, H, W) uint8
     >>> world.state, world.reward, world.success, world.end  # (B, S) and three (B,), or None where the data lack it
-    >>> world.novelty  # (B,). Above 1, the step was unlike all in the data, and the model is guessing
     """
 
     _kind = KIND
@@ -906,6 +984,7 @@ DATA_SHAPED = (
     "state_embed",
     "motion_embed",
     "dynamics",
+    "objects",
 )
 
 
@@ -928,16 +1007,21 @@ def main() -> int:
     # Data
     train, val = data.split(caches, args.num_frames)
     train.weigh_datasets(args.data_weights)
-    suit_little_data(args, len(train))
     embodiments, shape = describe_data(args, train, codec, text.width, run.saved, init.checkpoint)
     reader = Reader(args, shape, embodiments, embed_text)
-    read = partial(read_window, reader)
+    if args.miss_rate and codec.has_keypoints and not run.saved and "kalman" not in args.legacy:
+        add_roles(reader, train)
+    suit_little_data(args, len(train), "roles" in shape)
+    with_clips = ObjectClips(train, reader)
+
+    def read(window: data.Window, rng: np.random.Generator) -> data.Sample:
+        return with_clips(read_window(reader, window, rng), window, rng)
+
     batches = data.Batches(lambda rng: read(train.draw(rng), rng), args, device, run.step)
 
-    # What a trained model takes from its data: reference frames to warp, and an index to measure novelty by
+    # A trained model keeps reference frames to warp.
     drawer = open_drawer(args, train, reader, codec, run.saved)
-    grounds = open_grounds(train, reader, run.saved, init.checkpoint)
-    inputs = Inputs(codec, reader, train, of_known_robots(val, embodiments), drawer, grounds)
+    inputs = Inputs(codec, reader, train, of_known_robots(val, embodiments), drawer)
     evaluator = Evaluator(args, run, inputs, rollout, read, diffusion_loss)
     extra = inputs.for_checkpoint()
 
@@ -948,6 +1032,8 @@ def main() -> int:
         model.fit_statistics(*example_pairs(train, shape["views"]))
     if model.dynamics and not run.saved:
         model.dynamics.fit_statistics(state_changes(train, reader))
+    if model.objects and not run.saved:
+        model.objects.fit_statistics(model.sigma_data, model.dynamics)
     optimizer = MuonAdamW(model, args, NOT_HIDDEN, (0.9, args.beta2), args.decay_vectors)
     guard = NanGuard(args.precision)
     run.restore(model, optimizer, guard, DATA_SHAPED, init.weights_for(model, reader, run))
@@ -982,8 +1068,8 @@ def main() -> int:
                 run.save_if_stale(checkpoint)
                 with evaluating(averaged):
                     scores = evaluator.scores(averaged, outcomes.network if outcomes else None)
-                    evaluator.calibrate(averaged)
-                run.record(scores, scores["psnr"] if codec.decodes else -scores["latent_mse"])
+                merit = scores["psnr"] if codec.decodes else -scores["latent_mse"]
+                run.record(scores, -scores["loss"] if model.objects else merit)  # of these, only the loss sees misses
             if (
                 (run.is_due(args.eval_every) or run.is_due(args.video_every))
                 and codec.decodes

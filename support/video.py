@@ -1,7 +1,7 @@
 """Frames as pictures and videos."""
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
 from pathlib import Path
@@ -12,8 +12,6 @@ from torch import Tensor
 
 from support.errors import require
 from support.storage.files import atomic
-
-ORANGE = (255, 160, 0, 255)
 
 
 def white_level(frames: Tensor) -> int:
@@ -71,21 +69,6 @@ def labelled(pictures: np.ndarray, labels: list[list[str]], font_size: int = 0) 
             pen.text(corner, label, (255, 255, 255, 255), font)
     pixels = np.asarray(overlay)
     return np.where(pixels[..., 3:] > 0, pixels[..., :3], pictures)
-
-
-def with_guesses_marked(frames: np.ndarray, is_guess: Sequence[bool], rows: int) -> np.ndarray:
-    """In frames (T, H, W, 3), the last of so many rows gets an orange border, and says that it is a guess."""
-    height, width = frames.shape[1:3]
-    overlay = Image.new("RGBA", (width, height))
-    pen = ImageDraw.Draw(overlay)
-    font = ImageFont.load_default(max(13, width // 48))
-    pen.rectangle((0, height - height // rows, width - 1, height - 1), outline=ORANGE, width=4)
-    words = "guessing: the data hold nothing like this"
-    _, top, right, _ = pen.textbbox((8, height - 6), words, font, "ld")
-    pen.rectangle((0, top - 5, right + 8, height), ORANGE)
-    pen.text((8, height - 6), words, (0, 0, 0, 255), font, "ld")
-    pixels = np.asarray(overlay)
-    return np.where(np.reshape(is_guess, (-1, 1, 1, 1)) & (pixels[..., 3:] > 0), pixels[..., :3], frames)
 
 
 def as_png(picture: np.ndarray) -> bytes:

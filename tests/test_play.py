@@ -111,10 +111,7 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             expect(page.locator("#sign")).to_contain_text("No longer the truth: you chose other actions")
             page.locator("#sliders input").first.press("Home")
             page.locator("#sliders input").last.press("End")
-            expect(page.locator("#guess")).to_contain_text("Guessing since")
             assert fits_a_phone(page)
-            model = page.locator("#model img").bounding_box()
-            assert page.locator("#guess").bounding_box()["y"] >= model["y"] + model["height"] - 0.5
             page.set_viewport_size({"width": 1280, "height": 720})
             page.click("#run")
             page.locator("#sliders button").last.click()

@@ -77,21 +77,23 @@ def test_stored_models_predict_the_same(commit, home):
 
 @pytest.mark.parametrize("commit", ["a66bb48", "dba4a2e"])
 def test_a_stored_agent_acts_the_same_and_labelled_and_shared_models_judge_the_same(commit, home):
-    (home / "act.py").write_text(ACT.format(imports="from parts.trials.actor import *", arguments="world.trained"))
+    code = ACT.format(imports="from parts.trials.actor import *", arguments="world.trained")
+    (home / "act.py").write_text(code.replace(", world.novelty.tolist()", ""))  # which is None today
     run(home / "act.py", "ours.json")
     ours, theirs = (json.loads((home / name).read_text()) for name in ("ours.json", "acts.json"))
     spread = np.ptp(theirs["actions"], 0).max()
     assert np.abs(np.subtract(ours["actions"], theirs["actions"])).max() < spread / 20  # it minds what it sees
     assert ours.keys() == theirs.keys()
     for name in theirs:
-        np.testing.assert_allclose(ours[name], theirs[name], rtol=1e-3, atol=1e-4)
+        np.testing.assert_allclose(ours[name], theirs[name][:3], rtol=1e-3, atol=1e-4)
     run("tools/policy.py", "agent:agent", "ctrlworld", "--frames=2", "--data", "world:push:6", "arm", "--cache=cache")
 
 
 @pytest.mark.parametrize("commit", ["dba4a2e"])
 def test_a_stored_shared_model_needs_no_dataset_and_a_collected_folder_is_read_and_grows(commit, home, cached):
     shutil.rmtree(home / "arm")
-    assert "1 held-out starts" in run("tools/policy.py", "recorded", "shared", "--frames=2").text
+    text = run("tools/policy.py", "recorded", "shared", "--frames=2").text
+    assert "1 held-out starts" in text and "the model has not been tested" in text
     cache = cached(home / "collected")
     assert cache.lengths.tolist() == [31] * 3 and (cache.actions(2)[1:] == [3, 0, 0]).all()
     assert (

@@ -20,6 +20,7 @@ from torch import Tensor, nn
 
 import data
 from optim import MuonAdamW, cosine, update_average
+from parts.ctrlworld import success
 from parts.ctrlworld.trained import Robot, replaced
 from parts.trials.actor import FORMAT, AgentPolicy, Network, StatePolicy, features, read_agent, require_fit, view_of
 from parts.trials.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
@@ -81,10 +82,10 @@ def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
         batch = robot.conditions([start.instruction] * len(rows))
         batch |= {"latents": latents, "state": robot.recorded_states(start.window, list(rows))}
         parts.append(batch | {"success": latents.new_tensor(labels)})
-    failures = sum(bool(part["success"].max() <= 0.5) for part in parts)
-    require(failures < len(parts), "--success finds none in the training episodes, so there is nothing to learn from")
     batch = {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
-    robot.trained.learn_success(batch, {robot.name: failures})
+    require(batch["success"].max() > 0.5, "--success finds none in the training episodes: there is nothing to learn")
+    trained = robot.trained
+    trained.labels = success.Labels(success.fit(trained.args, trained.shape, batch), [robot.name])
 
 
 def reward_in(outcomes: data.Batch, args: Namespace) -> Tensor:
@@ -103,7 +104,7 @@ def in_units(reward: float, robot: Robot, args: Namespace) -> float:
 def lambda_returns(steps: data.Batch, values: Tensor, robot: Robot, args: Namespace) -> Tensor:
     """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
 
-    After an "end" nothing is earned. If a step "leaves" known ground, it and all that follow earn the worst reward.
+    After an "end" nothing is earned. If a step "leaves" the data's states, it and all later ones earn the worst.
     """
     rewards = steps["reward"]
     worst = rewards.detach().amin(0).clamp_max(in_units(robot.worst_reward, robot, args))
@@ -162,10 +163,6 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, arg
             if args.novelty_limit and args.reads == "state":  # by degrees, so that its gradient leads back
                 beyond = torch.maximum(least - episodes["state"], episodes["state"] - most) / margin
                 leaves = (beyond.amax(1) / args.novelty_limit).clamp(0, 1).square()
-            elif args.novelty_limit and robot.ground:
-                meant = actions if is_discrete else robot.widened(wish.tanh().expand(held))  # without the noise
-                novelty, episodes = robot.novelty(episodes, frames, meant)
-                leaves = (novelty[:, 0] > args.novelty_limit).float()
             columns["reward"].append(reward)
             columns["end"].append(outcomes["end"].sigmoid() if "end" in robot.predicts else torch.zeros_like(reward))
             columns["leaves"].append(leaves)
@@ -216,7 +213,7 @@ def parse_args() -> Namespace:
     )
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
-    parser.add_argument("--novelty_limit", type=real(), default=1.0, help="past it, all earns the worst; 0 has none")
+    parser.add_argument("--novelty_limit", type=real(), default=1.0, help="for --reads state; 0 lets it leave the data")
     parser.add_argument("--frames", type=integer(1), help="in an episode; by default the longest recorded one's")
     parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
     parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
@@ -317,8 +314,7 @@ def main() -> None:
     saved = read_agent(folder)
 
     reads_state = args.reads == "state"
-    limit = 0 if reads_state else args.novelty_limit
-    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge, novelty_limit=limit)
+    trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge)
     trial.true_until_end = true_until_end
     agent = AgentPolicy(saved, model.trained)
     rows = []

@@ -33,7 +33,7 @@ class Episodes:
         novelty_limit: float = 1.0,
         **options: Any,
     ) -> None:
-        """The `options` are those of `run.sh policy`."""
+        """The `options` are those of `run.sh policy`. No model measures novelty, so its limit is never reached."""
         defaults = {"device": "auto", "embodiment": None, "data": None, "cache": None, "script": None, "size": 0}
         require(
             options.keys() <= defaults.keys(),
@@ -43,7 +43,6 @@ class Episodes:
         _, self.model, self.starts = open_for_one_robot(args, starts)
         self.count = count
         self.max_frames = max_frames
-        self.novelty_limit = novelty_limit or np.inf
         cache = self.starts[0].window.cache
         self.fps = cache.source.fps / self.model.actions_per_latent
         embodiment = self.model.trained.embodiments[self.starts[0].embodiment]
@@ -69,12 +68,6 @@ class Episodes:
         reset_to(self.model, starts, self.instructions, int(rng.integers(2**31)))
         self.frames = np.stack([start.frames(0) for start in starts])
         self.ages = np.zeros(self.count, int)
-        self.novelty = np.zeros(self.count)
-
-    @property
-    def is_guessing(self) -> np.ndarray:
-        worst = self.model.worst_novelty
-        return np.zeros(self.count, bool) if worst is None else worst.cpu().numpy() > self.novelty_limit
 
     def instructions_for(self, starts: list[Start]) -> list[str]:
         return [start.instruction if self.instruction is None else self.instruction for start in starts]
@@ -88,7 +81,6 @@ class Episodes:
             self.frames[row] = start.frames(0)
             self.instructions[row] = instruction
         self.ages[rows] = 0
-        self.novelty[rows] = 0
 
     def step(self, actions: Any) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rewards, and which episodes are terminated, by a success or an end, and which truncated."""
@@ -104,18 +96,14 @@ class Episodes:
         zeros = np.zeros(self.count)
         rewards = zeros if self.model.reward is None else self.model.reward.cpu().double().numpy()
         chances = [chance.cpu().numpy() for chance in (self.model.success, self.model.end) if chance is not None]
-        if self.model.novelty is not None:
-            self.novelty = self.model.novelty.cpu().double().numpy()
-        rewards = np.where(self.is_guessing, self.model.robot.worst_reward, rewards)
-        return rewards, (np.max([zeros, *chances], 0) > 0.5) & ~self.is_guessing, self.ages >= self.max_frames
+        return rewards, np.max([zeros, *chances], 0) > 0.5, self.ages >= self.max_frames
 
     def observations(self) -> np.ndarray:
         return np.array(video.side_by_side(np.moveaxis(self.frames, 2, -1)))
 
     def infos(self) -> dict[str, np.ndarray]:
         infos = {"instruction": np.array(self.instructions, object)}
-        if self.model.robot.ground:
-            infos |= {"novelty": self.novelty.copy(), "is_guessing": self.is_guessing}
+        infos |= {"novelty": np.full(self.count, None), "is_guessing": np.zeros(self.count, bool)}
         if self.model.state is not None:
             infos["state"] = self.model.state.cpu().numpy().copy()
         return infos

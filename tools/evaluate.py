@@ -47,12 +47,10 @@ def main() -> None:
         by_dataset[window.dataset].append(result)
         row = {"dataset": model.trained.args.data[window.dataset], "episode": window.cache.label(window.fact("item"))}
         row |= {"frames": len(result.by_horizon)} | summed_up(result.by_horizon, window.cache.source)
-        episode_rows.append(row | ({"novelty": result.novelty} if model.robot.ground else {}))
+        episode_rows.append(row)
     all_rows = []
     for dataset, replays in by_dataset.items():
         print(f"\n{score_table(model.trained.args.data[dataset], replays)}")
-        if model.robot.ground:
-            print(f"{sum(item.novelty <= 1 for item in replays)} of {len(replays)} stay on known ground throughout")
         all_rows += horizon_rows(model.trained.args.data[dataset], replays)
     say_chosen(model.trained.chosen_on_held_out)
     weights = {"step": checkpoints.load(checkpoint, mmap=True).step}

@@ -154,6 +154,8 @@ def frames_of(trained: Trained, episode: Episode, success_at: float, every: int 
     batch = {name: value.expand(len(rows), *value.shape[1:]) for name, value in batch.items()}
     latents = robot.standardised(window.cache.frames(window.episode)[rows, None])[:, 0]
     batch |= {"latents": latents, "state": robot.recorded_states(window, rows)}
+    batch["first_latents"] = robot.standardised(window.cache.frames(window.episode)[0 * rows, None])
+    batch["first_state"] = robot.recorded_states(window, 0 * rows[:, None])
     return batch | {"success": latents.new_tensor(episode.labels(success_at)[rows])}
 
 
@@ -162,11 +164,8 @@ def fit(trained: Trained, labelled: list[tuple[Episode, float]]) -> Outcomes:
     every = sum(episode.window.end for episode, _ in labelled) // MOST_FRAMES + 1
     parts = [frames_of(trained, episode, time, every) for episode, time in labelled]
     batch = {name: torch.cat([part[name][part["success"].isfinite()] for part in parts]) for name in parts[0]}
-    failures = dict.fromkeys((embodiment_of(episode.window) for episode, _ in labelled), 0)
-    for episode, time in labelled:
-        failures[embodiment_of(episode.window)] += time == FAILED
-    network = trained.learn_success(batch, failures)
-    say(f"fitted on {len(labelled)} training episodes, of which {sum(failures.values())} failed")
+    network = success.fit(trained.args, trained.shape, batch)
+    say(f"fitted on {len(labelled)} training episodes, of which {sum(time == FAILED for _, time in labelled)} failed")
     return network
 
 
@@ -181,10 +180,8 @@ def check(trained: Trained, network: Outcomes, labelled: list[tuple[Episode, flo
         right += bool(len(seen_at)) == (time != FAILED)
         if len(seen_at) and time != FAILED:
             errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
-    timing = (
-        f", and its time of success is a median of {np.median(errors):.1f} s before or after yours" if errors else ""
-    )
-    say(f"of {len(labelled)} labelled held-out episodes, it judges {right} as you do{timing}")
+    timing = f", and the time of a success is off by a median of {np.median(errors):.1f} s" if errors else ""
+    say(f"on their true frames, {right} of {len(labelled)} held-out episodes are judged as labelled{timing}")
 
 
 def main() -> None:
@@ -209,9 +206,14 @@ def main() -> None:
     if args.fit or file.exists():
         times |= read_times(file, episodes)
     ranks.seed(trained.device, 0)
-    network = fit(trained, [(episodes[name], time) for name, time in times.items() if not episodes[name].is_held_out])
-    success.save(checkpoint.parent, network, trained.latent_identity, trained.labelled)
-    check(trained, network, [(episodes[name], time) for name, time in times.items() if episodes[name].is_held_out])
+    training = [(episodes[name], time) for name, time in times.items() if not episodes[name].is_held_out]
+    held_out = [(episodes[name], time) for name, time in times.items() if episodes[name].is_held_out]
+    network = fit(trained, training)
+    embodiments = sorted({embodiment_of(episode.window) for episode, _ in training})
+    verdicts = {success.key_of(episode.window): time != FAILED for episode, time in held_out}
+    success.save(checkpoint.parent, success.Labels(network, embodiments, verdicts), trained.latent_identity)
+    say(f"wrote {checkpoint.parent / success.FILE}")
+    check(trained, network, held_out)
 
 
 if __name__ == "__main__":

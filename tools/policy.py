@@ -25,7 +25,8 @@ from parts.robots.embodiments import Embodiment
 from parts.trials import lerobot_export
 from parts.trials.actor import AgentPolicy
 from parts.trials.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
-from parts.trials.scores import agreement, doubts, require_free, row_of, say_scores, warn_if_outside, write_scores
+from parts.trials.scores import agreement, require_free, row_of, say_scores, warn_if_outside, write_scores
+from parts.trials.self_test import self_test
 from parts.trials.starts import (
     add_model_flags,
     later_starts,
@@ -58,7 +59,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--episodes", type=flags.integer(1), help="to start from; by default up to 64")
     parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
     parser.add_argument("--frames", type=flags.integer(1), help="to predict; by default the longest episode's")
-    parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="past it, all is unknown; 0 has none")
+    parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="never reached: no novelty is measured")
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--instruction", help="in place of each episode's own")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
@@ -175,7 +176,7 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     checkpoint, model, starts = open_starts(args, args.episodes or 64)
     frames = args.frames or usual_frames(starts)
     starts = [later for start in starts for later in later_starts(start, args.starts_per_episode)]
-    trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge, args.novelty_limit)
+    trial = Trial(model, starts, frames, args.batch_size, args.seed, args.instruction, judge)
     trial.true_until_end = not args.frames
     opened = [open_policy(spec, trial, args) for spec in args.policies]
     has_success = judge or "success" in model.robot.predicts
@@ -188,7 +189,7 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     about = {"model": str(checkpoint), "frames": frames, "starts": [start.name for start in starts]}
     about |= {"novelty_limit": args.novelty_limit, "starts_from": args.starts}
     about["chosen_on_held_out"] = [] if args.starts else model.trained.chosen_on_held_out
-    about["warnings"] = doubts(trial)
+    about |= self_test(trial, checkpoint, args)
     rows: list[dict[str, Any]] = []
     failures = []
     for spec, name, policy in zip(args.policies, names, opened):

@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from parts.ctrlworld import novelty, success
+from parts.ctrlworld import success
 from parts.trials.replays import Replay, replay, score_table
 from parts.trials.starts import Start, held_out_starts, require_recordings
 from support import checkpoints, convert, flags, video
@@ -186,11 +186,6 @@ def pictures_in(shared: Checkpoint) -> list[str]:
     if "encoder.background" in tokenizer["model"]:
         origin = printable(", ".join(tokenizer.get("args", shared.args)["data"]))
         found.append(f"Among the tokenizer's weights, the median frame of {origin}: the scene without what moves.")
-    if shared.extra.get("grounds"):
-        found.append(
-            f"To tell when it is out of distribution: up to {novelty.STEPS:,} training steps, each as its actions and "
-            f"{novelty.AXES} numbers about its latents and their motion."
-        )
     return found or ["None."]
 
 
@@ -249,7 +244,7 @@ def main() -> None:
         model = WorldModel.load(file, "auto", script=args.script)
         if args.starts:
             starts = add_starts(shared, file, args)
-        if model.trained.success and "success" not in shared.extra:
+        if model.trained.labels and "success" not in shared.extra:
             shared.extra["success"] = load_pt(file.with_name(success.FILE))
         if shared.extra.get("drawing", {}).get("kept") and not args.kept_frames:
             shared.extra["drawing"] = shared.extra["drawing"] | {"kept": None}

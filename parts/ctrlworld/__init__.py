@@ -1,14 +1,17 @@
 """Around train_ctrlworld.py: its inputs, outcomes, simulator and scores, and SVD's adapter."""
 
-from parts.ctrlworld import rest, svd
+from parts.ctrlworld import svd
 from parts.ctrlworld.conditioning import (
     REACH,
     Conditioned,
     Shape,
     action_shape,
+    flat,
     has_dynamics,
     per_view,
     per_window,
+    role_masks,
+    unflat,
     with_presence,
     with_skip,
 )
@@ -16,15 +19,22 @@ from parts.ctrlworld.drawing import open_drawer
 from parts.ctrlworld.evaluation import Evaluator, add_output_flags
 from parts.ctrlworld.frozen import add_frozen_model_flags, choose_codec, inherited, open_codec, open_text_encoder
 from parts.ctrlworld.inputs import Inputs, describe_data, example_pairs, of_known_robots, open_init, state_changes
-from parts.ctrlworld.novelty import open_grounds
+from parts.ctrlworld.misses import CLIPS, ObjectClips
+from parts.ctrlworld.objects import add_roles
 from parts.ctrlworld.outcomes import open_outcomes
 from parts.ctrlworld.reader import Reader
 from parts.ctrlworld.simulator import Simulator
+from parts.legacy import rest
 
 __all__ = [
     "Conditioned",
     "Evaluator",
     "Inputs",
+    "ObjectClips",
+    "add_roles",
+    "flat",
+    "role_masks",
+    "unflat",
     "Reader",
     "Shape",
     "Simulator",
@@ -37,7 +47,6 @@ __all__ = [
     "of_known_robots",
     "open_codec",
     "open_drawer",
-    "open_grounds",
     "open_init",
     "open_outcomes",
     "open_text_encoder",
@@ -45,6 +54,7 @@ __all__ = [
     "per_window",
     "rest",
     "REACH",
+    "CLIPS",
     "action_shape",
     "has_dynamics",
     "with_skip",

@@ -4,7 +4,7 @@ Latents are (B, T, V, C, h, w): windows, frames, views, channels, rows and colum
 """
 
 from argparse import Namespace
-from typing import Any, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 import numpy as np
 import torch
@@ -19,6 +19,15 @@ EVENTS = ("success", "end")
 REACH = 100  # deviations from the mean, beyond which no state is predicted
 
 
+class Roles(TypedDict):
+    """What an embodiment's keypoints (V, N) and the columns of its state (S,) belong to. objects.py finds that."""
+
+    objects: list[list[bool]]
+    moved: list[list[bool]]  # those objects that the robot moves, and not a goal or an obstacle
+    robot: list[list[bool]]  # none, if the state tells where the robot is
+    robot_columns: list[bool]  # without those of idle joints
+
+
 class Shape(TypedDict):
     """What the data decide about the network. Datasets with fewer views or actions are padded to it."""
 
@@ -31,6 +40,7 @@ class Shape(TypedDict):
     embodiments: int
     state_dim: NotRequired[int]
     ends: NotRequired[bool]  # whether any episode is terminated
+    roles: NotRequired[list[Roles | None]]  # by embodiment's id, if objects have a network of their own
     unet: NotRequired[dict[str, Any]]  # svd's configuration, so that a checkpoint loads without the pretrained folder
 
 
@@ -111,3 +121,29 @@ class Conditioned(nn.Module):
 def with_skip(actions: Tensor, batch: data.Batch) -> Tensor:
     """Actions (B, ...) as one row each, whose last number tells how many frames a step skips."""
     return torch.cat([actions.flatten(1), batch["skip"][:, None] - 1.0], 1)
+
+
+def roles_of(embodiment: Embodiment, shape: Shape) -> Roles | None:
+    return shape["roles"][embodiment["id"]] if "roles" in shape else None
+
+
+def role_masks(shape: Shape, role: Literal["objects", "moved", "robot"]) -> Tensor:
+    """(embodiments, X): which numbers of a `flat` frame and state have this role."""
+    latents = torch.zeros(shape["embodiments"], shape["views"], *shape["latent"], dtype=torch.bool)
+    states = torch.zeros(shape["embodiments"], max(1, shape.get("state_dim", 0)), dtype=torch.bool)
+    for number, roles in enumerate(shape.get("roles", [])):
+        if roles:
+            latents[number] = torch.tensor(roles[role])[:, None, None]
+            states[number] = torch.tensor(roles["robot_columns"]) & (role == "robot")
+    return flat(latents, states)
+
+
+def flat(latents: Tensor, states: Tensor) -> Tensor:
+    """(..., V, C, h, w) and (..., S) → (..., X)."""
+    return torch.cat([latents.flatten(-4), states], -1)
+
+
+def unflat(numbers: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
+    """(..., X) → latents in the shape of those, and states."""
+    count = like.shape[-4:].numel()
+    return numbers[..., :count].reshape(like.shape), numbers[..., count:]

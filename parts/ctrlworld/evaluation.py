@@ -11,7 +11,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 import data
-from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import EVENTS, scale_actions
 from parts.ctrlworld.drawing import decode_views
 from parts.ctrlworld.inputs import Inputs
@@ -72,7 +71,6 @@ class Evaluator:
         self.drawer = inputs.drawer
         self.run = run
         self.train = inputs.train
-        self.grounds = inputs.grounds
         self.dino = dino_for_training(args.dino, self.drawer.size, args.smoke, device) if codec.decodes else None
         self.device = device
         self.rollout = rollout
@@ -377,17 +375,6 @@ class Evaluator:
         if has_chosen and result.keys() & {"reward_mse", "success_brier", "end_brier"}:
             result["outcomes_chosen_on_held_out"] = 1.0  # whether they read the frames, or the state alone
         return metrics.headlines_first(result)
-
-    @torch.no_grad()
-    def calibrate(self, model: Any) -> None:
-        """Scale the novelty by these weights' own rollouts of training episodes. Those of svd would take hours."""
-        if model.redraws_current:
-            return
-        most = 4 if self.args.smoke else max(40, novelty.EPISODES // self.args.sample_steps)
-        for name, ground in self.grounds.items():
-            episodes = data.thinned(novelty.episodes_of(self.train, name), most + 1)
-            if episodes:
-                novelty.calibrate(ground, episodes, self.reader, partial(self.imagined, model), self.device)
 
     def say_what_it_lacks(self, scores: dict[str, float]) -> None:
         if self.args.smoke or "psnr" not in scores or scores["psnr"] > scores["psnr_copy"] + 0.5:

@@ -9,17 +9,14 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from parts.ctrlworld import novelty
 from parts.ctrlworld.conditioning import Shape
 from parts.ctrlworld.drawing import Drawer
 from parts.ctrlworld.reader import Reader
-from parts.ctrlworld.rest import find_rest
 from parts.robots.embodiments import (
     Embodiment,
     check_known,
     embodiment_of,
     find_embodiments,
-    has_embodiment,
     inherit_embodiments,
     scaled_width,
     state_width,
@@ -74,11 +71,8 @@ def describe_data(
         shape |= {name: max(shape[name], before[name]) for name in sizes}
         if "unet" in before:
             shape["unet"] = before["unet"]
-    for name, embodiment in embodiments.items():
-        if episodes := [window for window in train.episodes() if has_embodiment(name, window)]:
-            embodiment["rest"] = find_rest(episodes, embodiment, args, shape)
-            if embodiment["rest"]:
-                say(f"{name}: in these data the world rests when the robot does, and so it will in the model")
+    for embodiment in embodiments.values():
+        embodiment.pop("rest", None)  # --init's, from an earlier version
     check_known(train, embodiments)
     return embodiments, shape
 
@@ -159,7 +153,6 @@ class Inputs:
     train: data.Windows
     val: data.Windows
     drawer: Drawer
-    grounds: dict[str, novelty.Ground]  # by embodiment
 
     def for_checkpoint(self) -> dict[str, Any]:
         """What a trained model needs beside its weights. play, policy and evaluate begin at the held-out starts."""
@@ -168,7 +161,6 @@ class Inputs:
         extra: dict[str, Any] = {
             "shape": self.reader.shape,
             "embodiments": self.reader.embodiments,
-            "grounds": {name: ground.stored() for name, ground in self.grounds.items()},
             "codec": self.codec.description(),
             "held_out": [[w.dataset, w.fact("item"), w.first * factor, embodiment_of(w)] for w in held_out],
             "held_out_names": [[w.cache.names[w.episode], w.cache.signatures[w.episode]] for w in held_out],

@@ -15,7 +15,17 @@ from torch import Tensor, nn
 import data
 from model import Linear, SwiGLUStack, zeroed
 from optim import MuonAdamW, cosine
-from parts.ctrlworld.conditioning import EVENTS, REACH, Conditioned, Shape, action_shape, with_presence
+from parts.ctrlworld.conditioning import (
+    EVENTS,
+    REACH,
+    Conditioned,
+    Shape,
+    action_shape,
+    flat,
+    role_masks,
+    unflat,
+    with_presence,
+)
 from parts.ctrlworld.inputs import Inputs
 from parts.ctrlworld.reader import Reader
 from parts.legacy.kalman import Kalman
@@ -26,6 +36,7 @@ from support.run import Run
 
 OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
 NOISE = 0.1  # at most, on the latents and the state that it is fitted on, since imagined ones are not exact
+MOVED = 0.4  # deviations, by which an object must be out of place for a made-up failure to count
 COLLAGE_WEIGHT = 0.5  # of a success's own. Below 1, so that a success still wins where all of them look alike
 
 
@@ -37,9 +48,11 @@ class Outcomes(Conditioned):
     """
 
     weight_decay = 0.1
+    is_moved: Tensor
 
     def __init__(self, args: Namespace, shape: Shape, width: int) -> None:
         super().__init__(args, shape, width)
+        self.register_buffer("is_moved", role_masks(shape, "moved"), persistent=False)
         self.latent_embed = Linear(shape["views"] * math.prod(shape["latent"]), width)
         self.state_embed = Linear(2 * max(1, shape.get("state_dim", 0)), width, bias=False)
         self.blocks = SwiGLUStack(width, 2)
@@ -77,14 +90,38 @@ class Outcomes(Conditioned):
         total = (batch["weight"][:, None] * errors).sum()
 
         # The data seldom hold a near miss, so a success could be told by any one of its parts, such as the hand's
-        # height. A collage of two successes has all the right parts in the wrong relation, and is taught as a failure.
+        # height. So failures are made from the successes, with the right parts in the wrong relation.
         windows, frames = (batch["success"][:, 1:] > 0.5).nonzero().unbind(1)
         if len(windows) > 1:
             theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
-            parts = collages(latents[windows, 1 + frames], states[windows, 1 + frames])
-            logits = self.events(*parts, theirs)["success"][:, 0]
-            total = total + COLLAGE_WEIGHT * (batch["weight"][windows] * F.softplus(logits)).sum()
+            successes = latents[windows, 1 + frames, None], states[windows, 1 + frames, None]
+            firsts = flat(batch["first_latents"], batch["first_state"])[windows] if "first_state" in batch else None
+            failures, counts = self.failures(*successes, firsts, theirs)
+            logits = self.events(*unflat(failures, successes[0]), theirs)["success"][:, 0]
+            total = total + COLLAGE_WEIGHT * (counts * batch["weight"][windows] * F.softplus(logits)).sum()
         return total / errors.numel()
+
+    def failures(
+        self, latents: Tensor, states: Tensor, firsts: Tensor | None, batch: data.Batch
+    ) -> tuple[Tensor, Tensor]:
+        """A `flat` failure for each of N successes (N, 1, ...), and whether it differs enough to count.
+
+        Objects that the robot has moved go back to the episode's first frame, or to where another success has them.
+        If none are known, each keypoint or cell, and the state, is as likely another success's as its own.
+        """
+        own = flat(latents, states)
+        others = own.roll(len(own) // 2, 0)  # neighbours come from one episode
+        is_swapped = flat(
+            (torch.rand_like(latents[:, :, :, :1]) < 0.5).expand_as(latents),
+            (torch.rand_like(states[..., :1]) < 0.5).expand_as(states),
+        )
+        is_moved = self.is_moved[batch["embodiment"], None]
+        has_objects = is_moved.any(2, keepdim=True)
+        if firsts is not None:
+            others = torch.where(has_objects & (torch.rand_like(own[..., :1]) < 0.5), firsts, others)
+        failures = torch.where(torch.where(has_objects, is_moved, is_swapped), others, own)
+        gaps = (failures - own).nan_to_num().norm(dim=2, keepdim=True) / is_moved.sum(2, keepdim=True).sqrt()
+        return failures, (~has_objects | (gaps > MOVED)).flatten()
 
 
 def with_noise(values: Tensor) -> Tensor:
@@ -94,16 +131,6 @@ def with_noise(values: Tensor) -> Tensor:
 
 def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:
     return error(guess, truth.nan_to_num(0, 0, 0), reduction="none") * truth.isfinite()
-
-
-def collages(latents: Tensor, states: Tensor) -> tuple[Tensor, Tensor]:
-    """Frames (N, ...) → (N, 1, ...). Each keypoint or cell, and the state, is as likely another frame's as its own."""
-    shift = len(latents) // 2  # neighbours come from one episode
-    is_swapped = torch.rand_like(latents[:, :, :1]) < 0.5
-    latents = torch.where(is_swapped, latents.roll(shift, 0), latents)
-    is_swapped = torch.rand_like(states[:, :1]) < 0.5
-    states = torch.where(is_swapped, states.roll(shift, 0), states)
-    return latents[:, None], states[:, None]
 
 
 def make_outcomes(args: Namespace, shape: Shape) -> Outcomes | Kalman:
@@ -143,6 +170,10 @@ def read_outcomes(
     frames = window.start + np.arange(OUTCOME_FRAMES)
     sample = reader.rows(window, np.minimum(frames, window.end - 1)) | reader.labels(window, frames)
     sample["weight"] = np.float32(1)
+    if "roles" in reader.shape:
+        first = np.array([window.first])
+        sample["first_latents"] = reader.latents(window, first)
+        sample["first_state"] = reader.states(window, first)
     return network.augmented(sample, rng) if isinstance(network, Kalman) else sample
 
 
@@ -186,7 +217,8 @@ class Fitting:
             return
 
         def standardised(batch: data.Batch) -> data.Batch:
-            return batch | {"latents": model.standardise(batch["latents"], batch["views"])}
+            names = batch.keys() & {"latents", "first_latents"}
+            return batch | {name: model.standardise(batch[name], batch["views"]) for name in names}
 
         say(f"fitting reward, success and the end, as far as the data have them, in {steps} steps")
         read = partial(read_outcomes, self.network, inputs.reader)

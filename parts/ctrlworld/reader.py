@@ -6,9 +6,8 @@ from collections.abc import Callable
 import numpy as np
 
 import data
-from parts.ctrlworld import rest
 from parts.ctrlworld.conditioning import Shape, has_dynamics, scale_actions, scale_state, state_columns
-from parts.legacy import kalman
+from parts.legacy import kalman, rest
 from parts.robots.embodiments import Embodiment, embodiment_of, standardised
 from support.flags import Args
 from support.frozen import codecs
@@ -23,17 +22,20 @@ class Reader:
         self.embodiments = embodiments
         self.embed_text = embed_text
 
+    def latents(self, window: data.Window, frames: np.ndarray) -> np.ndarray:
+        latents = window.cache.frames(window.episode)[frames]
+        return data.pad_to(latents, self.shape["views"], *latents.shape[2:])
+
     def rows(self, window: data.Window, frames: np.ndarray, skip: int = 1) -> data.Sample:
         """These frames, each with all the actions of the `skip` rows up to it. Before the start, the first repeats."""
         embodiment = self.embodiments[embodiment_of(window)]
         frames = np.maximum(frames, window.first)
-        latents = window.cache.frames(window.episode)[frames]
         action_rows = np.maximum(frames[:, None] + np.arange(1 - skip, 1), window.first)
         actions = window.cache.actions(window.episode)[action_rows]
         actions = actions.reshape(len(frames), -1, window.fact("action_dim"))
         return {
-            "latents": data.pad_to(latents, self.shape["views"], *latents.shape[2:]),
-            "views": np.arange(self.shape["views"]) < latents.shape[1],
+            "latents": self.latents(window, frames),
+            "views": np.arange(self.shape["views"]) < window.cache.frames(window.episode).shape[1],
             "actions": scale_actions(actions, embodiment, self.args, self.shape),
             "state_columns": state_columns(embodiment, self.shape),
             "skip": skip,
@@ -71,12 +73,6 @@ class Reader:
             "success": window.cache.success(window.episode)[rows] * inside,
             "end": window.cache.end(window.episode)[rows] * inside * (1 if "end" in embodiment else math.nan),
         }
-
-    def imagined_rollout(self, frames: int, window: data.Window) -> data.Sample:
-        """A start with no past, and the actions of `frames` more, of which the last is held after the window's end."""
-        rows = window.start + np.arange(-self.args.num_history * self.args.history_gap, frames + 1)
-        actions = self.rows(window, np.minimum(rows, window.end - 1))["actions"]
-        return self.rollout(0, window, np.random.default_rng(window.episode)) | {"actions": actions}
 
     def rollout(self, frames: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
         """All the past that a chunk can look at, the current frame, and `frames` more."""

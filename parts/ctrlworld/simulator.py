@@ -1,6 +1,6 @@
 """The body of `WorldModel`: a trained model as a batch of simulators, in pixels and raw action units."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 import data
-from parts.ctrlworld import novelty
 from parts.ctrlworld.drawing import decode_views
 from parts.ctrlworld.trained import Robot, Rollout, Trained, replaced
 from parts.robots import discrete
@@ -19,8 +18,6 @@ from support.errors import require
 from support.frozen import codecs
 from support.storage import scripts
 
-LeadUp = tuple[np.ndarray, np.ndarray]  # frames (T, V, 3, H, W) up to a start, and the raw actions that led to each
-
 
 class Simulator:
     """A subclass gives it a trainer's network and rollout."""
@@ -28,6 +25,8 @@ class Simulator:
     _kind = "ctrlworld"
     _make_denoiser: Callable[..., Any]
     _rollout: Rollout
+    novelty = None  # no measure of it has predicted the model's error well
+    worst_novelty = None
 
     def __init__(self, trained: Trained, embodiment: str | None = None) -> None:
         self.trained = trained
@@ -65,14 +64,11 @@ class Simulator:
         self.reward: Tensor | None = None  # of the last step: its rewards' sum, or with none in the data its success
         self.success: Tensor | None = None  # the highest probability, among the last step's frames, of a done task
         self.end: Tensor | None = None  # and of the world's having ended the episode
-        self.novelty: Tensor | None = None  # the highest among them. Above 1, the step was out of distribution
-        self.worst_novelty: Tensor | None = None  # the highest since each episode's start
         self._episodes: data.Batch = {}
 
     def _keep(self, episodes: data.Batch) -> None:
         self._episodes = episodes
         self.state = self.robot.raw_state(episodes["state"]) if self.robot.state_dim else None
-        self.worst_novelty = episodes.get("worst_novelty")
 
     @torch.no_grad()
     def reset(
@@ -83,12 +79,10 @@ class Simulator:
         pose: Any = None,
         seed: int = 0,
         state: Any = None,
-        lead_ups: Mapping[int, LeadUp] | None = None,
     ) -> None:
         """Start from frames of any size, channels first or last. svd wants the robot's `pose` (B, A) in them too.
 
         `state` is (B, S), in raw units. Without it, or where it is NaN, the model estimates it from the frames.
-        `lead_ups` tell the novelty, by row, what came before a start that is in the middle of a recording.
         """
         self._choose(embodiment)
         robot = self.robot
@@ -104,11 +98,6 @@ class Simulator:
         episodes["seed"] = torch.from_numpy(np.random.default_rng(seed).integers(2**31, size=count)).to(latents.device)
         episodes["start_frame"] = fit_all(frames, *self.size, self.trained.args.fit).to(latents.device)[:, None] / 255
         episodes["decoded_start"] = decode_views(self.trained.codec, latents)
-        if robot.ground:
-            episodes["worst_novelty"] = latents.new_zeros(count)
-            for row, (pictures, actions) in (lead_ups or {}).items():
-                scaled = robot.scaled(actions.reshape(1, -1, self.action_dim))
-                episodes["recent"][row] = robot.ground.recent_after(robot.encode(pictures).transpose(0, 1), scaled)
         self._lead_ins = list(latents)  # for Wan's decoder
         self._keep(episodes)
 
@@ -122,7 +111,7 @@ class Simulator:
         require(len(fresh._lead_ins) == len(rows), f"there are {len(fresh._lead_ins)} starts for {len(rows)} rows")
         require(fresh.robot.name == self.robot.name, "the episodes of a batch share one embodiment")
 
-        no_actions = self._episodes["acted"][:, :0]
+        no_actions = self._episodes["actions"][:, :0]
         *_, episodes = trained.rollout(trained.denoiser, self._episodes, no_actions, trained.args, ends_chunk=True)
         places = torch.full((len(self._lead_ins),), -1)  # of each row among the fresh episodes
         places[rows] = torch.arange(len(rows))
@@ -137,19 +126,9 @@ class Simulator:
 
         Without `decode` it returns their latents, which is much quicker where nobody looks.
         """
-        robot = self.robot
-        raw = self._checked(actions)
-        scaled = robot.scaled(raw)
-        path, outcomes, episodes = robot.advance(self._episodes, scaled)
+        scaled = self.robot.scaled(self._checked(actions))
+        path, outcomes, episodes = self.robot.advance(self._episodes, scaled)
         self._report(outcomes)
-        if robot.ground:
-            far, episodes = robot.novelty(episodes, path, scaled)
-            beyond = novelty.beyond_range(raw, robot.embodiment).reshape(*far.shape, -1).max(2)
-            self.outcomes["novelty"] = far.maximum(far.new_tensor(beyond))
-            self.novelty = self.outcomes["novelty"].amax(1)
-            so_far = torch.cat([episodes["worst_novelty"][:, None], self.outcomes["novelty"]], 1)
-            self.outcomes["worst_novelty"] = so_far.cpu().cummax(1).values[:, 1:].to(far.device)
-            episodes["worst_novelty"] = so_far.amax(1)
         self._keep(episodes)
         latents = self.trained.denoiser.unstandardise(path)[:, :, : len(self.cameras)]
         if not decode:

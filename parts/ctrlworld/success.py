@@ -5,6 +5,7 @@ It is kept beside a run's checkpoints, so nothing else is trained again.
 
 import math
 from argparse import Namespace
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import torch
@@ -17,17 +18,32 @@ from support.checkpoints import Checkpoint
 from support.errors import InputError, require
 from support.legacy import upgrade
 from support.logger import say
-from support.storage.files import load_pt
+from support.storage.files import digest, load_pt
 
 FILE = "success.pt"
 FORMAT = 2
 WIDTH = 64
-STEPS = 1500
+STEPS = 500  # with more, it memorises the successes
 BATCH_SIZE = 256
 
 
+@dataclass
+class Labels:
+    network: Outcomes
+    embodiments: list[str]  # that it was fitted for
+    held_out: dict[str, bool] = field(default_factory=dict)  # whether each labelled one succeeded, by `key_of`
+
+
+def key_of(window: data.Window) -> str:
+    """A digest, since a shared model carries it, and the names of episodes may be private."""
+    return digest([window.dataset, window.cache.names[window.episode]])
+
+
 def fit(args: Namespace, shape: Shape, frames: data.Batch) -> Outcomes:
-    """To a table of frames: their "latents", "state" and chance of "success", with their "embodiment" and "text"."""
+    """To a table of frames: their "latents", "state" and chance of "success", with their "embodiment" and "text".
+
+    It may also have the "first_latents" and "first_state" of their episodes.
+    """
     device = frames["latents"].device
     network = Outcomes(args, shape, WIDTH).to(device)
     unknown = torch.full((BATCH_SIZE, 2), math.nan, device=device)
@@ -36,25 +52,23 @@ def fit(args: Namespace, shape: Shape, frames: data.Batch) -> Outcomes:
     fitter = Fitter(network, STEPS)
     for step in range(STEPS):
         rows = torch.randint(len(frames["latents"]), (BATCH_SIZE,), device=device)
-        batch = blank | {name: frames[name][rows] for name in ("embodiment", "text")}
+        batch = blank | {name: column[rows] for name, column in frames.items()}
         twice = rows[:, None].expand(-1, 2)  # a window's first frame only leads to the others
         fitter.step(step, [batch | {name: frames[name][twice] for name in ("latents", "state", "success")}])
     return network.requires_grad_(False)
 
 
-def save(folder: Path, network: Outcomes, latent_identity: str, failures: dict[str, int]) -> None:
-    """`failures` has each embodiment that was labelled, with the number of its training episodes that failed."""
-    entries = {"kind": "success", "format": FORMAT, "model": network.state_dict(), "failures": failures}
+def save(folder: Path, labels: Labels, latent_identity: str) -> None:
+    entries = {"kind": "success", "format": FORMAT, "model": labels.network.state_dict()}
+    entries |= {"embodiments": labels.embodiments, "held_out": labels.held_out}
     checkpoints.write(folder / FILE, entries | {"sees": latent_identity})
 
 
-def load(
-    model: Checkpoint, args: Namespace, shape: Shape, latent_identity: str, device: torch.device
-) -> tuple[Outcomes | None, dict[str, int]]:
+def load(model: Checkpoint, args: Namespace, shape: Shape, latent_identity: str, device: torch.device) -> Labels | None:
     """What `save` has written beside a checkpoint, or what a shared one carries, if anything."""
     file = Path(model.path or "").parent / FILE
     if "success" not in model.extra and not file.exists():
-        return None, {}
+        return None
     try:
         saved = model.extra.get("success") or load_pt(file, verify=True)
     except InputError as error:
@@ -63,7 +77,8 @@ def load(
     require(saved["format"] <= FORMAT, f"{file} is from a later flatworld")
     if saved["sees"] != latent_identity:
         say(f"{file} was fitted for another model, and is not used: run `bash run.sh label --fit` again")
-        return None, {}
+        return None
     network = Outcomes(args, shape, WIDTH).to(device).requires_grad_(False)
-    checkpoints.load_weights(network, upgrade.success(saved, network.state_dict()), str(file))
-    return network, saved["failures"]
+    saved = upgrade.success(saved, network.state_dict())
+    checkpoints.load_weights(network, saved["model"], str(file))
+    return Labels(network, saved["embodiments"], saved["held_out"])

@@ -12,7 +12,7 @@ from einops import rearrange
 from torch import Tensor
 
 import data
-from parts.ctrlworld import novelty, rest, success
+from parts.ctrlworld import success
 from parts.ctrlworld.conditioning import (
     EVENTS,
     Shape,
@@ -23,7 +23,8 @@ from parts.ctrlworld.conditioning import (
     state_columns,
 )
 from parts.ctrlworld.drawing import Drawer, size_for
-from parts.ctrlworld.outcomes import Outcomes, make_outcomes
+from parts.ctrlworld.outcomes import make_outcomes
+from parts.legacy import rest
 from parts.legacy.kalman import Kalman
 from parts.robots.embodiments import Embodiment, state_width, turning
 from sources import fit_all
@@ -75,21 +76,13 @@ class Trained:
             self.outcomes = make_outcomes(self.args, self.shape).to(device).eval().requires_grad_(False)
             checkpoints.load_weights(self.outcomes, saved.extra["outcomes"], "the checkpoint")
         self.kalman = self.outcomes if isinstance(self.outcomes, Kalman) else None  # only a stored model has one
-        # From `run.sh label`, with the number of failures for each embodiment that was labelled.
-        self.success, self.labelled = success.load(saved, self.args, self.shape, self.latent_identity, device)
-        self.grounds = {name: novelty.Ground.restored(own, device) for name, own in saved.extra["grounds"].items()}
+        self.labels = success.load(saved, self.args, self.shape, self.latent_identity, device)  # from `run.sh label`
 
         scores = saved.progress.eval
         self.loses_to_copying = scores.get("psnr", 0) < scores.get("psnr_copy", 0) - 0.5
         self.chosen_on_held_out = ["best.pt"] if saved.path and saved.path.name == "best.pt" else []
         if "outcomes_chosen_on_held_out" in scores:
             self.chosen_on_held_out.append("whether outcomes are read from the frames")
-
-    def learn_success(self, frames: data.Batch, failures: dict[str, int]) -> Outcomes:
-        """From frames as `success.fit` takes them, for the embodiments that `failures` names."""
-        self.success = success.fit(self.args, self.shape, frames)
-        self.labelled = failures
-        return self.success
 
 
 class Robot:
@@ -99,8 +92,6 @@ class Robot:
 
     frame   (B, 1, V, C, h, w) the current one
     state   (B, S) the current one, with zeros for what is unknown
-    acted   (B, 1, actions a frame, A) the actions that led to that frame, or NaN, for the novelty
-    recent  (B, columns) how frames and actions have lately changed, likewise
     """
 
     def __init__(self, trained: Trained, name: str | None = None) -> None:
@@ -114,18 +105,18 @@ class Robot:
         self.actions_per_latent = self.embodiment["action_count"]
         has_state = has_dynamics(trained.args, trained.shape) or trained.kalman
         self.state_dim = state_width(self.embodiment) if has_state else 0
-        self.ground = trained.grounds.get(self.name)  # None for a model without novelty
 
     @property
     def predicts(self) -> list[str]:
         names = ["state"] if self.state_dim else []
         names += [name for name in ("reward", *EVENTS) if self.trained.outcomes and name in self.embodiment]
-        return [*names, "success"] if self.name in self.trained.labelled and "success" not in names else names
+        return [*names, "success"] if self.labels and "success" not in names else names
 
     @property
-    def failures(self) -> int | None:
-        """Among its training episodes."""
-        return self.trained.labelled.get(self.name, self.embodiment.get("failures"))
+    def labels(self) -> success.Labels | None:
+        """What `run.sh label` has fitted for it, which replaces the data's own success."""
+        labels = self.trained.labels
+        return labels if labels and self.name in labels.embodiments else None
 
     @property
     def worst_reward(self) -> float:
@@ -221,20 +212,18 @@ class Robot:
             acted = self.scaled(pose[:, None].repeat(self.actions_per_latent, 1))
         episodes = self.conditions(instructions) | data.to_device(data.collate([resting] * count), trained.device)
         episodes |= {"latents": latents, "frame": latents[:, -1:]}
-        episodes |= {"actions": acted.expand(-1, length, -1, -1), "acted": acted}
+        episodes |= {"actions": acted.expand(-1, length, -1, -1)}
         episodes["last_states"] = states[:, [max(0, length - 2), -1]]
         episodes = self.with_state(episodes)
         if trained.kalman:
             episodes["state"] = trained.kalman.begin(episodes["frame"], states[:, -1], episodes)
             episodes["last_states"] = episodes["last_states"] * (1 if length == 1 else math.nan)
-        if self.ground:
-            episodes["recent"] = self.ground.recent_at(trained.denoiser.unstandardise(episodes["frame"]))
         return episodes
 
     def with_state(self, episodes: data.Batch) -> data.Batch:
         """A rollout of no actions only estimates what is unknown of the state."""
         trained = self.trained
-        *_, episodes = trained.rollout(trained.denoiser, episodes, episodes["acted"][:, :0], trained.args)
+        *_, episodes = trained.rollout(trained.denoiser, episodes, episodes["actions"][:, :0], trained.args)
         return episodes | {"state": episodes["last_states"][:, -1].nan_to_num()}
 
     def observe(self, episodes: data.Batch, frame: Tensor, actions: Tensor) -> data.Batch:
@@ -262,19 +251,10 @@ class Robot:
         if trained.outcomes:
             first = episodes["state"] if trained.kalman else episodes["last_states"][:, -1]
             outcomes |= trained.outcomes(path, torch.cat([first[:, None], states], 1), actions, episodes)
-        if trained.success and self.name in trained.labelled:  # labels replace the data's own
+        if labels := self.labels:
             known = torch.where(episodes["state_columns"][:, None], outcomes["state"], math.nan)
-            outcomes["success"] = trained.success.events(frames, known, episodes)["success"]
+            outcomes["success"] = labels.network.events(frames, known, episodes)["success"]
         return path, outcomes, later | {"frame": path[:, -1:], "state": outcomes["state"][:, -1].nan_to_num()}
-
-    @torch.no_grad()
-    def novelty(self, episodes: data.Batch, path: Tensor, actions: Tensor) -> tuple[Tensor, data.Batch]:
-        """(B, n), of the steps that `advance` has just taken, and the episodes with that in mind."""
-        assert self.ground
-        acted = torch.where(episodes["acted"].isnan(), actions[:, :1], episodes["acted"])
-        latents = self.trained.denoiser.unstandardise(path)
-        novelty, recent = self.ground.novelty(latents, torch.cat([acted, actions], 1), episodes["recent"])
-        return novelty, episodes | {"acted": actions[:, -1:].detach(), "recent": recent}
 
 
 def replaced(episodes: data.Batch, fresh: data.Batch, is_replaced: Tensor) -> data.Batch:

@@ -40,14 +40,13 @@ class Embodiment(TypedDict):
     action_names: NotRequired[list[str]]  # as far as the dataset has them
     choices: NotRequired[list[list[float]]]  # if its actions are discrete, all that there are
     dataset: NotRequired[str]  # the name of the first that has it
-    rest: NotRequired[Rest | None]  # if the world rests when it does
+    rest: NotRequired[Rest | None]  # only in an old model: parts/legacy/rest.py
     # These are there if its episodes have such outcomes.
     state: NotRequired[list[list[float]]]  # the mean and the deviation of each number
     state_names: NotRequired[list[str]]
     reward: NotRequired[list[float]]  # the mean and the deviation
     worst_reward: NotRequired[float]  # of any frame
     success: NotRequired[float]  # the share of frames that show one
-    failures: NotRequired[int]  # training episodes that show none
     end: NotRequired[float]  # the share of frames in which the world ends an episode, if it ever does
 
 
@@ -166,8 +165,6 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
     successes = rows("success", episodes)
     if np.isfinite(successes).any():
         embodiment["success"] = float(np.nanmean(successes))
-        labels = [rows("success", [window]) for window in episodes]
-        embodiment["failures"] = sum(bool(np.isfinite(own).any() and not (own > 0.5).any()) for own in labels)
     ends = rows("end", episodes)
     if (ends > 0).any():
         embodiment["end"] = float(np.nanmean(ends))
@@ -283,8 +280,6 @@ def inherit_embodiments(
             kept["worst_reward"] = min(new["worst_reward"], kept["worst_reward"])
             if new["reward"][1] > 10 * old["reward"][1]:  # on the old scale, the large ones would count as glitches
                 kept["reward"] = new["reward"]
-        if "failures" in old and "failures" in new:
-            kept["failures"] = old["failures"] + new["failures"]
         kept.pop("choices", None)
         if "choices" in old:
             kept["choices"] = old["choices"] + [row for row in new.get("choices", []) if row not in old["choices"]]

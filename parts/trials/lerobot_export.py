@@ -54,7 +54,7 @@ def numeric_columns(rollout: Rollout, stride: int, fps: float) -> dict[str, np.n
         columns["next.reward"][stride - 1 : -1 : stride, 0] = [outcome.reward for outcome in outcomes[1:]]
     if not math.isnan(rollout.succeeded):
         is_success = np.zeros(rows.shape, bool)
-        is_success[stride - 1 : -1 : stride, 0] = [outcome.is_success for outcome in outcomes[1:]]
+        is_success[stride - 1 : -1 : stride, 0] = [outcome.success > 0.5 for outcome in outcomes[1:]]
         columns["next.success"] = np.logical_or.accumulate(is_success)
     return columns | {"timestamp": (rows / fps).astype(np.float32), "frame_index": rows}
 

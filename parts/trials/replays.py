@@ -3,7 +3,6 @@
 import statistics
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from math import nan
 from typing import Any
 
 import numpy as np
@@ -25,7 +24,6 @@ Guesses = dict[str, Tensor]  # frames (V, 3, H, W) in [0, 1], by their scores' s
 class Replay:
     start: Start
     by_horizon: list[Scores]  # from one frame ahead to the episode's end
-    novelty: float  # at its worst frame. NaN for a model that has none
 
 
 def nearest_frames(model: Simulator, start: Tensor, actions: np.ndarray, first_actions: Any = None) -> Tensor | None:
@@ -41,8 +39,8 @@ def nearest_frames(model: Simulator, start: Tensor, actions: np.ndarray, first_a
     )
 
 
-def guessed_frames(model: Simulator, start: Start) -> Iterator[tuple[Guesses, Guesses, float]]:
-    """For each frame after the first: the guesses for PSNR, those for perceptual scores, and the worst novelty."""
+def guessed_frames(model: Simulator, start: Start) -> Iterator[tuple[Guesses, Guesses]]:
+    """For each frame after the first: the guesses for PSNR, and those for perceptual scores."""
     start.reset(model, start.instruction)
     actions = start.actions()
     actions = actions[: len(actions) - len(actions) % model.actions_per_latent]
@@ -54,13 +52,12 @@ def guessed_frames(model: Simulator, start: Start) -> Iterator[tuple[Guesses, Gu
         nearest = nearest_frames(model, first, some)
         for index, predicted in enumerate(model.step(some)[0].cpu()):
             latent = index // model.trained.codec.time_factor
-            novelty = float(model.outcomes["worst_novelty"][0, latent]) if model.robot.ground else nan
             guesses = {"": predicted / 255, "_copy": first}
             sharp_guesses = dict(guesses)
             if mean is not None and nearest is not None:
                 guesses["_nearest"] = mean[0, latent].cpu()
                 sharp_guesses["_nearest"] = nearest[0, latent].cpu()
-            yield guesses, sharp_guesses, novelty
+            yield guesses, sharp_guesses
 
 
 @torch.no_grad()
@@ -78,11 +75,10 @@ def looks(truth: Tensor, guesses: Guesses, dino: Dino | None, lpips: metrics.LPI
     return scores
 
 
-def picture(truth: Tensor, predicted: Tensor, is_guess: bool) -> np.ndarray:
+def picture(truth: Tensor, predicted: Tensor) -> np.ndarray:
     """One frame of a video: the true views (V, 3, H, W) above the predicted ones."""
     tiles = video.to_uint8(torch.stack([truth, predicted]))
-    labelled = video.labelled(video.grid(tiles), [["truth"], ["prediction"]])
-    return video.with_guesses_marked(labelled[None], [True], rows=2)[0] if is_guess else labelled
+    return video.labelled(video.grid(tiles), [["truth"], ["prediction"]])
 
 
 def replay(
@@ -98,9 +94,8 @@ def replay(
     by_horizon = []
     if add_frame:
         first = torch.tensor(start.frames(0))
-        add_frame(picture(first, first, is_guess=False))
-    novelty = nan
-    for horizon, (guesses, sharp_guesses, novelty) in enumerate(guessed_frames(model, start), 1):
+        add_frame(picture(first, first))
+    for horizon, (guesses, sharp_guesses) in enumerate(guessed_frames(model, start), 1):
         truth = torch.tensor(start.frames(horizon)) / 255
         scores = {
             f"mse{suffix}": metrics.squared_error(guess, truth).mean().item() for suffix, guess in guesses.items()
@@ -112,8 +107,8 @@ def replay(
             scores |= source.measure(views, window.cache.state(window.episode)[window.start + horizon])
         by_horizon.append(scores)
         if add_frame:
-            add_frame(picture(truth, guesses[""], is_guess=novelty > 1))
-    return Replay(start, by_horizon, novelty)
+            add_frame(picture(truth, guesses[""]))
+    return Replay(start, by_horizon)
 
 
 def summed_up(scores: list[Scores], source: Any) -> Scores:

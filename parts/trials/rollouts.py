@@ -32,12 +32,7 @@ class Outcome(NamedTuple):
     state: np.ndarray | None
     reward: float = math.nan
     success: float = math.nan  # a probability
-    is_guess: bool = False  # whether this frame, or one before it, was too novel for the model
     is_end: bool = False  # whether the episode ends with this frame. Those that follow are left out
-
-    @property
-    def is_success(self) -> bool:
-        return self.success > 0.5 and not self.is_guess
 
 
 @dataclass
@@ -62,19 +57,10 @@ class Rollout:
         self.actions += list(actions)
 
     @property
-    def seems_to_succeed(self) -> float:
-        """1 if any frame after the start shows a success, even one that is a guess."""
+    def succeeded(self) -> float:
+        """1 if any frame after the start shows a success."""
         chances = np.array([outcome.success for outcome in self.outcomes[1:]])
         return math.nan if np.isnan(chances).all() else float((chances > 0.5).any())
-
-    @property
-    def succeeded(self) -> float:
-        """1 if one does before the model starts to guess."""
-        return self.seems_to_succeed * any(each.is_success for each in self.outcomes[1:])
-
-    @property
-    def is_unknown(self) -> bool:
-        return self.outcomes[-1].is_guess and self.succeeded != 1
 
     @property
     def total_reward(self) -> float:
@@ -82,13 +68,12 @@ class Rollout:
 
 
 class Imagined:
-    """A batch of episodes in the model. Once one's novelty has passed `limit`, its frames earn the worst reward."""
+    """A batch of episodes in the model."""
 
-    def __init__(self, model: Simulator, starts: list[Start], limit: float, draws: bool) -> None:
+    def __init__(self, model: Simulator, starts: list[Start], draws: bool) -> None:
         """The model has been reset to these starts."""
         self.model = model
         self.stride = model.actions_per_latent  # steps between a policy's looks
-        self.limit = limit or math.inf
         self.draws = draws
         states = model.state
         rows = [None] * len(starts) if states is None else states.cpu().numpy()
@@ -108,11 +93,9 @@ class Imagined:
             frames = [[first.frames] * length for first in self.first]
         known = {name: value.cpu().numpy().repeat(factor, 1) for name, value in self.model.outcomes.items()}
         unknown = np.full((count, length), math.nan)
-        is_guess = known.get("worst_novelty", unknown) > self.limit
         states = known.get("state", np.full((count, length), None))
-        rewards = np.where(is_guess, self.model.robot.worst_reward, known["reward"]) if "reward" in known else unknown
-        is_end = (known.get("end", unknown) > 0.5) & ~is_guess
-        columns = frames, states, rewards / factor, known.get("success", unknown), is_guess.tolist(), is_end.tolist()
+        is_end = known.get("end", unknown) > 0.5
+        columns = frames, states, known.get("reward", unknown) / factor, known.get("success", unknown), is_end.tolist()
         return [[Outcome(*values) for values in zip(*episode)] for episode in zip(*columns)]
 
 
@@ -204,7 +187,6 @@ class Trial:
     seed: int = 0
     instruction: str | None = None  # in place of each episode's own
     judge: Judge | None = None
-    novelty_limit: float = 1.0  # 0 believes the model everywhere
     true_world: Environment | None = None  # for data that do not come with theirs
     true_until_end: bool = False  # whether a true episode goes on past `frames`, in a world that will end it
 
@@ -246,7 +228,7 @@ class Trial:
             outcomes_a_frame = 1
             if not true_world:
                 reset_to(self.model, starts, words, self.seed * len(self.starts) + len(rollouts))
-                world = Imagined(self.model, starts, self.novelty_limit, is_watched)
+                world = Imagined(self.model, starts, is_watched)
             elif policy.sees_every_step:
                 world = Simulated(true_world, starts, words, 1, max(starts[0].camera_sizes[0]))
                 outcomes_a_frame = cache.stride
@@ -319,5 +301,5 @@ def film(path: Path, rollouts: list[Rollout], fps: float) -> None:
     clips = [np.stack([outcome.frames for outcome in outcomes]) for outcomes in shown]
     frames = np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1)
     frames = video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :])
-    video.write_mp4(path, video.with_guesses_marked(frames, [each.is_guess for each in shown[-1]], len(clips)), fps)
+    video.write_mp4(path, frames, fps)
     say(str(path))

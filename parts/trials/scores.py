@@ -1,13 +1,12 @@
 """What rollouts say of policies: their scores with intervals, the table of those, and when not to believe it."""
 
 import math
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from parts.trials.rollouts import Random, Recorded, Rollout, Trial
+from parts.trials.rollouts import Rollout, Trial
 from sources import collected
 from support import metrics
 from support.errors import InputError, printable, require
@@ -55,9 +54,6 @@ def row_of(name: str, trial: Trial, imagined: list[Rollout], true: list[Rollout]
         row |= scores_of(true, trial.world_tells_success, "true_")
         row["true_cut"] = sum(not rollout.outcomes[-1].is_end for rollout in true)
         row["true_frames"] = max(math.ceil((len(each.outcomes) - 1) / each.outcomes_a_frame) for each in true)
-    if trial.model.robot.ground and trial.novelty_limit:
-        row["unknown_by_episode"] = [rollout.is_unknown for rollout in imagined]
-        row["unknown"] = float(np.mean(row["unknown_by_episode"]))
     return row
 
 
@@ -84,49 +80,14 @@ def agreement(rows: list[Row]) -> Row:
     return result
 
 
-def doubts(trial: Trial) -> list[str]:
-    """Reasons not to believe a ranking. Random and recorded actions are tried for it, whatever the user has named."""
-    model = trial.model
-    found = []
-    if not model.robot.ground:
-        found.append("this model is from version 0.2.0 or earlier, and cannot tell when it guesses: train it again")
-    if model.trained.loses_to_copying:
-        found.append("this model predicts worse than a frozen frame does: train it on more episodes")
-    if model.robot.failures == 0 and "success" in model.robot.predicts:
-        found.append(
-            "the data hold no failures, so the model has not learned how the task fails. Unknown is no failure"
-        )
-    if not (trial.judge or {"success", "reward"} & set(model.robot.predicts)):
-        return found
-    trial = replace(trial, starts=trial.starts[:: math.ceil(len(trial.starts) / 64)])
-    controls = Random(model, trial.starts[0].embodiment, trial.seed), Recorded()
-    random, recorded = (trial.run(policy, False, is_watched=bool(trial.judge), filmed=0) for policy in controls)
-    has_success = math.isfinite(random[0].succeeded)
-    measures = ("succeeded", "seems_to_succeed") if has_success else ("total_reward",)
-    if has_success and not any(each.seems_to_succeed for each in recorded):
-        return [*found, f"not even the recorded actions succeed within {trial.frames} frames: give more --frames"]
-    for measure in measures:
-        ours, theirs = (np.mean([getattr(each, measure) for each in side]) for side in (random, recorded))
-        if ours >= (0.8 * theirs if has_success else theirs):
-            figures = f"{ours:.0%} against {theirs:.0%}" if has_success else f"{ours:.3g} against {theirs:.3g}"
-            if measure == "seems_to_succeed":
-                found.append(f"where the model guesses, random actions do as well as recorded ones ({figures})")
-            else:
-                found.append(f"random actions do as well as recorded ones ({figures}), so a ranking may mean nothing")
-            break
-    return found
-
-
 def table(rows: list[Row]) -> str:
-    titles = {"success": "imagined success", "unknown": "unknown", "true_success": "true success"}
+    titles = {"success": "imagined success", "true_success": "true success"}
     titles |= {"return": "imagined return", "true_return": "true return"}
     titles = {name: title for name, title in titles.items() if any(name in row for row in rows)}
 
     def cell(row: Row, name: str) -> str:
         if name not in row:
             return "failed" if "error" in row else ""
-        if name == "unknown":
-            return f"{row[name]:4.0%}"
         low, high = row[f"{name}_interval"]
         if name.endswith("success"):
             return f"{row[name]:4.0%} ({abs(low):.0%} to {high:.0%})"
@@ -154,8 +115,6 @@ def say_scores(result: Row) -> None:
     if cut := [row for row in rows if row.get("true_cut")]:
         count = sum(row["true_cut"] for row in cut)
         say(f"{count} true episodes had not ended after {max(row['true_frames'] for row in cut)} frames, and were cut")
-    if any(row.get("unknown") for row in rows):
-        say("unknown: it left known ground before any success. The model cannot say how those would have ended")
     if not any(row.keys() & {"success", "return"} for row in rows):
         say("the data have no success or reward: use `bash run.sh label`, or give --success FILE.py:FUNCTION")
     if "compared" in result:
@@ -167,6 +126,8 @@ def say_scores(result: Row) -> None:
         ranking = f"rank correlation {correlation:.2f}" if math.isfinite(correlation) else "all tie on one side"
         say(f"against the true world: {ranking}, mean gap {words}")
     say_chosen(result.get("chosen_on_held_out", []))
+    if "self_test" in result:
+        say(result["self_test"]["text"])
     for doubt in result.get("warnings", []):
         say(f"WARNING: {doubt}")
 

@@ -24,8 +24,6 @@ from support.logger import note, say
 from support.resume import known_names
 from support.storage.files import digest
 
-REMEMBERED = 40  # frames before a start that is in the middle of its episode
-
 
 @dataclass
 class Start:
@@ -89,19 +87,10 @@ def reset_to(
     """A batch of one embodiment, or these `rows` of it, with the states if the model takes them."""
     frames = np.stack([start.frames(0) for start in starts])
     arguments = frames, instructions, starts[0].embodiment, np.stack([start.pose for start in starts]), seed
-    options: dict[str, Any] = {"state": states_of(model, starts)}
-    factor = model.trained.codec.time_factor
-    options["lead_ups"] = {}
-    for row, start in enumerate(starts):
-        window = start.window
-        past = np.arange(window.start, window.first - 1, -factor)[:REMEMBERED][::-1]
-        if len(past) > 1:
-            actions = window.cache.actions(window.episode)[past].repeat(factor, 1)
-            options["lead_ups"][row] = window.cache.frames(window.episode)[past], actions
     if rows is None:
-        model.reset(*arguments, **options)
+        model.reset(*arguments, states_of(model, starts))
     else:
-        model.restart(rows, *arguments, **options)
+        model.restart(rows, *arguments, states_of(model, starts))
 
 
 def later_starts(start: Start, count: int) -> list[Start]:

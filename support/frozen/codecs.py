@@ -77,6 +77,7 @@ class Codec:
     stored = True  # whether to train on the latents that come with the dataset
     decodes = False
     editable = False  # whether its code is a user's, and so can change while its weights stay
+    has_keypoints = False  # whether its latents are (C, 1, N), with a position in the first two channels
     had_lpips = False  # in its loss
     can_be_warped = False  # whether it decodes each frame alone, so that real frames can be warped to match
     draw: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None  # a tokenizer's own way of doing that
@@ -155,6 +156,7 @@ class TokenizerCodec(Codec):
         self.identity = f"tokenizer {weights_digest(tokenizer, settings)}"
         self.size = (config.height, config.width)
         self.latent_shape = tokenizer.latent_shape
+        self.has_keypoints = getattr(config, "arch", "") == "points"
         self.had_lpips = bool(getattr(config, "lpips_weight", 0))
         self.draw = getattr(tokenizer, "draw", None)
         self.can_be_warped = bool(getattr(tokenizer, "draw", True))

@@ -25,7 +25,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "backbone": {
         "beta2": 0.95, "redraw": False, "max_epochs": 0, "success_reads_motion": True, "text_moves": True,
         "past_actions": False, "state_dynamics": False, "decay_vectors": False, "keep_first": 0, "noise_skew": 0.0,
-        "dropout": 0.0, "shared_noise": False,
+        "dropout": 0.0, "shared_noise": False, "miss_rate": 0.0,
     },
     "arch": {"beta2": 0.95, "decay_vectors": False, "small_weight": 0.0, "coverage_weight": 0.0},
     "geometry": {
@@ -72,6 +72,7 @@ def checkpoint(saved: dict[str, Any]) -> dict[str, Any]:
     """A copy of a checkpoint's dict, with the entries that a checkpoint has today."""
     is_old = "legacy" not in saved["args"]
     saved = saved | {"args": flags(saved["args"])}
+    saved.pop("grounds", None)  # training steps that a world model measured novelty by, which must not be shared on
     args = saved["args"]
     if "action_stats" in saved["model"] and not args.get("block_length"):
         args["block_length"] = args["frame_stride"] or block_length(saved["model"]["action_stats"])
@@ -105,7 +106,6 @@ def name_script(saved: dict[str, Any]) -> None:
 
 
 def complete_world_model(saved: dict[str, Any]) -> None:
-    saved.setdefault("grounds", {})
     saved.setdefault("held_out_names", [None] * len(saved.get("held_out", [])))
     if "tokenizer" in saved["codec"] and "drawing" not in saved:  # a copy's tokenizer without `draw` did not warp
         saved["args"]["redraw"] = False
@@ -134,13 +134,13 @@ def agent(saved: dict[str, Any]) -> dict[str, Any]:
 
 
 def success(saved: dict[str, Any], today: dict[str, Any]) -> dict[str, Any]:
-    """The weights in a success.pt, in the shapes of `today`'s. Format 1 read no state, and had one output."""
+    """A success.pt, with weights in the shapes of `today`'s. Format 1 read no state, and had one output."""
     if saved["format"] > 1:
-        return saved["model"]
+        return saved
     weights = {name: tensor.new_zeros(tensor.shape) for name, tensor in today.items()} | saved["model"]
     for name in ("head.weight", "head.bias"):
         weights[name] = weights[name].expand(today[name].shape)
-    return weights
+    return saved | {"model": weights, "embodiments": list(saved["failures"]), "held_out": {}}
 
 
 def refuse_old_trainer(path: Path) -> None:

@@ -2,7 +2,7 @@
 
 python -m tools.bench.pusht_ranking RUN
 
-A success is the block within 20 px and 20 degrees of its goal. The table is given with flagging, and without.
+A success is the block within 20 px and 20 degrees of its goal.
 """
 
 import importlib.util
@@ -10,7 +10,6 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -89,10 +88,9 @@ def main() -> None:
     trial = Trial(model, starts, frames, judge=is_done, true_world=world)
     replays = {name: replaying(flaw, frames * model.actions_per_latent) for name, flaw in FLAWS.items()}
     true = {name: trial.run(policy, in_true_world=True) for name, policy in replays.items()}
-    for each in (trial, replace(trial, novelty_limit=0)):
-        imagined = {name: each.run(policy, in_true_world=False, is_watched=False) for name, policy in replays.items()}
-        rows = [row_of(name, each, imagined[name], true[name]) for name in replays]
-        say_scores({"starts": starts, "frames": frames, "policies": rows} | agreement(rows))
+    imagined = {name: trial.run(policy, in_true_world=False, is_watched=False) for name, policy in replays.items()}
+    rows = [row_of(name, trial, imagined[name], true[name]) for name in replays]
+    say_scores({"starts": starts, "frames": frames, "policies": rows} | agreement(rows))
 
 
 if __name__ == "__main__":

@@ -37,7 +37,7 @@ JEPA_FLAGS = """--encoder points --frame_stride 1 --dense_windows false --height
 --eval_every 0 --save_every 4000"""
 TOKENIZER_FLAGS = """--n_latents 8 --small_weight 0 --coverage_weight 0 --lpips_weight 0 --eval_every 0
 --eval_batches 1 --dino none --save_every 4000"""
-WORLD_FLAGS = """--size 256 --kept_frames 15000 --past_actions --num_history 0 --state_dynamics false
+WORLD_FLAGS = """--size 256 --kept_frames 15000 --past_actions --num_history 0 --state_dynamics false --miss_rate 0
 --train_chunks 12 --unroll 3 --batch_size 48 --lr 5e-3 --current_noise 0.1 --outcome_steps 0 --eval_every 0
 --eval_batches 1 --dino none --no_sample_video --save_every 0"""
 

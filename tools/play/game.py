@@ -52,7 +52,6 @@ class Game:
         self.start = start
         self.instruction = instruction
         self.steps = 0
-        self.guesses_from: int | None = None  # the step at which the novelty first passed 1
         self.follows_recording = instruction == start.instruction and start.has_recording
         self.cache = start.window.cache
         self.source = self.cache.source
@@ -112,8 +111,6 @@ class Game:
             self.follows_recording = False
         frames = self.model.step(actions[None])[0, -1].cpu().numpy()
         self.steps += count
-        if self.model.worst_novelty is not None and self.model.worst_novelty.item() > 1:
-            self.guesses_from = self.guesses_from or self.steps
         if not self.world:
             return self.show(frames, self.start.frames(self.steps // self.cache.stride), actions[-1])
         reward = 0.0
@@ -145,8 +142,7 @@ class Game:
     def show(self, frames: np.ndarray, truth: np.ndarray, action: np.ndarray, reward: float = math.nan) -> Any:
         answer = pictures("model", frames) | pictures("truth", truth)
         answer |= {"action": action.tolist(), "steps": self.steps, "follows_recording": self.follows_recording}
-        answer["novelty"] = None if self.model.novelty is None else self.model.novelty.item()
-        answer["guesses_from"] = self.guesses_from
+        answer |= {"novelty": None, "guesses_from": None}
         answer["outcomes"] = {"model": self.predicted_outcomes(), "truth": self.true_outcomes(reward)}
         return answer | {"handles": self.handles(answer["outcomes"])}
 

@@ -165,7 +165,6 @@ function outcomeRows() {
   const rows = [];
   if (model.success) rows.push(["task done", percent(model.success[0]), { 0: "no", 1: "yes" }[truth.success?.[0]] ?? "–"]);
   if (model.end) rows.push(["episode ends", percent(model.end[0]), { 0: "no", 1: "yes" }[truth.end?.[0]] ?? "–"]);
-  if (frame.novelty !== null) rows.push(["novelty (over 1 is a guess)", frame.novelty.toFixed(2), ""]);
   if (model.reward) rows.push(["reward", number(model.reward[0]), number(truth.reward?.[0])]);
   model.state?.forEach((value, index) => rows.push([game.state_names[index], number(value), number(truth.state?.[index])]));
   return rows;
@@ -193,10 +192,6 @@ function render() {
   $("sign").textContent = `No longer the truth: ${reason}`;
 
   const seconds = steps => (steps * game.seconds_a_step).toFixed(1);
-  const isGuessing = frame.guesses_from !== null;
-  $("model").classList.toggle("guessing", isGuessing);
-  $("guess").hidden = !isGuessing;
-  $("guess").firstElementChild.textContent = `Guessing since ${seconds(frame.guesses_from)} s`;
   $("status").textContent = status();
   $("clock").textContent = `${seconds(frame.steps)}${steered ? "" : ` of ${seconds(game.recorded_steps)}`} s`;
   Object.assign($("progress"), { max: game.recorded_steps || 1, value: steered ? 0 : frame.steps });

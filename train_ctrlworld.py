@@ -836,8 +836,8 @@ def rollout(
     # What is remembered: the first frame, and as many of the latest as the history can reach.
     waiting = 0 if ends_chunk or model.redraws_current else (total - known) % chunk_length
     now = total - 1 - waiting
-    reach = max(1, args.num_history * args.history_gap)
-    kept_rows = [0, *(max(0, now - back) for back in range(reach, -1, -1))]
+    reach = args.num_history * args.history_gap
+    kept_rows = [0, *(max(0, now - back) for back in range(max(1, reach), -1, -1))]
     later = past | {"latents": torch.stack([frames[row] for row in kept_rows], 1)}
     later["actions"] = actions[:, kept_rows + list(range(now + 1, total))]
     done = now + 1 - known

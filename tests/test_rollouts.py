@@ -238,6 +238,7 @@ def test_an_unrolled_chunk_sees_the_models_own_frames_and_sends_its_gradient_thr
         "context_sigmas": torch.zeros(1, 6, 2),
         "states": torch.zeros(1, 6, 3, 0),
         "views": torch.ones(1, 1, dtype=torch.bool),
+        "scored": torch.ones(1, 1, dtype=torch.bool),
     }
     model = Doubling()
     loss = train_ctrlworld.diffusion_loss(model, batch, args, unroll=3)
@@ -257,6 +258,7 @@ def test_unrolling_never_replaces_the_kept_first_frame():
         "sigma": torch.ones(1),
         "context_sigmas": torch.zeros(1, 3),
         "views": torch.ones(1, 1, dtype=torch.bool),
+        "scored": torch.ones(1, 1, dtype=torch.bool),
     }
     model = Doubling()
     train_ctrlworld.chunk_loss(

@@ -18,6 +18,8 @@ from support.errors import require
 from support.frozen import codecs
 from support.storage import scripts
 
+OTHER_UNITS = 10  # deviations from the mean
+
 
 class Simulator:
     """A subclass gives it a trainer's network and rollout."""
@@ -94,7 +96,14 @@ class Simulator:
             pose = np.asarray(pose)
             require(pose.shape == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
 
-        episodes = robot.start(robot.standardised(latents), robot.scaled_state(state, count)[:, None], texts, pose)
+        states = robot.scaled_state(state, count)
+        require(
+            (states.abs() > OTHER_UNITS).sum() <= states.isfinite().sum() / 2,
+            f"most of this state's numbers are over {OTHER_UNITS} standard deviations from those that the model was "
+            "trained on. Give it in the units of the training data, or leave it out",
+        )
+
+        episodes = robot.start(robot.standardised(latents), states[:, None], texts, pose)
         episodes["seed"] = torch.from_numpy(np.random.default_rng(seed).integers(2**31, size=count)).to(latents.device)
         episodes["start_frame"] = fit_all(frames, *self.size, self.trained.args.fit).to(latents.device)[:, None] / 255
         episodes["decoded_start"] = decode_views(self.trained.codec, latents)

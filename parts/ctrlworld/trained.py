@@ -35,7 +35,6 @@ from support.frozen import codecs, text
 from support.storage.files import digest
 
 Rollout = Callable[..., tuple[Tensor, Tensor, data.Batch]]  # the trainer's `rollout`
-OTHER_UNITS = 10  # deviations from the mean
 
 
 class Trained:
@@ -177,14 +176,7 @@ class Robot:
             wanted = (count, self.state_dim)
             require(raw.shape == wanted, f"state must have the shape {wanted}, not {raw.shape}")
             require(not np.isinf(raw).any(), "state has an infinite number: give NaN for one that is unknown")
-        scaled = scale_state(raw, self.embodiment, self.trained.shape)
-        is_far = np.abs(scaled[np.isfinite(scaled)]) > OTHER_UNITS
-        require(
-            is_far.sum() <= len(is_far) / 2,
-            f"most of this state's numbers are over {OTHER_UNITS} standard deviations from those that the model was "
-            "trained on. Give it in the units of the training data, or leave it out",
-        )
-        return torch.from_numpy(scaled).to(self.trained.device)
+        return torch.from_numpy(scale_state(raw, self.embodiment, self.trained.shape)).to(self.trained.device)
 
     def recorded_states(self, window: data.Window, rows: Any) -> Tensor:
         """Those of an episode's rows, standardised, with NaN for what it lacks or the model does not take."""

@@ -220,6 +220,7 @@ class Doubling(train_ctrlworld.Denoiser):
         self.factor = torch.nn.Parameter(torch.tensor(2.0))
         self.seen = []
         self.dynamics = None
+        self.objects = None
 
     def forward(self, noisy, sigma, history, current, batch):
         self.seen.append(torch.cat([history, current], 1).flatten(1).tolist())

@@ -154,8 +154,8 @@ def frames_of(trained: Trained, episode: Episode, success_at: float, every: int 
     batch = {name: value.expand(len(rows), *value.shape[1:]) for name, value in batch.items()}
     latents = robot.standardised(window.cache.frames(window.episode)[rows, None])[:, 0]
     batch |= {"latents": latents, "state": robot.recorded_states(window, rows)}
-    batch["first_latents"] = robot.standardised(window.cache.frames(window.episode)[0 * rows, None])
-    batch["first_state"] = robot.recorded_states(window, 0 * rows[:, None])
+    first = robot.standardised(window.cache.frames(window.episode)[[0], None])
+    batch["first_latents"] = first.expand(len(rows), *first.shape[1:])
     return batch | {"success": latents.new_tensor(episode.labels(success_at)[rows])}
 
 

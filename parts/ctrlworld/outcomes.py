@@ -95,7 +95,7 @@ class Outcomes(Conditioned):
         if len(windows) > 1:
             theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
             successes = latents[windows, 1 + frames, None], states[windows, 1 + frames, None]
-            firsts = flat(batch["first_latents"], batch["first_state"])[windows] if "first_state" in batch else None
+            firsts = batch["first_latents"][windows] if "first_latents" in batch else None
             failures, counts = self.failures(*successes, firsts, theirs)
             logits = self.events(*unflat(failures, successes[0]), theirs)["success"][:, 0]
             total = total + COLLAGE_WEIGHT * (counts * batch["weight"][windows] * F.softplus(logits)).sum()
@@ -118,7 +118,8 @@ class Outcomes(Conditioned):
         is_moved = self.is_moved[batch["embodiment"], None]
         has_objects = is_moved.any(2, keepdim=True)
         if firsts is not None:
-            others = torch.where(has_objects & (torch.rand_like(own[..., :1]) < 0.5), firsts, others)
+            goes_back = has_objects & (torch.rand_like(own[..., :1]) < 0.5)
+            others = torch.where(goes_back, flat(firsts, states), others)
         failures = torch.where(torch.where(has_objects, is_moved, is_swapped), others, own)
         gaps = (failures - own).nan_to_num().norm(dim=2, keepdim=True) / is_moved.sum(2, keepdim=True).sqrt()
         return failures, (~has_objects | (gaps > MOVED)).flatten()
@@ -171,9 +172,7 @@ def read_outcomes(
     sample = reader.rows(window, np.minimum(frames, window.end - 1)) | reader.labels(window, frames)
     sample["weight"] = np.float32(1)
     if "roles" in reader.shape:
-        first = np.array([window.first])
-        sample["first_latents"] = reader.latents(window, first)
-        sample["first_state"] = reader.states(window, first)
+        sample["first_latents"] = reader.latents(window, np.array([window.first]))
     return network.augmented(sample, rng) if isinstance(network, Kalman) else sample
 
 

@@ -35,7 +35,7 @@ class Reader:
         actions = actions.reshape(len(frames), -1, window.fact("action_dim"))
         return {
             "latents": self.latents(window, frames),
-            "views": np.arange(self.shape["views"]) < window.cache.frames(window.episode).shape[1],
+            "views": np.arange(self.shape["views"]) < len(window.cache.source.cameras),
             "actions": scale_actions(actions, embodiment, self.args, self.shape),
             "state_columns": state_columns(embodiment, self.shape),
             "skip": skip,

@@ -42,7 +42,7 @@ def key_of(window: data.Window) -> str:
 def fit(args: Namespace, shape: Shape, frames: data.Batch) -> Outcomes:
     """To a table of frames: their "latents", "state" and chance of "success", with their "embodiment" and "text".
 
-    It may also have the "first_latents" and "first_state" of their episodes.
+    It may also have the "first_latents" of their episodes.
     """
     device = frames["latents"].device
     network = Outcomes(args, shape, WIDTH).to(device)

@@ -33,7 +33,7 @@ PAGES = {
         "tools/label.py",
         "tools/evaluate.py",
     ],
-    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/evaluate.py", *TRAINERS],
+    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/label.py", "tools/evaluate.py", *TRAINERS],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }
 HACKING = (ROOT / "docs/hacking.md").read_text()

@@ -125,7 +125,7 @@ RECIPES: dict[str, Any] = {
     "guidance":        (1.0,                       1.0,                       2.0),
     "text_moves":      (False,                     True,                      True),
     "past_actions":    (False,                     NA,                        NA),
-    "miss_rate":       (0.4,                       NA,                        NA),
+    "miss_rate":       (0.5,                       NA,                        NA),
     "state_cond":      (True,                      True,                      False),
     "outcome_steps":   ((1000, 10_000, 20_000),    (1000, 10_000, 20_000),    (1000, 10_000, 20_000)),
     "eval_every":      ((1000, 2000, 5000),        (1000, 2000, 5000),        (1000, 2000, 5000)),
@@ -319,20 +319,21 @@ class Dynamics(Conditioned):
 
 
 class ObjectDynamics(Conditioned):
-    """The objects' keypoints. It sees them and the robot's motion, and no action or camera that could give more away.
+    """The objects' keypoints. It sees the robot's motion and the objects that it moves, and nothing else.
 
+    An action or another camera would give away whether a grasp holds, and a background would identify the episode.
     It takes `flat` frames with their states, (B, X). parts/ctrlworld/objects.py finds which numbers are whose.
     """
 
     is_object: Tensor
-    is_robot: Tensor
+    is_seen: Tensor
     change_std: Tensor
 
     def __init__(self, args: Namespace, shape: Shape) -> None:
         width = args.outcome_width
         super().__init__(args, shape, width, reads_text=False)
         self.register_buffer("is_object", role_masks(shape, "objects"), persistent=False)
-        self.register_buffer("is_robot", role_masks(shape, "robot"), persistent=False)
+        self.register_buffer("is_seen", role_masks(shape, "moved") | role_masks(shape, "robot"), persistent=False)
         numbers = self.is_object.shape[1]
         self.register_buffer("change_std", torch.ones(numbers))
         self.embed = Linear(2 * numbers, width)
@@ -349,7 +350,7 @@ class ObjectDynamics(Conditioned):
     def forward(self, previous: Tensor, current: Tensor, following: Tensor, batch: data.Batch) -> Tensor:
         """The `following` frame, with its objects moved on from the `current` one."""
         is_object = self.is_object[batch["embodiment"]]
-        is_seen = is_object | self.is_robot[batch["embodiment"]]
+        is_seen = self.is_seen[batch["embodiment"]]
         now = torch.where(is_object, current, following)  # the robot is a frame ahead
         before = torch.where(is_object, previous, current)
         motion = ((now - before).nan_to_num() / (2 * self.change_std)).clamp(-10, 10) * is_seen

@@ -129,6 +129,13 @@ def test_objects_are_told_from_the_robot_and_from_an_arm_that_waits():
     assert objects.find_roles(keypoint_episodes(10)) is None
 
 
+def test_a_keypoint_that_only_stirs_is_not_taken_for_the_object_that_is_moved():
+    episodes = keypoint_episodes()
+    for episode in episodes:
+        episode.latents[20:, 0, 0, 0, 2] += 0.25
+    assert objects.find_roles(episodes)["moved"] == [[False, True, False, False]]
+
+
 def test_objects_that_the_state_holds_are_left_to_its_own_network():
     episodes = keypoint_episodes()
     for episode in episodes:
@@ -185,6 +192,23 @@ def test_a_miss_is_judged_as_a_failure_and_the_model_passes_its_self_test(folder
 
     _, info = WorldEnv(folder, novelty_limit=0.5).reset(seed=0)
     assert info["novelty"] is None and not info["is_guessing"]
+
+
+def test_the_robots_last_pose_is_no_success_while_the_block_is_anywhere_else(folder):
+    run("tools/label.py", folder, "--all_succeed")
+    _, model, starts = open_run(str(folder), "cpu")
+    robot = model.robot
+    clips = [np.stack([start.frames(row) for start in starts]) for row in (0, 17, LENGTH)]
+    first, halfway, last = (robot.standardised(robot.encode(clip)) for clip in clips)
+    states = torch.stack([robot.recorded_states(start.window, [-1]) for start in starts])
+    moved = torch.tensor(model.trained.shape["roles"][0]["moved"])[:, None, None]
+
+    def share_of_successes(blocks):
+        latents = torch.where(moved, blocks, last)
+        return (robot.labels.network.events(latents, states, robot.conditions([""]))["success"] > 0).float().mean()
+
+    assert share_of_successes(last) == 1
+    assert share_of_successes(first.roll(1, 0)) == share_of_successes(halfway) == 0
 
 
 def test_the_self_test_says_when_a_labelled_failure_succeeds(folder, tmp_path):

@@ -19,11 +19,12 @@ CLIPS = 2  # for each training window
 STEPS = 12  # in a clip. With 4, the model often lets go of an object that it has just grasped
 NO_PAST = 0.1  # share of the clips that begin as a rollout does, with no frame before
 SWAPPED = 0.25  # share of the training windows that get another episode's objects
-OPEN_SHARE = 0.3  # of the misses, in which the gripper stays open
+OPEN_SHARE = 0.35  # of the misses, in which the gripper stays open
 SLOW = 0.8  # of the robot's mean speed
 LEAST_REACH = 0.04
-CLEARANCE = 1.7  # reaches, from which the robot has surely missed
-JITTER = 0.4  # reaches, by which a grasped object is shifted
+CLEARANCE = 1.4  # reaches, from which the robot has surely missed
+JITTER = 0.27  # reaches, by which each keypoint of a grasped object is shifted
+LOOK_NOISE = 0.2  # on a keypoint's other numbers
 STATE_NOISE = 0.1
 
 
@@ -99,7 +100,8 @@ class Misses:
 
         # Where the robot finds an object, as a linear function of its pose. Nine in ten are within `reach` of there.
         poses = np.stack([self.poses(carry.episode)[carry.touches] for carry in carries])
-        places = np.stack([self.places(carry.episode.latents[0]) for carry in carries])
+        rows = [0 if self.gripper.any() else carry.touches for carry in carries]  # a pusher has shifted it by then
+        places = np.stack([self.places(carry.episode.latents[row]) for carry, row in zip(carries, rows)])
         self.weights, *_ = np.linalg.lstsq(poses, places)
         self.reach = max(LEAST_REACH, np.quantile(np.linalg.norm(poses @ self.weights - places, axis=1), 0.9))
 
@@ -135,9 +137,11 @@ class Misses:
         sample["scored"] = self.moved.any(1)
 
     def jitter(self, clip: Clip, rng: np.random.Generator) -> None:
-        """A grasp works within a tolerance. Without this, only the few recorded ones would."""
+        """A grasp works within a tolerance. Without this, the network memorises the few recorded ones."""
         if self.gripper.any():
-            clip.latents[:, :, :2] += self.objects * rng.normal(0, JITTER * self.reach, (2, 1, 1))
+            noise = self.moved[:, None, None] * rng.standard_normal(clip.latents.shape[1:])
+            clip.latents[:, :, :2] += JITTER * self.reach * noise[:, :2]
+            clip.latents[:, :, 2:] += LOOK_NOISE * noise[:, 2:]
             clip.states += self.robot_columns * rng.normal(0, STATE_NOISE, len(self.gripper))
 
 

@@ -95,9 +95,9 @@ def find_roles(episodes: list[Episode]) -> Roles | None:
     tracks = [positions(episode.latents) for episode in episodes]
     views = range(tracks[0].shape[1])
     objects = np.stack([is_object([track[:, view] for track in tracks], episodes, view) for view in views])
-    travels = np.quantile([travel(track).max(0) for track in tracks], 0.75, 0) > FAR
-    moved = travels & objects
-    robot = travels & ~objects & moved.any(1, keepdims=True)
+    ways = np.quantile([travel(track).max(0) for track in tracks], 0.75, 0)
+    moved = objects & (ways > max(FAR, (ways * objects).max() / 3))  # and not an idle arm that stirs now and then
+    robot = (ways > FAR) & ~objects & moved.any(1, keepdims=True)
     if not robot.any():
         return None
 

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 import data
-from model import Linear, SwiGLUStack, zeroed
+from model import Linear, SwiGLUStack, mlp, zeroed
 from optim import MuonAdamW, cosine
 from parts.ctrlworld.conditioning import (
     EVENTS,
@@ -35,16 +35,40 @@ from support.logger import say
 from support.run import Run
 
 OUTCOME_FRAMES = 9  # in a window that the outcomes are fitted on
-NOISE = 0.1  # at most, on the latents and the state that it is fitted on, since imagined ones are not exact
+NOISE = 0.15  # at most, on the latents and the state that it is fitted on, since imagined ones are not exact
 MOVED = 0.4  # deviations, by which an object must be out of place for a made-up failure to count
-COLLAGE_WEIGHT = 0.5  # of a success's own. Below 1, so that a success still wins where all of them look alike
+MADE_UP_WEIGHT = 0.5  # of a success's own. Below 1, so that a success still wins where all of them look alike
+UNFINISHED_WEIGHT = 3.0  # of a made-up failure whose object is still on its way, which is surely one
+PART_WAY = 0.7  # the most of its way that an object has gone in a made-up failure
+SURE = 30.0  # a logit
+
+
+class Placed(Conditioned):
+    """Whether the objects are where a success leaves them. It does not see the robot.
+
+    In demonstrations the robot's last pose tells a success as well as the objects do, and more easily.
+    """
+
+    is_object: Tensor
+
+    def __init__(self, args: Namespace, shape: Shape, width: int) -> None:
+        super().__init__(args, shape, width)
+        self.register_buffer("is_object", role_masks(shape, "objects"), persistent=False)
+        self.embed = Linear(self.is_object.shape[1], width)
+        self.head = mlp(width, width, 1)  # small, or it would memorise the demonstrations that failed
+
+    def forward(self, numbers: Tensor, batch: data.Batch) -> Tensor:
+        """The logits (B, n) of `flat` frames. They are high for an embodiment that has no known objects."""
+        is_object = self.is_object[batch["embodiment"], None]
+        hidden = self.embed(numbers.nan_to_num() * is_object) + 5 * self.context(batch)
+        return torch.where(is_object.any(2), self.head(F.silu(hidden))[..., 0], SURE)
 
 
 class Outcomes(Conditioned):
     """It reads what the dynamics predict. States and rewards are standardised, and NaN where they are unknown.
 
     Success and the end are read from one frame, with no action or motion: a demonstrator stops when the task is done,
-    and stopping is no success.
+    and stopping is no success. If objects are known, a success also needs the word of `Placed`.
     """
 
     weight_decay = 0.1
@@ -60,6 +84,7 @@ class Outcomes(Conditioned):
         self.reward_embed = Linear(width + math.prod(action_shape(args, shape)), width)
         self.reward_blocks = SwiGLUStack(width, 2)
         self.reward_head = zeroed(Linear(width, 1))
+        self.placed = Placed(args, shape, width) if "roles" in shape else None
 
     def embed(self, latents: Tensor, states: Tensor, batch: data.Batch) -> Tensor:
         context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
@@ -67,26 +92,31 @@ class Outcomes(Conditioned):
 
     def events(self, latents: Tensor, states: Tensor, batch: data.Batch) -> data.Batch:
         """The logits (B, n) of "success" and of an "end", in n frames."""
-        return self.events_in(self.embed(latents, states, batch))
+        events = self.events_in(self.embed(latents, states, batch))
+        if self.placed:
+            events["success"] = torch.minimum(events["success"], self.placed(flat(latents, states), batch))
+        return events
 
     def events_in(self, frames: Tensor) -> data.Batch:
         return dict(zip(EVENTS, self.head(self.blocks(frames)).unbind(-1)))
 
+    def rewards_in(self, frames: Tensor, actions: Tensor) -> Tensor:
+        step = self.reward_embed(torch.cat([frames.diff(dim=1), actions.flatten(2)], -1))
+        return self.reward_head(self.reward_blocks(frames[:, 1:] + step))[..., 0]
+
     def forward(self, latents: Tensor, states: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """The events and the "reward", from the current frame and n more, and the n rows of actions between them."""
-        frames = self.embed(latents, states, batch)
-        step = self.reward_embed(torch.cat([frames.diff(dim=1), actions.flatten(2)], -1))
-        reward = self.reward_head(self.reward_blocks(frames[:, 1:] + step))[..., 0]
-        return self.events_in(frames[:, 1:]) | {"reward": reward}
+        reward = self.rewards_in(self.embed(latents, states, batch), actions)
+        return self.events(latents[:, 1:], states[:, 1:], batch) | {"reward": reward}
 
     def loss(self, batch: data.Batch) -> Tensor:
         """Windows of "latents" and their "state", with the labels of each frame, and each window's "weight"."""
         latents = with_noise(batch["latents"]) * (batch["latents"] != 0)  # views that pad stay zeros
         states = with_noise(batch["state"])
-        predicted = self(latents, states, batch["actions"][:, 1:], batch)
-        errors = where_known(F.mse_loss, predicted["reward"], batch["reward"][:, 1:])
-        for name in EVENTS:
-            errors = errors + where_known(F.binary_cross_entropy_with_logits, predicted[name], batch[name][:, 1:])
+        embedded = self.embed(latents, states, batch)
+        errors = where_known(F.mse_loss, self.rewards_in(embedded, batch["actions"][:, 1:]), batch["reward"][:, 1:])
+        for name, logits in self.events_in(embedded[:, 1:]).items():
+            errors = errors + where_known(F.binary_cross_entropy_with_logits, logits, batch[name][:, 1:])
         total = (batch["weight"][:, None] * errors).sum()
 
         # The data seldom hold a near miss, so a success could be told by any one of its parts, such as the hand's
@@ -96,18 +126,21 @@ class Outcomes(Conditioned):
             theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
             successes = latents[windows, 1 + frames, None], states[windows, 1 + frames, None]
             firsts = batch["first_latents"][windows] if "first_latents" in batch else None
-            failures, counts = self.failures(*successes, firsts, theirs)
-            logits = self.events(*unflat(failures, successes[0]), theirs)["success"][:, 0]
-            total = total + COLLAGE_WEIGHT * (counts * batch["weight"][windows] * F.softplus(logits)).sum()
+            failures, weights = self.failures(*successes, firsts, theirs)
+            made_up = F.softplus(self.events_in(self.embed(*unflat(failures, successes[0]), theirs))["success"])
+            if self.placed:
+                made_up = made_up + F.softplus(self.placed(failures, theirs))
+                total = total + batch["weight"][windows] @ F.softplus(-self.placed(flat(*successes), theirs))[:, 0]
+            total = total + (weights * batch["weight"][windows]) @ made_up[:, 0]
         return total / errors.numel()
 
     def failures(
         self, latents: Tensor, states: Tensor, firsts: Tensor | None, batch: data.Batch
     ) -> tuple[Tensor, Tensor]:
-        """A `flat` failure for each of N successes (N, 1, ...), and whether it differs enough to count.
+        """A `flat` failure for each of N successes (N, 1, ...), and its weight, which is 0 if it hardly differs.
 
-        Objects that the robot has moved go back to the episode's first frame, or to where another success has them.
-        If none are known, each keypoint or cell, and the state, is as likely another success's as its own.
+        Objects that the robot has moved go back toward the episode's first frame, or to where another success has
+        them. If none are known, each keypoint or cell, and the state, is as likely another success's as its own.
         """
         own = flat(latents, states)
         others = own.roll(len(own) // 2, 0)  # neighbours come from one episode
@@ -117,12 +150,15 @@ class Outcomes(Conditioned):
         )
         is_moved = self.is_moved[batch["embodiment"], None]
         has_objects = is_moved.any(2, keepdim=True)
+        weights = torch.full_like(own[..., :1], MADE_UP_WEIGHT)
         if firsts is not None:
             goes_back = has_objects & (torch.rand_like(own[..., :1]) < 0.5)
-            others = torch.where(goes_back, flat(firsts, states), others)
+            way = torch.empty_like(own[..., :1]).uniform_(-PART_WAY, PART_WAY).clamp_min(0)
+            others = torch.where(goes_back, torch.lerp(flat(firsts, states), own, way), others)
+            weights[goes_back] = UNFINISHED_WEIGHT
         failures = torch.where(torch.where(has_objects, is_moved, is_swapped), others, own)
         gaps = (failures - own).nan_to_num().norm(dim=2, keepdim=True) / is_moved.sum(2, keepdim=True).sqrt()
-        return failures, (~has_objects | (gaps > MOVED)).flatten()
+        return failures, (weights * (~has_objects | (gaps > MOVED))).flatten()
 
 
 def with_noise(values: Tensor) -> Tensor:

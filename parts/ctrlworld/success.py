@@ -23,7 +23,7 @@ from support.storage.files import digest, load_pt
 FILE = "success.pt"
 FORMAT = 2
 WIDTH = 64
-STEPS = 500  # with more, it memorises the successes
+STEPS = 300  # with more, it memorises the successes
 BATCH_SIZE = 256
 
 

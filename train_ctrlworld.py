@@ -347,8 +347,8 @@ class ObjectDynamics(Conditioned):
         if dynamics:
             self.change_std[-len(dynamics.change_std) :] = dynamics.change_std
 
-    def forward(self, previous: Tensor, current: Tensor, following: Tensor, batch: data.Batch) -> Tensor:
-        """The `following` frame, with its objects moved on from the `current` one."""
+    def forward(self, previous: Tensor, current: Tensor, following: Tensor, batch: data.Batch) -> tuple[Tensor, Tensor]:
+        """The `following` frame, with its objects moved on from the `current` one, and the logits that they move."""
         is_object = self.is_object[batch["embodiment"]]
         is_seen = self.is_seen[batch["embodiment"]]
         now = torch.where(is_object, current, following)  # the robot is a frame ahead
@@ -356,8 +356,9 @@ class ObjectDynamics(Conditioned):
         motion = ((now - before).nan_to_num() / (2 * self.change_std)).clamp(-10, 10) * is_seen
         hidden = self.embed(torch.cat([now.nan_to_num().clamp(-10, 10) * is_seen, motion], 1))
         hidden = self.blocks(hidden + self.context(batch)[:, 0])
-        change = self.head(hidden * (1 + self.motion_embed(motion))) * 2 * self.gate_head(hidden).sigmoid()
-        return torch.where(is_object, current + change.float() * self.change_std, following)
+        gate = self.gate_head(hidden).float()
+        change = self.head(hidden * (1 + self.motion_embed(motion))) * 2 * gate.sigmoid()
+        return torch.where(is_object, current + change * self.change_std, following), gate
 
 
 class Denoiser(Conditioned):
@@ -826,7 +827,7 @@ def rollout(
         chunk = sample_chunk(model, context, noise, batch, args)
         if model.objects:  # only mlp has them, so a chunk is one frame
             previous, current = flat(torch.stack([frames[max(0, now - 1)], frames[now]], 1), last_states).unbind(1)
-            moved = model.objects(previous, current, flat(chunk, next_states)[:, 0], past)
+            moved, _ = model.objects(previous, current, flat(chunk, next_states)[:, 0], past)
             chunk, _ = unflat(moved[:, None], chunk)
             chunk = model.confine(chunk) * per_view(past["views"])
         states += next_states.unbind(1)
@@ -924,11 +925,18 @@ def object_loss(model: Denoiser, batch: data.Batch) -> Tensor:
     latents = model.standardise(batch["clip_latents"].flatten(0, 1), clips["views"])
     true = flat(latents, batch["clip_states"].flatten(0, 1))
     path = [true[:, 0], true[:, 1]]
+    gates = []
     for following in true[:, 2:].unbind(1):
-        path.append(model.objects(path[-2], path[-1], following, clips))
+        predicted, gate = model.objects(path[-2], path[-1], following, clips)
+        path.append(predicted)
+        gates.append(gate)
     gaps = (torch.stack(path[2:], 1) - true[:, 2:]).nan_to_num() / model.objects.change_std
+    # Objects mostly rest, so without a loss of its own the gate can close for good.
+    speeds = true[:, 1:].diff(dim=1).nan_to_num().abs() / model.objects.change_std
+    gate_errors = F.binary_cross_entropy_with_logits(torch.stack(gates, 1), (speeds > 0.5).float(), reduction="none")
     is_object = model.objects.is_object[clips["embodiment"], None]
-    errors = ((gaps.square() + 1e-4).sqrt() * is_object).sum(2) / is_object.sum(2).clamp_min(1)
+    errors = (gaps.square() + 1e-4).sqrt() + 0.02 * gate_errors
+    errors = (errors * is_object).sum(2) / is_object.sum(2).clamp_min(1)
     return (errors.view_as(batch["clip_inside"]) * batch["clip_inside"]).mean((1, 2))
 
 

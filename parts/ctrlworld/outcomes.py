@@ -132,6 +132,11 @@ class Outcomes(Conditioned):
                 made_up = made_up + F.softplus(self.placed(failures, theirs))
                 total = total + batch["weight"][windows] @ F.softplus(-self.placed(flat(*successes), theirs))[:, 0]
             total = total + (weights * batch["weight"][windows]) @ made_up[:, 0]
+
+            # Far outside the data, as after actions in the wrong units, the objects' predictions mean nothing.
+            wild = self.events_in(self.embed(successes[0], far_away(successes[1]), theirs))["success"][:, 0]
+            has_state = successes[1].isfinite().any(2)[:, 0]
+            total = total + MADE_UP_WEIGHT * (has_state * batch["weight"][windows]) @ F.softplus(wild)
         return total / errors.numel()
 
     def failures(
@@ -164,6 +169,14 @@ class Outcomes(Conditioned):
 def with_noise(values: Tensor) -> Tensor:
     sigmas = NOISE * torch.rand(len(values), *[1] * (values.ndim - 1), device=values.device)
     return values + sigmas * torch.randn_like(values)
+
+
+def far_away(states: Tensor) -> Tensor:
+    """Some of each state's known numbers are moved by 3 to 30 deviations."""
+    draws = torch.rand_like(states) * states.isfinite()
+    is_moved = draws >= draws.amax(-1, keepdim=True) * torch.rand_like(states[..., :1]).sqrt()
+    distances = torch.randn_like(states).sign() * 3 * 10 ** torch.rand_like(states)
+    return states + is_moved * distances
 
 
 def where_known(error: Callable[..., Tensor], guess: Tensor, truth: Tensor) -> Tensor:

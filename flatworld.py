@@ -1,6 +1,6 @@
 """flatworld as a library. In a wheel, this file is the package's __init__.py.
 
-from flatworld import JEPA, Tokenizer, WorldModel
+from flatworld import JEPA, Tokenizer, WorldModel, episodes
 env = gymnasium.make("flatworld:flatworld/World-v0", run="demo")
 
 The scripts import each other by bare names, such as `data` and `model`, which users have files of too. Here each of
@@ -10,23 +10,22 @@ ours is loaded as flatworld.NAME, and so is whatever it imports of ours.
 import builtins
 import importlib
 import sys
+import tomllib
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
 from pathlib import Path
 from types import ModuleType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import gymnasium
 
-if TYPE_CHECKING:
-    from train_ctrlworld import WorldModel
-    from train_jepa import JEPA
-    from train_tokenizer import Tokenizer
-
-__all__ = ["JEPA", "Tokenizer", "WorldModel"]
+__all__ = ["JEPA", "Episode", "Tokenizer", "WorldModel", "episodes"]  # noqa: F822
 __path__ = [str(Path(__file__).resolve().parent)]
+__version__ = tomllib.loads(Path(__path__[0], "pyproject.toml").read_text())["project"]["version"]
 
-CLASSES = {"JEPA": "train_jepa", "Tokenizer": "train_tokenizer", "WorldModel": "train_ctrlworld"}
-OURS = {"data", "model", "optim", "parts", "sources", "support", "tools", "train_moe", *CLASSES.values()}
+MODULES = {"JEPA": "train_jepa", "Tokenizer": "train_tokenizer", "WorldModel": "train_ctrlworld"}
+MODULES |= {"Episode": "parts.episodes", "episodes": "parts.episodes"}
+OURS = {"data", "model", "optim", "parts", "sources", "support", "tools"}
+OURS |= {"train_ctrlworld", "train_jepa", "train_moe", "train_tokenizer"}
 
 
 def import_ours_first(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
@@ -53,10 +52,10 @@ class Finder:
 
 
 def __getattr__(name: str) -> Any:
-    """torch takes seconds to import, so that waits until a class is asked for."""
-    if name not in CLASSES:
+    """torch takes seconds to import, so that waits until a name is asked for."""
+    if name not in MODULES:
         raise AttributeError(f"module 'flatworld' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"flatworld.{CLASSES[name]}"), name)
+    return getattr(importlib.import_module(f"flatworld.{MODULES[name]}"), name)
 
 
 sys.meta_path.insert(0, Finder())

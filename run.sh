@@ -9,8 +9,9 @@ root=$(CDPATH='' cd -- "$(dirname -- "${BASH_SOURCE[0]}")" && pwd)
 usage="usage: bash run.sh                      every stage, on built-in worlds or on DATA_ROOT, then a report
        bash run.sh STAGE [flags]        tokenizer, ctrlworld, jepa or moe; the flags go to the trainer
        bash run.sh my_idea.py [flags]   a copy of a trainer
+       bash run.sh check DATASET        what a dataset holds, and what is wrong with it
        bash run.sh setup | doctor | test | play | label | policy | agent | collect | evaluate | share | report
-       bash run.sh bench | copy DIR
+       bash run.sh bench | copy DIR | --version
 docs/clusters.md lists the variables; \`bash run.sh STAGE --help\` lists the flags."
 
 fail() {
@@ -47,6 +48,11 @@ for word in "$@"; do
 done
 if [ "$target" = help ] || { [ -z "$target" ] && [ -n "${asks_for_help:-}" ]; }; then
     echo "$usage"
+    exit 0
+fi
+
+if [ "${1:-}" = --version ] && [ -z "$target" ]; then
+    sed -n 's/^version = "\(.*\)"/flatworld \1/p' "$root/pyproject.toml"
     exit 0
 fi
 
@@ -90,6 +96,7 @@ setup) echo "ready: $python" && exit 0 ;;
 play | label | policy | agent | collect | evaluate | share | report | bench | doctor)
     exec "$python" -P -m "tools.$target" "$@"
     ;;
+check) exec "$python" "$root/data.py" check "$@" ;;
 copy) exec "$python" -P -m tools.lay_out "$@" ;;
 "") script=$root/train_ctrlworld.py ;;
 tokenizer | ctrlworld | jepa | moe) script=$root/train_$target.py ;;

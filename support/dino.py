@@ -1,10 +1,12 @@
 """A perceptual distance that blur cannot fool, from a network that none of our losses use."""
 
+from pathlib import Path
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from support.errors import InputError, import_extra
+from support.errors import InputError, first_line, import_extra
 from support.frozen.codecs import whole_model
 from support.logger import say
 
@@ -13,13 +15,30 @@ IMAGENET_MEAN = (0.485, 0.456, 0.406)
 IMAGENET_STD = (0.229, 0.224, 0.225)
 
 
+def is_downloaded(name: str) -> bool:
+    """If not, the hub is asked once whether it answers. transformers would keep trying for 23 s."""
+    import huggingface_hub
+
+    if Path(name).exists():
+        return True
+    try:
+        if isinstance(huggingface_hub.try_to_load_from_cache(name, "model.safetensors"), str):
+            return True
+        url = huggingface_hub.hf_hub_url(name, "config.json")
+        huggingface_hub.get_session().head(url, timeout=3)
+    except Exception as error:  # those of its HTTP library, which differs by version
+        raise InputError(f"--dino {name} is not a folder, and cannot be downloaded: {first_line(error)}") from error
+    return False
+
+
 class Dino:
     """One minus the cosine between two pictures' DINOv2 features, patch by patch."""
 
     def __init__(self, name: str, device: torch.device) -> None:
+        options = {"local_files_only": is_downloaded(name)}
         transformers = import_extra("transformers")
         transformers.logging.disable_progress_bar()
-        self.model = whole_model(transformers.Dinov2Model, name, "", "--dino").to(device).eval()
+        self.model = whole_model(transformers.Dinov2Model, name, "", "--dino", **options).to(device).eval()
         self.device = device
 
     def grid(self, pictures: Tensor) -> tuple[int, int]:

@@ -12,6 +12,7 @@ from helpers import ROOT, run, summary
 
 from sources import open_source
 from sources.worlds.gym_spaces import Layout
+from support import flags
 from support.errors import InputError
 from tools.env import WorldEnv, WorldVectorEnv
 from train_jepa import JEPA
@@ -177,3 +178,26 @@ def test_the_vector_env_steps_as_gymnasiums_own_would(model, world_model, cache_
             assert np.abs(observation.astype(int) - expected[0]).mean() < 0.5
             np.testing.assert_allclose(reward, expected[1], atol=0.05)
             np.testing.assert_allclose(info["state"], expected[4]["state"], atol=2)
+
+
+def test_keywords_reach_the_environment_and_tell_its_caches_apart(cached):
+    usual, still = (cached(f"gym:Pendulum-v1:2{words}") for words in ("", ",g=0.0,max_episode_steps=9"))
+    assert still.source.env.unwrapped.g == 0 and still.lengths.tolist() == [10, 10] and usual.folder != still.folder
+    maze = open_source("gym:FrozenLake-v1,desc=['SF','FG'],is_slippery=false").env.unwrapped
+    assert maze.desc.shape == (2, 2) and len(maze.P[0][0]) == 1
+    flags.require_asked_for(["gym:Pendulum-v1:2,g=0.0"])
+    with pytest.raises(InputError, match="would run that module"):
+        flags.require_asked_for(["gym:Wrapped-v0:2,env_id=module:Inner-v0"])
+
+
+@pytest.mark.parametrize("mode", [None, "sync"])
+def test_it_runs_under_torch_wrappers_with_make_vecs_usual_arguments(mode, cache_dir):
+    options = {"run": "demo", "starts": 2, "cache": cache_dir, "max_episode_steps": 2, "disable_env_checker": True}
+    envs = gymnasium.wrappers.vector.NumpyToTorch(gymnasium.make_vec("flatworld/World-v0", 2, mode, **options))
+    envs.reset(seed=0)
+    for is_last in (False, True):
+        observations, _, _, truncated, infos = envs.step(torch.zeros(2, 2))
+        assert truncated.tolist() == [is_last] * 2
+    assert torch.is_tensor(observations) and torch.is_tensor(infos["state"])
+    _, info = gymnasium.wrappers.NumpyToTorch(gymnasium.make("flatworld/World-v0", **options)).reset(seed=0)
+    assert infos["instruction"][0].startswith("push") and info["instruction"].startswith("push")

@@ -117,12 +117,11 @@ def test_an_episode_ends_with_its_own_last_state_where_the_last_step_resets():
 
 
 def test_the_advice_for_an_environment_that_needs_arguments_works(tmp_path):
-    with pytest.raises(InputError, match="kwargs.update") as refusal:
+    with pytest.raises(InputError, match="NAME=VALUE") as refusal:
         open_source("gym:dot_envs:Suite-v0")
     assert "terminated" not in str(refusal.value)
-    line = str(refusal.value).split("calls ")[1].split(", and")[0].replace("NAME=VALUE", "task='reach'")
-    (tmp_path / "with_task.py").write_text(f"import gymnasium, dot_envs\n{line}")
-    run("tools/collect.py", "random", "gym:with_task:Suite-v0", "--episodes=1")
+    world = str(refusal.value).split()[-1].replace("NAME=VALUE", "task=reach")
+    run("tools/collect.py", "random", world, "--episodes=1")
 
 
 @pytest.mark.parametrize(("policy", "name", "share"), [("right", "Dot", 0), ("huge", "Dot", 1), ("between", "Keys", 1)])

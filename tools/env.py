@@ -7,6 +7,7 @@ An observation is the cameras side by side, (H, V × W, 3) uint8. An action is h
 """
 
 from argparse import Namespace
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -121,7 +122,7 @@ class WorldEnv(gymnasium.Env):
         self.observation_space = self.episodes.observation_space
 
     def info(self) -> dict[str, Any]:
-        return {name: values[0] for name, values in self.episodes.infos().items()}
+        return {name: values[0] for name, values in self.episodes.infos().items()} | {"is_guessing": False}
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         super().reset(seed=seed)
@@ -142,11 +143,20 @@ class WorldVectorEnv(VectorEnv):
     metadata = WorldEnv.metadata | {"autoreset_mode": AutoresetMode.NEXT_STEP}
 
     def __init__(
-        self, run: str | Path | None = None, num_envs: int = 1, render_mode: str | None = None, **options: Any
+        self,
+        run: str | Path | None = None,
+        num_envs: int = 1,
+        render_mode: str | None = None,
+        max_episode_steps: int | None = None,
+        disable_env_checker: bool | None = None,
+        **options: Any,
     ) -> None:
+        """`gymnasium.make` takes the last two arguments for itself, and `make_vec` passes them on."""
         require(render_mode in (None, "rgb_array"), "the only render_mode is rgb_array")
         require(num_envs > 0, "num_envs must be at least 1")
         self.episodes = Episodes(run, num_envs, **options)
+        if max_episode_steps and max_episode_steps > 0:  # a limit beside `max_frames`, as under `make`
+            self.episodes.max_frames = min(max_episode_steps, self.episodes.max_frames)
         self.num_envs = num_envs
         self.render_mode = render_mode
         self.metadata = self.metadata | {"render_fps": self.episodes.fps}
@@ -187,5 +197,18 @@ class WorldVectorEnv(VectorEnv):
         return tuple(self.episodes.observations()) if self.render_mode else None
 
 
+def let_text_pass_array_wrappers() -> None:
+    """NumpyToTorch and its like convert all of an `info`. They garble a str, and fail on an array of objects."""
+    from gymnasium.wrappers.array_conversion import array_conversion
+
+    convert = array_conversion.dispatch(np.ndarray)
+    array_conversion.register(str, lambda text, *_, **__: text)
+    array_conversion.register(
+        np.ndarray, lambda array, *args, **kwargs: array if array.dtype == object else convert(array, *args, **kwargs)
+    )
+
+
+with suppress(ImportError, gymnasium.error.DependencyNotInstalled):  # then those wrappers cannot be used either
+    let_text_pass_array_wrappers()
 if "flatworld/World-v0" not in gymnasium.registry:  # importing flatworld registers it too
     gymnasium.register("flatworld/World-v0", "tools.env:WorldEnv", vector_entry_point="tools.env:WorldVectorEnv")

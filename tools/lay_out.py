@@ -13,7 +13,7 @@ from support.storage.files import ROOT, make_folder, require_new, to_json, write
 
 FILES = ["run.sh", "pyproject.toml", "LICENSE", "flatworld.py", "data.py", "model.py", "optim.py"]
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
-FOR_DEVELOPERS = ["bench", "demo.py", "pusht.py", "soak.py"]  # in tools/. The wheel leaves them out too
+FOR_DEVELOPERS = ["bench", "demo.py", "pusht.py", "soak.py", "package"]  # the wheel leaves them out too
 FOLDERS = ["parts", "sources", "support", "tools"]
 
 

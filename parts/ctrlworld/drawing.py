@@ -2,8 +2,9 @@
 
 import io
 from argparse import Namespace
-from functools import lru_cache, partial
-from typing import TypedDict
+from collections.abc import Callable
+from functools import cached_property, lru_cache, partial
+from typing import Any, TypedDict
 
 import numpy as np
 import torch
@@ -127,8 +128,17 @@ class Drawer:
         require(
             self.redraws or size == codec.size, f"this model's codec paints only at {codec.size}: leave the size out"
         )
-        self.picture = lru_cache(512)(self.decode)
-        self.painting = lru_cache(512)(self.paint)
+
+    @cached_property
+    def picture(self) -> Callable[[int], Tensor]:
+        return lru_cache(512)(self.decode)
+
+    @cached_property
+    def painting(self) -> Callable[[int], Tensor]:
+        return lru_cache(512)(self.paint)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("picture", "painting")}
 
     def decode(self, row: int) -> Tensor:
         assert self.kept

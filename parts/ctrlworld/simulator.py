@@ -55,6 +55,9 @@ class Simulator:
             device = ranks.pick_device(str(device))
             return own(Trained(saved, own._make_denoiser, own._rollout, device, vae, text_encoder, size))
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return scripts.pickled(self)
+
     def _choose(self, embodiment: str | None) -> None:
         self.robot = Robot(self.trained, embodiment)
         self.cameras = self.robot.cameras
@@ -71,6 +74,17 @@ class Simulator:
     def _keep(self, episodes: data.Batch) -> None:
         self._episodes = episodes
         self.state = self.robot.raw_state(episodes["state"]) if self.robot.state_dim else None
+
+    @property
+    def latents(self) -> Tensor:
+        """Of the current frames, (B, V, C, h, w), as `encode` gives them."""
+        require(self._episodes, "call reset first")
+        return self.trained.denoiser.unstandardise(self._episodes["frame"])[:, 0, : len(self.cameras)]
+
+    @torch.no_grad()
+    def encode(self, frames: Any) -> Tensor:
+        """Frames (B, V, 3, H, W) of any size → the codec's latents (B, V, C, h, w)."""
+        return self.robot.encode(frames)[:, 0].float()
 
     @torch.no_grad()
     def reset(

@@ -3,6 +3,7 @@
 An environment's state cannot be saved. So a state here is a seed with the actions since, and playing them restores it.
 """
 
+import ast
 import importlib.util
 import inspect
 import math
@@ -90,7 +91,17 @@ class Rendered(View):
         yield str(self.version()).encode()
 
 
-def make(name: str) -> Any:
+def literal(text: str) -> Any:
+    try:
+        return {"true": True, "false": False}[text] if text in ("true", "false") else ast.literal_eval(text)
+    except (ValueError, SyntaxError):
+        return text
+
+
+def make(text: str) -> Any:
+    """ID, perhaps with ,NAME=VALUE for each of its keywords."""
+    name, *pairs = re.split(r",(\w+)=", text)
+    keywords = dict(zip(pairs[::2], map(literal, pairs[1::2])))
     for driver in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
         os.environ.setdefault(driver, "dummy")  # pygame needs no screen to draw
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
@@ -102,7 +113,7 @@ def make(name: str) -> Any:
 
     try:
         with warnings.catch_warnings(action="ignore"):  # of a missing render mode, which is refused below
-            env = gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True)
+            env = gymnasium.make(name, render_mode="rgb_array", disable_env_checker=True, **keywords)
     except gymnasium.error.UnregisteredEnv as error:
         remedy = f"If importing a module registers it, name that module: gym:MODULE:{name.rpartition(':')[2]}"
         raise InputError(f"gym:{name} is not registered: {first_line(error)} {remedy}") from error
@@ -111,10 +122,7 @@ def make(name: str) -> Any:
         if isinstance(error, TypeError) and "keyword argument 'render_mode'" in str(error):
             problem += f". {NEW_API}"
         elif isinstance(error, (TypeError, ValueError)):
-            bare = name.rpartition(":")[2]
-            line = f"gymnasium.spec({bare!r}).kwargs.update(NAME=VALUE)"
-            problem += f". To give it arguments, write a module that imports its own and calls {line}"
-            problem += f", and name that: gym:MODULE:{bare}"
+            problem += f". Its keywords are given as gym:{name},NAME=VALUE"
         raise InputError(problem) from error
     require(has_todays_api(env.unwrapped), f"gym:{name} has gym's old API. {NEW_API}")
     return env
@@ -155,12 +163,12 @@ class Gym(Environment):
     moved_last: ClassVar["Gym | None"] = None
 
     def __init__(self, text: str) -> None:
-        found = re.fullmatch(r"gym:(.+?)(?::([0-9]+))?", text)
+        found = re.fullmatch(r"gym:([^,]+?)(?::([0-9]+))?(,\w+=.*)?", text)
         if not found or int(found[2] or 1) == 0:
-            raise InputError(f"{text} is not gym:ID or gym:ID:EPISODES")
-        self.id = found[1]
+            raise InputError(f"{text} is not gym:ID or gym:ID:EPISODES, perhaps with ,NAME=VALUE after it")
+        self.id = found[1] + (found[3] or "")
         self.count = int(found[2] or 0)
-        super().__init__(Path("gym-" + re.sub(r"[^\w-]", "-", self.id)), {})
+        super().__init__(Path("gym-" + re.sub(r"[^\w-]", "-", self.id)[:100]), {})
         self.stored_actions: Path | None = None  # a folder with each episode's, in place of random ones
         self.has_seed_method = False
         self.now: Moment | None = None  # where the environment is

@@ -25,9 +25,9 @@ def is_local(source: str) -> bool:
 
 
 def function(text: str) -> str:
-    """FILE.py:NAME, or a folder, from anywhere."""
-    file, colon, name = text.rpartition(":")
-    return f"{path(file)}:{name}" if colon and not os.path.isdir(text) else path(text)
+    """FILE.py:NAME, perhaps with an argument, or a folder, from anywhere."""
+    file, ending, name = text.partition(".py:")
+    return f"{path(file + '.py')}:{name}" if ending and not os.path.isdir(text) else path(text)
 
 
 def folder_or_name(text: str) -> str:
@@ -44,7 +44,7 @@ def codec(text: str) -> str:
 
 
 def imports_a_module(source: str) -> bool:
-    return bool(re.match(r"gym:[^:]*:(?![0-9]+$)", source))
+    return bool(re.match(r"gym:.*:(?![0-9]+(,|$))", source, re.DOTALL))
 
 
 def require_asked_for(sources: Sequence[str]) -> None:

@@ -50,6 +50,8 @@ def identity_of(model: nn.Module, vocabulary: dict[str, int]) -> str:
 class TextEncoder:
     """One vector an instruction: CLIP's projected embedding, or the mean of T5's outputs."""
 
+    lock = threading.Lock()
+
     def __init__(self, name: str, device: torch.device, stored: str = "") -> None:
         """It keeps the identity that a checkpoint has `stored`, if an earlier release gave that one to this encoder."""
         transformers = import_extra("transformers")
@@ -72,7 +74,6 @@ class TextEncoder:
             self.identity = stored
         self.width: int = config.projection_dim if self.is_clip else config.d_model
         self.device = device
-        self.lock = threading.Lock()
 
     @torch.no_grad()
     def __call__(self, texts: Sequence[str]) -> np.ndarray:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from support.errors import InputError, first_line, require
 
-ADDRESS = re.compile(r"hf:(?://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)(?:@([^/]+))?(?:/(.*))?")
+ADDRESS = re.compile(r"hf:(?://(?:datasets/)?)?(\w[\w.-]*/\w[\w.-]*)(?:@(refs/(?:pr|convert)/[^/]+|[^/]+))?(?:/(.*))?")
 
 
 @cache

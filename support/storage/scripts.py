@@ -6,6 +6,7 @@ A checkpoint or a run's folder may come from anyone, so code that is in one runs
 import ast
 import importlib
 import os
+import pickle
 import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -25,6 +26,7 @@ COPIED = "copied.json"  # in a copy of flatworld: its `model_digests` when it wa
 PACKAGE = __name__.removesuffix("support.storage.scripts")  # "flatworld." in the library, and empty in the scripts
 Choice = str | Path | Sequence[str | Path] | None
 preferred: dict[str, Path] = {}  # by kind, the scripts that the user has named
+copies: dict[str, Path] = {}  # by module's name, the scripts that were imported by their path
 
 
 @dataclass
@@ -186,7 +188,23 @@ def import_script(path: Path) -> ModuleType:
     finally:
         if PACKAGE:  # a library leaves it as it was
             sys.path[:] = before
+    copies[name] = path
     return module
+
+
+def pickled(value: Any) -> tuple[Any, ...]:
+    """For `__reduce__`. Another process cannot import a copy's classes by their name, so it runs their script first."""
+    raw = pickle.dumps((type(value), vars(value)))
+    return unpickled, ([path for name, path in copies.items() if name.encode() in raw], raw)
+
+
+def unpickled(paths: list[Path], raw: bytes) -> Any:
+    for path in paths:
+        import_script(path)
+    kind, attributes = pickle.loads(raw)
+    value = kind.__new__(kind)
+    vars(value).update(attributes)
+    return value
 
 
 def find_class(checkpoint: Checkpoint, name: str) -> Any:

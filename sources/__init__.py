@@ -44,7 +44,7 @@ __all__ = [
     # Physics scenes
     "Scene", "Shapes", "draw_scene", "frame_lines", "geometry", "parse_scene",
     # Formats that flatworld writes itself
-    "FirstFrames", "collected",
+    "FirstFrames", "LeRobot", "collected",
     # Reading frames, tables and names as the formats do
     "MOST_CHOICES", "as_matrix", "cells_by_line", "fit", "fit_all", "numbers_in_cell", "telling",
 ]

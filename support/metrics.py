@@ -121,10 +121,10 @@ def psnr(mse: float) -> float:
 
 def wilson(share: float, trials: int) -> tuple[float, float]:
     """The 95% interval of a success rate."""
-    from scipy import stats
-
-    low, high = stats.binomtest(round(share * trials), trials).proportion_ci(method="wilson")
-    return float(low), float(high)
+    weight = 1.959964**2 / trials
+    middle = (share + weight / 2) / (1 + weight)
+    half = math.sqrt(weight * share * (1 - share) + weight**2 / 4) / (1 + weight)
+    return (middle - half if share > 0 else 0.0), (middle + half if share < 1 else 1.0)
 
 
 def squared_error(a: Tensor, b: Tensor) -> Tensor:

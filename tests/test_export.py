@@ -10,7 +10,7 @@ import av
 import numpy as np
 import pyarrow.parquet
 import pytest
-from helpers import peer_python
+from helpers import lerobot_v2, peer_python, run
 
 from parts.trials import lerobot_export
 from parts.trials.rollouts import Outcome, Rollout
@@ -21,6 +21,9 @@ from support.errors import InputError
 from tools import evaluate, label
 
 STRIDE = 2
+START = SimpleNamespace(
+    window=SimpleNamespace(cache=SimpleNamespace(stride=STRIDE, args=SimpleNamespace(fit="stretch")))
+)
 EDIT = """
 from lerobot.datasets import dataset_tools as tools
 from lerobot.datasets.lerobot_dataset import LeRobotDataset
@@ -30,6 +33,38 @@ tools.delete_episodes(whole, [0], "deleted", "lab/deleted")
 parts = tools.split_dataset(whole, {"first": [0], "rest": [1, 2]}, "split")
 merged = tools.merge_datasets(list(parts.values()), "lab/merged", "merged")
 assert len(merged) == len(whole) and merged[len(merged) - 1]["action"].equal(whole[len(whole) - 1]["action"])
+"""
+RECORD = """
+import sys, numpy as np
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+camera = {"dtype": "video", "shape": (96, 128, 3), "names": ["height", "width", "channels"]}
+features = {"observation.images.top": camera}
+for key, width in {"observation.state": 3, "action": 2, "observation.effort": 2}.items():
+    features[key] = {"dtype": "float32", "shape": (width,), "names": None}
+dataset = LeRobotDataset.create("lab/real", 10, features, "real", robot_type="arm", vcodec=sys.argv[1])
+rng = np.random.default_rng(0)
+for episode in range(4):
+    for row in range(14):
+        frame = {key: np.float32(rng.random(own["shape"])) for key, own in features.items()}
+        frame["observation.images.top"] = np.full((96, 128, 3), (200, 10 * row, 20 * episode), np.uint8)
+        dataset.add_frame(frame | {"task": "reach"})
+    dataset.save_episode()
+dataset.finalize()
+"""
+MERGE = """
+from lerobot.datasets.dataset_tools import merge_datasets
+from lerobot.datasets.lerobot_dataset import LeRobotDataset
+
+parts = [LeRobotDataset(f"lab/{name}", name, video_backend="pyav") for name in ("real", "imagined")]
+merge_datasets(parts, "lab/merged", "merged")
+merged = LeRobotDataset("lab/merged", "merged", video_backend="pyav")
+rows = [part[row] for part in parts for row in range(len(part))]
+assert len(merged) == len(rows)
+for place, row in enumerate(rows):
+    assert merged[place]["action"].equal(row["action"])
+    assert (merged[place]["observation.images.top"] - row["observation.images.top"]).abs().max() < 0.01
+assert merged.meta.episodes["imagined/start"][3:5] == [None, "real / episode_000000"]
 """
 
 
@@ -42,8 +77,8 @@ def export(folder, first=0):
         frames = rng.integers(60 * len(chances) - 50, size=(len(chances), 2, 3, 16, 16), dtype=np.uint8)
         outcomes = [Outcome(views, rng.random(3), 0.5, chance) for views, chance in zip(frames, chances)]
         actions = list(rng.random((STRIDE * (len(chances) - 1), 2)))
-        rollouts.append(Rollout(SimpleNamespace(), "push", outcomes, len(chances), actions=actions))
-    lerobot_export.write(folder, rollouts[first:], source, STRIDE, "disc")
+        rollouts.append(Rollout(START, "push", outcomes, len(chances), actions=actions))
+    lerobot_export.write(folder, rollouts[first:], [{}] * 3, source, "disc")
 
 
 def test_a_success_lasts_to_the_last_row_and_each_episode_has_its_own_statistics(tmp_path):
@@ -70,6 +105,34 @@ def test_lerobots_own_tools_keep_the_statistics_as_they_delete_split_and_merge(t
             np.testing.assert_allclose(theirs[camera][key], ours[camera][key], atol=0.03)
 
 
+@pytest.mark.parametrize("codec", ["libsvtav1", "h264"])
+def test_lerobot_merges_imagined_episodes_with_the_dataset_that_they_came_from(codec, train, tmp_path):
+    python = peer_python("lerobot")
+    options = {"cwd": tmp_path, "env": os.environ | {"HF_HOME": str(tmp_path)}, "check": True}
+    subprocess.run([python, "-c", RECORD, codec], **options)
+    train("ctrlworld", tmp_path / "w", "--data", tmp_path / "real", "--actions_lead=from")
+    text = run("tools/policy.py", "recorded", "w", "--save_dataset=imagined", "--videos=0", cwd=tmp_path).text
+    assert "does not predict observation.effort" in text
+    subprocess.run([python, "-c", MERGE], **options)
+
+
+def test_saved_episodes_have_their_datasets_features_and_say_where_they_began_and_what_is_unsure(train, tmp_path):
+    lerobot_v2(tmp_path / "real")
+    train("ctrlworld", tmp_path / "w", "--data", tmp_path / "real", "--frame_stride=2")
+    code = "def act(frames, instruction, recorded): return [*recorded[:2], recorded[0] + 1e4, recorded[0]]\n"
+    (tmp_path / "p.py").write_text(code + "def done(frames, instruction): return False")
+    words = ["--save_dataset=imagined", "--success=p.py:done", "--frames=2", "--episodes=2", "--videos=0"]
+    run("tools/policy.py", "p.py:act", "w", *words, cwd=tmp_path)
+    real, imagined = (open_source(str(tmp_path / name)) for name in ("real", "imagined"))
+    for key, feature in real.info["features"].items():
+        assert feature.items() <= imagined.info["features"][key].items()
+    first = imagined.declared[0]
+    assert first["imagined/start"] == "real / episode_000000" and first["imagined/unsure_rows"] == [2]
+    episode = imagined.episode(0)
+    assert episode.success is False and episode.length == 5
+    np.testing.assert_allclose(episode.actions[:2], real.episode(0).actions[:2])
+
+
 def test_an_export_that_fails_leaves_nothing(tmp_path, monkeypatch):
     write_table = lerobot_export.write_table
 
@@ -90,7 +153,7 @@ def test_the_videos_of_evaluate_and_label_are_never_whole_in_memory(world_model,
     tracemalloc.start()
     with video.mp4_writer(tmp_path / "replay.mp4", 5) as add_frame:
         evaluate.replay(model, start, add_frame=add_frame)
-    video.write_mp4(tmp_path / "label.mp4", label.timed_pictures(np.concatenate([frames] * 2), 1, 5), 5)
+    video.write_mp4(tmp_path / "label.mp4", label.timed_pictures(np.concatenate([frames] * 2), "a", 5), 5)
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     for name, count in {"replay.mp4": len(frames), "label.mp4": 2 * len(frames)}.items():

@@ -12,14 +12,14 @@ import pytest
 import torch
 from helpers import SMALL, run, write_hdf5
 
-from parts.ctrlworld import misses, objects
-from parts.trials.scores import interval_of
+from parts.ctrlworld import CLIPS, misses, objects
 from parts.trials.starts import open_run, reset_to
-from support import metrics
 from support.errors import InputError
+from support.storage.files import slug
 from tools.agent import lambda_returns
 from tools.env import WorldEnv
 from tools.play.game import Game
+from train_ctrlworld import object_loss
 
 pytestmark = pytest.mark.xdist_group("misses")
 LENGTH = 30
@@ -27,6 +27,8 @@ POLICIES = """
 def open_hand(frames, instruction, recorded):
     recorded[:, 2] = 0
     return recorded
+def other_units(frames, instruction, recorded):
+    return 1000 * recorded
 def at_the_right(frames, instruction):
     return frames[0, 0, :, 22:].mean() > frames[0, 0, :, :10].mean() + 15
 """
@@ -190,6 +192,11 @@ def test_a_miss_is_judged_as_a_failure_and_the_model_passes_its_self_test(folder
     assert result["self_test"]["successes"][0] >= 7 and result["self_test"]["swapped"][0] >= 7
     assert "raise --frames" in run("tools/policy.py", *words, "--frames=3", cwd=tmp_path).text
 
+    run("tools/policy.py", "p.py:other_units", folder, "--videos=0", "--json=s.json", cwd=tmp_path)
+    result = json.loads((tmp_path / "s.json").read_text())
+    assert result["policies"][0]["success"] == 0 and "Check their units" in result["warnings"][0]
+    assert "Check their units" in (folder / "policy/policies.html").read_text()
+
     _, info = WorldEnv(folder, novelty_limit=0.5).reset(seed=0)
     assert info["novelty"] is None and not info["is_guessing"]
 
@@ -215,7 +222,7 @@ def test_the_self_test_says_when_a_labelled_failure_succeeds(folder, tmp_path):
     run("tools/label.py", folder, "--episodes=1")
     name = open_run(str(folder), "cpu")[2][0].name
     (folder / "labels/success.csv").write_text(f"episode,success_at\n{name},failed\n")
-    run("tools/label.py", folder, "--all_succeed")
+    assert f"judged a success, against its label: {name}" in run("tools/label.py", folder, "--all_succeed").text
     text = run("tools/policy.py", "random", folder, "--videos=0").text
     assert "0 of 1 failures fail" in text and "label more episodes in which the task fails" in text
 
@@ -255,6 +262,7 @@ def test_labels_are_filled_in_beside_videos_and_a_bad_row_is_refused_by_its_line
     file = folder / "labels/success.csv"
     header, *rows = csv.reader(file.read_text().splitlines())
     assert header == ["video", "episode", "success_at"] and all((file.parent / row[0]).exists() for row in rows)
+    assert all(video == f"{slug(episode.removeprefix('carry / '))}.mp4" for video, episode, _ in rows)
     run("tools/label.py", folder, status=2).refused("never written over")
     run("tools/label.py", folder, "--fit", status=2).refused("no training episode is labelled")
 
@@ -289,9 +297,14 @@ def test_play_replays_while_a_slider_overrides(world):
             game.step({"action": None, "override": override})
 
 
-def test_starts_that_repeat_their_episode_do_not_narrow_an_interval():
-    values = np.arange(10) < 4
-    episodes = np.arange(10).repeat(5).tolist()
-    assert interval_of(values, list(range(10)), True) == pytest.approx(metrics.wilson(0.4, 10))
-    assert interval_of(values.repeat(5), episodes, True) == pytest.approx(metrics.wilson(0.4, 10))
-    assert interval_of(np.arange(50) % 5 < 2, episodes, True) == pytest.approx(metrics.wilson(0.4, 50))
+def test_objects_that_mostly_rest_can_move_again_after_their_gate_has_closed(world):
+    model, starts, _ = world
+    denoiser = model.trained.denoiser
+    denoiser.objects.gate_head.weight.data.zero_()
+    denoiser.objects.gate_head.bias.data.fill_(-200)
+    latents = model.encode(np.stack([starts[0].frames(row) for row in range(12, 20)]))
+    batch = model.robot.conditions([""]) | {"clip_inside": torch.ones(1, CLIPS, 6)}
+    batch["clip_latents"] = latents.expand(1, CLIPS, *latents.shape)
+    batch["clip_states"] = model.robot.recorded_states(starts[0].window, range(12, 20)).expand(1, CLIPS, -1, -1)
+    object_loss(denoiser, batch).sum().backward()
+    assert denoiser.objects.gate_head.bias.grad.min() < -1e-4

@@ -1,6 +1,7 @@
 """Policies in a world model: scoring, filming, saving their episodes, and training one."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -133,6 +134,7 @@ def test_json_alone_goes_to_the_standard_output(tmp_path, cache_dir):
     ("words", "message"),
     [
         (["a.py:act", "missing.py:act"], "missing.py:act is not FILE.py:FUNCTION"),
+        (["a.py:act:best.pt"], "act must take one argument, and return the policy"),
         (["a.py:np"], "is not a function"),
         (["a.py:act", "--success=a.py:vague"], "a bool or a probability, not 'yes'"),
         (["a.py:vague"], "actions (n, 2), not a str"),
@@ -203,3 +205,4 @@ def test_actions_that_are_not_finite_or_in_other_units_are_named(world_model, tm
     (tmp_path / "p.py").write_text("def pixels(frames, instruction): return [400, 100]")
     text = run("tools/policy.py", "p.py:pixels", "recorded", world_model, "--frames=2", cwd=tmp_path).text
     assert text.count("far outside") == 1 and "100% of the actions of p.py:pixels are far outside" in text
+    assert re.search(r"[xy] ranges from 400 to 400, and in the data from", text)

@@ -335,6 +335,7 @@ def main() -> None:
     write_text(folder / "scores.json", to_json(scores, indent=2))
     lock.release()
     say_scores(scores)
+    say(f"its scores and videos are in {folder}")
 
 
 if __name__ == "__main__":

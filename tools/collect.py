@@ -16,7 +16,7 @@ import numpy as np
 import torch
 
 from parts.trials.actor import AgentPolicy
-from parts.trials.scores import require_free, warn_if_outside, write_scores
+from parts.trials.scores import outside_warnings, require_free, write_scores
 from sources import Environment, collected, open_environment
 from support import flags, policies, video
 from support.errors import require, run_main
@@ -209,7 +209,9 @@ def main() -> None:
     if cut:
         say(f"{cut} episodes had not ended after {recording.longest:,} steps, and were cut there; see --max_steps")
     share_outside = outside / max(steps, 1)
-    warn_if_outside(args.policy, share_outside, f"those of {args.world}, which took the nearest that it has")
+    known_range = f"those of {args.world}, which took the nearest that it has"
+    for warning in outside_warnings(args.policy, share_outside, known_range):
+        say(f"WARNING: {warning}")
     if args.dataset:
         say(f"{args.dataset} has {len(known) + len(returns)} episodes, {before + steps:,} steps")
     if args.json:

@@ -1,6 +1,6 @@
 """Teach a world model what success is, on data that do not say.
 
-bash run.sh label [RUN]                 writes labels/success.csv, blank, beside numbered videos that show their time
+bash run.sh label [RUN]                 writes labels/success.csv, blank, beside a video of each episode
 bash run.sh label [RUN] --fit           once its column success_at has, for each, the seconds, `end` or `failed`
 bash run.sh label [RUN] --all_succeed   in place of both, if every episode ends in success
 
@@ -8,6 +8,7 @@ Fitting writes success.pt beside the checkpoints, which every tool then uses. Th
 """
 
 import math
+import shutil
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
@@ -33,9 +34,9 @@ from parts.trials.starts import (
 )
 from sources import cells_by_line, numbers_in_cell
 from support import checkpoints, flags, ranks, video
-from support.errors import require, run_main
-from support.logger import progress, say
-from support.storage.files import make_folder, write_csv
+from support.errors import printable, require, run_main
+from support.logger import progress, say, some_of
+from support.storage.files import make_folder, slug, write_csv
 from train_ctrlworld import WorldModel
 
 END = -1.0  # in place of a time: it is done by its end
@@ -83,12 +84,20 @@ def episodes_of(checkpoint: Path, trained: Trained, options: Namespace) -> list[
     return episodes
 
 
-def timed_pictures(frames: np.ndarray, number: int, fps: float) -> Iterator[np.ndarray]:
-    """Frames (T, V, 3, H, W), read a few at a time, each with the video's number and its time."""
+def timed_pictures(frames: np.ndarray, name: str, fps: float) -> Iterator[np.ndarray]:
+    """Frames (T, V, 3, H, W), read a few at a time, each with the video's name and its time."""
     for first in range(0, len(frames), FRAMES_AT_ONCE):
         some = np.moveaxis(frames[first : first + FRAMES_AT_ONCE], 2, -1)
         for index, picture in enumerate(video.side_by_side(some), first):
-            yield video.labelled(picture, [[f"video {number}:  {index / fps:.1f} s"]], font_size=24)
+            yield video.labelled(picture, [[f"{index / fps:.1f} s  {name}"]], font_size=24)
+
+
+def video_names(episodes: list[Episode]) -> list[str]:
+    """Each episode's own name, with a number in front if those are not all different."""
+    names = [slug(episode.window.cache.names[episode.window.episode]) for episode in episodes]
+    if len({name.lower() for name in names}) == len(names):
+        return names
+    return [f"{number:03d}-{name}" for number, name in enumerate(names, 1)]
 
 
 def write_blank(file: Path, episodes: list[Episode], size: tuple[int, int]) -> None:
@@ -99,13 +108,13 @@ def write_blank(file: Path, episodes: list[Episode], size: tuple[int, int]) -> N
         items = [episode.window.fact("item") for episode in episodes if episode.window.dataset == dataset]
         pixels[dataset] = data.EpisodeCache(cache.source, cache.args, size, only=items).prepare()
     rows = []
-    for number, episode in enumerate(progress(episodes, desc="videos"), 1):
+    for name, episode in zip(video_names(episodes), progress(episodes, desc="videos")):
         cache = pixels[episode.window.dataset]
         require(episode.window.fact("item") in cache.index["item"], f"{episode.name} has no video")
         frames = cache.frames(cache.index["item"].index(episode.window.fact("item")))
         fps = cache.source.fps / cache.stride
-        video.write_mp4(file.with_name(f"{number:03d}.mp4"), timed_pictures(frames, number, fps), fps)
-        rows.append({"video": f"{number:03d}.mp4", "episode": episode.name, "success_at": ""})
+        video.write_mp4(file.with_name(f"{name}.mp4"), timed_pictures(frames, name, fps), fps)
+        rows.append({"video": f"{name}.mp4", "episode": episode.name, "success_at": ""})
     write_csv(file, rows)
     say(f"in {file}, give each of {len(rows)} videos its success_at: seconds, `end` or `failed`. Then add --fit")
 
@@ -169,19 +178,24 @@ def fit(trained: Trained, labelled: list[tuple[Episode, float]]) -> Outcomes:
     return network
 
 
-def check(trained: Trained, network: Outcomes, labelled: list[tuple[Episode, float]]) -> None:
-    """On the true frames of held-out episodes."""
-    right = 0
+def check(trained: Trained, network: Outcomes, labelled: list[tuple[Episode, float]], side: str) -> None:
+    """On the episodes' true frames."""
+    wrong: dict[str, list[str]] = {"a success": [], "a failure": []}  # by verdict
     errors = []
     for episode, time in labelled:
         batch = frames_of(trained, episode, time)
         logits = network.events(batch["latents"][:, None], batch["state"][:, None], batch)["success"][:, 0]
         seen_at = episode.times[(logits > 0).cpu().numpy()]
-        right += bool(len(seen_at)) == (time != FAILED)
+        if bool(len(seen_at)) != (time != FAILED):
+            wrong["a success" if len(seen_at) else "a failure"].append(printable(episode.name))
         if len(seen_at) and time != FAILED:
             errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
     timing = f", and the time of a success is off by a median of {np.median(errors):.1f} s" if errors else ""
-    say(f"on their true frames, {right} of {len(labelled)} held-out episodes are judged as labelled{timing}")
+    right = len(labelled) - sum(map(len, wrong.values()))
+    say(f"on their true frames, {right} of {len(labelled)} {side} episodes are judged as labelled{timing}")
+    for verdict, names in wrong.items():
+        if names:
+            say(f"  judged {verdict}, against its label: {some_of(names, 20)}")
 
 
 def main() -> None:
@@ -211,9 +225,14 @@ def main() -> None:
     network = fit(trained, training)
     embodiments = sorted({embodiment_of(episode.window) for episode, _ in training})
     verdicts = {success.key_of(episode.window): time != FAILED for episode, time in held_out}
+    written = checkpoint.parent / success.FILE
+    if written.exists():
+        say(f"the earlier fit is kept as {shutil.copy(written, written.with_suffix('.previous'))}")
     success.save(checkpoint.parent, success.Labels(network, embodiments, verdicts), trained.latent_identity)
-    say(f"wrote {checkpoint.parent / success.FILE}")
-    check(trained, network, held_out)
+    say(f"wrote {written}")
+    check(trained, network, training, "training")
+    if held_out:
+        check(trained, network, held_out, "held-out")
 
 
 if __name__ == "__main__":

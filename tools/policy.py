@@ -3,11 +3,13 @@
 bash run.sh policy A.py:act B.py:act random recorded [RUN]
 
 A policy is FILE.py:NAME, a LeRobot policy's folder, agent:FILE from `run.sh agent`, `random` or `recorded`.
+FILE.py:NAME:ARGUMENT is the policy that NAME(ARGUMENT) returns, so that one function can load many checkpoints.
 `act(frames, instruction)` gets uint8 frames (V, 3, H, W) and returns raw actions: (n, A), or (A,) to hold for a frame.
 It may also ask for `state` and `recorded`, and may be an object with `reset`. See docs/policies.md.
 """
 
 import itertools
+import math
 import signal
 import sys
 import traceback
@@ -25,7 +27,7 @@ from parts.robots.embodiments import Embodiment
 from parts.trials import lerobot_export
 from parts.trials.actor import AgentPolicy
 from parts.trials.rollouts import Random, Recorded, Rollout, Trial, film, usual_frames
-from parts.trials.scores import agreement, require_free, row_of, say_scores, warn_if_outside, write_scores
+from parts.trials.scores import agreement, outside_warnings, pairs_of, require_free, row_of, say_scores, write_scores
 from parts.trials.self_test import self_test
 from parts.trials.starts import (
     add_model_flags,
@@ -36,14 +38,16 @@ from parts.trials.starts import (
     training_episodes,
 )
 from support import flags, policies
-from support.errors import InputError, first_line, require, run_main
+from support.errors import InputError, first_line, printable, require, run_main
 from support.launch.cluster import stop_signals
-from support.logger import say
+from support.logger import say, some_of
 from support.policies.lerobot_policy import Camera, is_lerobot
-from support.storage.files import make_folder, require_new, slug, to_json, write_text
+from support.storage.files import make_folder, require_new, slug, to_json, without_paths, write_text
 from support.storage.store import read_note
+from tools.report.policies import PAGE, Film, film_of, policies_page
 
 BUILT_IN = ("random", "recorded")
+FILM_BYTES = 2 << 30  # of a policy's frames, which wait in memory to be filmed
 OWNERS = ".policies.json"  # in the videos' folder: which policy each name there belongs to
 
 
@@ -68,8 +72,10 @@ def parse_args() -> Namespace:
     parser.add_argument("--batch_size", type=flags.integer(1), default=64, help="episodes at once")
     parser.add_argument("--seed", type=flags.integer(), default=0, help="of the model's noise, and of `random`")
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write the scores there, or print them")
-    parser.add_argument("--videos", type=flags.integer(), help="for each policy; by default --episodes, or else 4")
-    parser.add_argument("--out", type=flags.path, help="folder for the videos; by default policy/ in the run")
+    parser.add_argument("--videos", type=flags.integer(), help="for each policy; by default one for each start")
+    parser.add_argument(
+        "--out", type=flags.path, help="folder for the page and its videos; by default policy/ in the run"
+    )
     parser.add_argument(
         "--save_dataset",
         type=flags.path,
@@ -79,8 +85,6 @@ def parse_args() -> Namespace:
     args = parser.parse_intermixed_args()
     if len(args.policies) > 1 and not is_policy(args.policies[-1]):
         args.run = args.policies.pop()
-    if args.videos is None:
-        args.videos = args.episodes or 4
     if args.json not in (None, "-"):
         require_free(Path(args.json))
     require(args.frames or not args.starts, "--starts needs --frames: how many frames a policy has to do the task in")
@@ -109,13 +113,15 @@ def open_policy(spec: str, trial: Trial, args: Namespace) -> policies.Policy:
 
 
 def video_names(specs: list[str], folder: Path) -> list[str]:
-    """A function's name, or more of its path if another policy has that, in this command or an earlier one."""
+    """A function's name or argument, or more of its path if another policy has that, now or in an earlier command."""
     owners = read_note(folder / OWNERS)
     shorts = [slug(Path(spec.rpartition(":")[2]).stem) for spec in specs]
     names: list[str] = []
     for spec, short in zip(specs, shorts):
-        file = spec.rpartition(":")[0]
+        file = spec.partition(":")[0] if ".py:" in spec else spec.rpartition(":")[0]
         owner = spec if spec in BUILT_IN else flags.function(spec.removeprefix("agent:"))
+        if ":" in spec.partition(".py:")[2]:  # checkpoints of one name are told apart by their folders
+            file = str(Path(spec.rpartition(":")[2]).parent)
         longer = f"{slug(Path(file or spec).stem)}-{short}"
         numbered = (f"{longer}-{number}" for number in itertools.count(2))
         candidates = itertools.chain([short] if shorts.count(short) == 1 else [], [longer], numbered)
@@ -126,14 +132,22 @@ def video_names(specs: list[str], folder: Path) -> list[str]:
     return names
 
 
-def share_outside(spec: str, rollouts: list[Rollout], embodiment: Embodiment) -> float:
+def check_range(spec: str, rollouts: list[Rollout], embodiment: Embodiment) -> dict[str, Any]:
     """Of a policy's actions, those that the model has never seen the like of, as when they are in other units."""
     actions = np.array([action for rollout in rollouts for action in rollout.actions])
     share = data.share_outside(actions, embodiment["low"], embodiment["high"])
-    low, high = (np.round(embodiment[end], 3).tolist() for end in ("low", "high"))
-    ranges = f"They reach {np.abs(actions).max():.3g}, and the data lie in {low} to {high}"
-    warn_if_outside(spec, share, f"those that the model knows, so its scores mean little. {ranges}")
-    return share
+    low, high = np.array([embodiment["low"], embodiment["high"]])
+    shares = [
+        data.share_outside(column[:, None], *ends) for column, *ends in zip(actions.T, low[:, None], high[:, None])
+    ]
+    worst = int(np.argmax(shares))
+    names = embodiment.get("action_names") or [f"action {place}" for place in range(len(low))]
+    ranges = f"{printable(names[worst])} ranges from {actions[:, worst].min():.3g} to {actions[:, worst].max():.3g}"
+    ranges += f", and in the data from {low[worst]:.3g} to {high[worst]:.3g}"
+    if others := [printable(name) for place, name in enumerate(names) if shares[place] > 0.05 and place != worst]:
+        ranges += f". Also outside: {some_of(others, 4)}"
+    warnings = outside_warnings(spec, share, f"those that the model knows, so its scores mean little. {ranges}")
+    return {"share_outside": share, "warnings": warnings}
 
 
 def score(
@@ -143,22 +157,39 @@ def score(
     imagined = trial.run(policy, in_true_world=False, filmed=args.videos)
     true = trial.run(policy, in_true_world=True, filmed=args.videos) if args.true_world and trial.has_true_world else []
     row = row_of(spec, trial, imagined, true)
-    row["share_outside"] = share_outside(spec, imagined, trial.model.trained.embodiments[trial.starts[0].embodiment])
+    row |= check_range(spec, imagined, trial.model.robot.embodiment)
     return row, [[*true[index : index + 1], rollout] for index, rollout in enumerate(imagined[: args.videos])]
 
 
-def save_dataset(opened: list[policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
+def note_of(spec: str, rollout: Rollout, embodiment: Embodiment) -> dict[str, Any]:
+    """Where a saved episode came from, and in which of its rows the model is not to be trusted."""
+    stride = rollout.start.window.cache.stride
+    unsure = []
+    for row, action in enumerate(rollout.actions):
+        is_undecided = 0.1 < rollout.outcomes[row // stride + 1].success < 0.9
+        if is_undecided or data.share_outside(action[None], embodiment["low"], embodiment["high"]):
+            unsure.append(row)
+    success = None if math.isnan(rollout.succeeded) else bool(rollout.succeeded)
+    return {"start": rollout.start.name, "policy": without_paths(spec), "success": success, "unsure_rows": unsure}
+
+
+def save_dataset(opened: dict[str, policies.Policy], trial: Trial, checkpoint: Path, args: Namespace) -> None:
     """From training starts: a policy that learned from held-out ones could never be ranked on them."""
     first = trial.starts[0]
     trial = replace(trial, starts=training_episodes(checkpoint, [first], args.episodes or 64))
-    rollouts = [rollout for policy in opened for rollout in trial.run(policy, in_true_world=False)]
-    kept = [rollout for rollout in rollouts if rollout.succeeded == 1 or not args.only_successes]
-    cache = first.window.cache
+    kept = []
+    notes = []
+    for spec, policy in opened.items():
+        for rollout in trial.run(policy, in_true_world=False):
+            if rollout.succeeded == 1 or not args.only_successes:
+                kept.append(rollout)
+                notes.append(note_of(spec, rollout, trial.model.robot.embodiment))
     if kept:
-        lerobot_export.write(Path(args.save_dataset), kept, cache.source, cache.stride, first.window.fact("embodiment"))
-    say(
-        f"{len(kept)} episodes, imagined from training starts, are saved" + (f" in {args.save_dataset}" if kept else "")
-    )
+        source = first.window.cache.source
+        lerobot_export.write(Path(args.save_dataset), kept, notes, source, first.window.fact("embodiment"))
+    tried = len(opened) * len(trial.starts)
+    where = f" in {args.save_dataset}" if kept else ""
+    say(f"of {tried} episodes that were imagined from training starts, {len(kept)} are saved{where}")
 
 
 class Stopped(KeyboardInterrupt):
@@ -185,12 +216,15 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     make_folder(folder, "--out")
     names = video_names(args.policies, folder)
     cache = starts[0].window.cache
+    if args.videos is None:
+        args.videos = max(1, FILM_BYTES // (2 * frames * starts[0].frames(0).nbytes))
 
     about = {"model": str(checkpoint), "frames": frames, "starts": [start.name for start in starts]}
     about |= {"novelty_limit": args.novelty_limit, "starts_from": args.starts}
     about["chosen_on_held_out"] = [] if args.starts else model.trained.chosen_on_held_out
     about |= self_test(trial, checkpoint, args)
     rows: list[dict[str, Any]] = []
+    films: dict[str, list[Film]] = {}
     failures = []
     for spec, name, policy in zip(args.policies, names, opened):
         try:
@@ -201,18 +235,26 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
             row = {"policy": spec, "error": first_line(error)}
             videos = []
             failures.append(f"{spec} failed: {row['error']}")
+        about["warnings"] += row.pop("warnings", [])
         rows.append(row)
         result |= about | {"policies": rows} | agreement(scored_in(rows))
+        result["pairs"] = pairs_of(scored_in(rows), [start.window.key for start in starts])
         try:
             if args.json not in (None, "-") and scored_in(rows):
                 write_scores(Path(args.json), result)
             for index, rollouts in enumerate(videos):
-                film(folder / f"{name}_{index}.mp4", rollouts, cache.source.fps / cache.stride)
+                file = folder / f"{name}_{index}.mp4"
+                film(file, rollouts, cache.source.fps / cache.stride)
+                films.setdefault(spec, []).append(film_of(file, rollouts[-1].outcomes[-1].frames))
+            if scored_in(rows):
+                write_text(folder / PAGE, policies_page(result, films))
+                result["page"] = str(folder / PAGE)
         except (InputError, OSError) as error:
             failures.append(f"the files of {spec} were not all written: {first_line(error)}")
     if args.save_dataset and scored_in(rows):
         try:
-            save_dataset([policy for policy, row in zip(opened, rows) if "error" not in row], trial, checkpoint, args)
+            working = {row["policy"]: policy for policy, row in zip(opened, rows) if "error" not in row}
+            save_dataset(working, trial, checkpoint, args)
         except OSError as error:
             failures.append(f"--save_dataset {args.save_dataset} was not written: {first_line(error)}")
     return failures
@@ -236,6 +278,8 @@ def main() -> int:
         finally:  # however it ends, as when a policy hangs
             if scored_in(result.get("policies", [])):
                 say_scores(result)
+            if "page" in result:
+                say(f"to see where each policy fails, open {result['page']}")
             if args.json == "-" and result:
                 print(to_json(result), file=output)
     require(not failures, "; ".join(failures))

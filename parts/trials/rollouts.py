@@ -16,7 +16,6 @@ from parts.trials.starts import Start, reset_to
 from sources import MOST_STEPS, Environment
 from support import policies, video
 from support.errors import require
-from support.logger import say
 from support.policies import Policy, Question
 from support.policies.arrays import as_array
 
@@ -61,6 +60,17 @@ class Rollout:
         """1 if any frame after the start shows a success."""
         chances = np.array([outcome.success for outcome in self.outcomes[1:]])
         return math.nan if np.isnan(chances).all() else float((chances > 0.5).any())
+
+    @property
+    def seconds_an_outcome(self) -> float:
+        cache = self.start.window.cache
+        return cache.stride / cache.source.fps / self.outcomes_a_frame
+
+    @property
+    def seconds(self) -> float:
+        """Until its first success, or else until its end."""
+        successes = (place for place, outcome in enumerate(self.outcomes[1:], 1) if outcome.success > 0.5)
+        return next(successes, len(self.outcomes) - 1) * self.seconds_an_outcome
 
     @property
     def total_reward(self) -> float:
@@ -302,4 +312,3 @@ def film(path: Path, rollouts: list[Rollout], fps: float) -> None:
     frames = np.concatenate([video.side_by_side(np.moveaxis(clip, 2, -1)) for clip in clips], 1)
     frames = video.labelled(frames, [["the true world"], ["the model"]][-len(clips) :])
     video.write_mp4(path, frames, fps)
-    say(str(path))

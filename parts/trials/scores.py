@@ -1,5 +1,6 @@
 """What rollouts say of policies: their scores with intervals, the table of those, and when not to believe it."""
 
+import itertools
 import math
 from pathlib import Path
 from typing import Any
@@ -19,15 +20,14 @@ Row = dict[str, Any]
 
 
 def interval_of(values: np.ndarray, episodes: list[Any], is_share: bool) -> tuple[float, float]:
-    """95%, of the mean. Starts in one episode count for as much as they differ (Korn and Graubard, 1998)."""
+    """95%, of the mean. Starts in one episode tend to end alike, so episodes are what is counted."""
     mean = float(values.mean())
     _, places = np.unique(episodes, axis=0, return_inverse=True)
     residuals = np.bincount(places.ravel(), values - mean)
     count = len(residuals)
-    variance = float(np.square(residuals).sum()) / len(values) ** 2
     if is_share:
-        effective = mean * (1 - mean) / variance if variance > 1e-12 else len(values) if 0 < mean < 1 else count
-        return metrics.wilson(mean, round(min(max(effective, count), len(values))))
+        return metrics.wilson(mean, count)
+    variance = float(np.square(residuals).sum()) / len(values) ** 2
     half = student_95(count - 1) * math.sqrt(variance * count / (count - 1)) if count > 1 else math.nan
     return mean - half, mean + half
 
@@ -45,6 +45,8 @@ def scores_of(rollouts: list[Rollout], has_success: bool, prefix: str = "") -> R
             scores[prefix + name] = float(values.mean())
             scores[f"{prefix}{name}_interval"] = list(interval_of(values, episodes, name == "success"))
             scores[f"{prefix}{name}_by_episode"] = values.tolist()
+    if f"{prefix}success" in scores:
+        scores[f"{prefix}seconds_by_episode"] = [each.seconds for each in rollouts]
     return scores
 
 
@@ -80,7 +82,54 @@ def agreement(rows: list[Row]) -> Row:
     return result
 
 
-def table(rows: list[Row]) -> str:
+def main_score(rows: list[Row]) -> str:
+    """What policies are compared by, if anything."""
+    return next((name for name in ("success", "return") if rows and all(name in row for row in rows)), "")
+
+
+def pairs_of(rows: list[Row], episodes: list[Any]) -> list[Row]:
+    """Every two policies, by a sign test over the episodes that they started from, which for successes is McNemar's.
+
+    The p-values have Holm's correction, since among many pairs some would differ by chance.
+    """
+    from scipy import stats
+
+    score = main_score(rows)
+    _, places = np.unique(episodes, axis=0, return_inverse=True)
+    pairs = []
+    for first, second in itertools.combinations(rows if score else [], 2):
+        gaps = np.bincount(places.ravel(), np.subtract(first[f"{score}_by_episode"], second[f"{score}_by_episode"]))
+        if np.sign(gaps).sum() < 0:
+            first, second, gaps = second, first, -gaps
+        wins = int((gaps > 0).sum())
+        losses = int((gaps < 0).sum())
+        p = float(stats.binomtest(wins, wins + losses).pvalue) if wins else 1.0
+        pairs.append({"better": first["policy"], "worse": second["policy"], "wins": wins, "losses": losses, "p": p})
+    largest = 0.0
+    for rank, pair in enumerate(sorted(pairs, key=lambda pair: pair["p"])):
+        largest = max(largest, min(1.0, pair["p"] * (len(pairs) - rank)))
+        pair |= {"p": largest, "differ": largest < 0.05}
+    return pairs
+
+
+def comparisons(pairs: list[Row]) -> list[str]:
+    """A sentence for each policy that beats another."""
+    beaten: dict[str, list[str]] = {}
+    for pair in sorted(pairs, key=lambda pair: pair["p"]):
+        if pair["differ"]:
+            beaten.setdefault(pair["better"], []).append(
+                f"{pair['worse']} ({pair['wins']} episodes to {pair['losses']})"
+            )
+    lines = [printable(f"{better} beats {', '.join(others)}") for better, others in beaten.items()]
+    if not all(pair["differ"] for pair in pairs):
+        lines.append(
+            f"no {'other ' if lines else ''}two policies differ by more than chance (that takes at least 6 episodes)"
+        )
+    return lines
+
+
+def cells_of(rows: list[Row]) -> list[list[str]]:
+    """Of the table, with its heading."""
     titles = {"success": "imagined success", "true_success": "true success"}
     titles |= {"return": "imagined return", "true_return": "true return"}
     titles = {name: title for name, title in titles.items() if any(name in row for row in rows)}
@@ -95,6 +144,11 @@ def table(rows: list[Row]) -> str:
 
     lines = [["policy", *titles.values()]]
     lines += [[printable(row["policy"]), *(cell(row, name) for name in titles)] for row in rows]
+    return lines
+
+
+def table(rows: list[Row]) -> str:
+    lines = cells_of(rows)
     widths = [max(map(len, column)) for column in zip(*lines)]
     return "\n".join("   ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
@@ -108,6 +162,8 @@ def say_scores(result: Row) -> None:
     rows = result["policies"]
     starts = f"starts in {printable(result['starts_from'])}" if result.get("starts_from") else "held-out starts"
     say(f"{len(result['starts'])} {starts}, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
+    for line in comparisons(result.get("pairs", [])):
+        say(line)
     for row in rows:
         if row.get("true_frames", 0) > result["frames"]:
             lengths = f"true episodes of up to {row['true_frames']} frames, and imagined ones of {result['frames']}"
@@ -132,9 +188,10 @@ def say_scores(result: Row) -> None:
         say(f"WARNING: {doubt}")
 
 
-def warn_if_outside(policy: str, share: float, known: str) -> None:
-    if share > 0.05:
-        say(f"WARNING: {share:.0%} of the actions of {policy} are far outside {known}. Check their units")
+def outside_warnings(policy: str, share: float, known: str) -> list[str]:
+    return (
+        [f"{share:.0%} of the actions of {policy} are far outside {known}. Check their units"] if share > 0.05 else []
+    )
 
 
 def require_free(file: Path) -> None:

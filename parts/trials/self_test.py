@@ -101,7 +101,7 @@ def check_successes(trial: Trial, frames: int) -> dict[str, Any]:
         names["successes"] = "held-out episodes that are not labelled as failures succeed when replayed"
     text = ", ".join(f"{right} of {count} {names[name]}" for name, (right, count) in counts.items() if count)
     if not is_failure.any():
-        text += ". None is labelled as a failure"
+        text += ". No held-out episode has a label of failure to test"
     warnings = [ADVICE[name] for name, (right, count) in counts.items() if count - right > MOST_WRONG * count]
     if np.isfinite(times).any() and (usual := np.median(times[np.isfinite(times)])) > frames:
         warnings.append(f"a success takes about {usual:.0f} frames, and policies have {frames}: raise --frames")

@@ -328,6 +328,7 @@ class LeRobot(Source):
         rewards = joined(self.reward_keys)
         reward = leaving(rewards, length, leads_to)
         success = joined(self.success_keys)
+        imagined = meta.get("imagined/success")  # from `policy --save_dataset`
         return Episode(
             views,
             length,
@@ -338,7 +339,7 @@ class LeRobot(Source):
             embodiment=self.robot,
             reward=None if reward is None else reward[:, 0],
             first_reward=first_reward(rewards, length, leads_to),
-            success=None if success is None else bool((success > 0).any()),
+            success=imagined if success is None else bool((success > 0).any()),
             solved=solved_frames(success, length, self.success_keys == ["next.success"] and not leads_to),
             terminated=self.end_columns.terminated(joined),
         )

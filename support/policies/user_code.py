@@ -1,6 +1,8 @@
 """Running a user's Python file, whose neighbours may be named as our modules are: model.py, data.py or tools/."""
 
 import functools
+import inspect
+import re
 import runpy
 import sys
 from collections.abc import Iterator
@@ -11,7 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from support.errors import require
+from support.errors import InputError, require
 
 
 def is_elsewhere(name: str, folder: Path) -> bool:
@@ -63,17 +65,39 @@ class Neighbours:
 neighbours_in = functools.cache(Neighbours)
 
 
+def parts_of(spec: str) -> tuple[str, str, str | None]:
+    """Of FILE.py:NAME, or FILE.py:NAME:ARGUMENT."""
+    match = re.fullmatch(r"(.*?\.py):([^:]*)(?::(.*))?", spec, re.DOTALL)
+    require(match and Path(match[1]).is_file(), f"{spec} is not FILE.py:FUNCTION, with a file that exists")
+    assert match
+    return match[1], match[2], match[3]
+
+
 def neighbours_of(spec: str) -> Neighbours:
-    """Of the file in FILE.py:NAME."""
-    file = Path(spec.rpartition(":")[0])
-    require(file.is_file(), f"{spec} is not FILE.py:FUNCTION, with a file that exists")
-    return neighbours_in(file.resolve().parent)
+    file, _, _ = parts_of(spec)
+    return neighbours_in(Path(file).resolve().parent)
+
+
+def takes_one_argument(function: Any) -> bool:
+    try:
+        inspect.signature(function).bind("")
+    except (TypeError, ValueError):
+        return False
+    return True
 
 
 def named_in_file(spec: str) -> Any:
-    """What FILE.py:NAME names. The file is run, and may import its neighbours."""
-    file, _, name = spec.rpartition(":")
+    """What NAME is, or what it returns for the ARGUMENT. The file is run, and may import its neighbours."""
+    file, name, argument = parts_of(spec)
     with neighbours_of(spec).first():
-        found = runpy.run_path(file).get(name)
-    require(found is not None, f"{file} has no function {name}")
+        found: Any = runpy.run_path(file).get(name)
+        require(found is not None, f"{file} has no function {name}")
+        if argument is not None:
+            wanted = f"{name} must take one argument, and return the policy"
+            require(takes_one_argument(found), f"{spec}: {wanted}")
+            try:
+                found = found(argument)
+            except OSError as error:
+                raise InputError(f"{spec} cannot be loaded: {error}") from error
+            require(found is not None, f"{spec}: {wanted}, and not None")
     return found

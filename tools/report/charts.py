@@ -1,4 +1,4 @@
-"""Line charts as SVG. Their colours are the page's own, so that they follow its light or dark scheme."""
+"""Charts as SVG. Their colours are the page's own, so that they follow its light or dark scheme."""
 
 import math
 from dataclasses import dataclass
@@ -6,6 +6,7 @@ from html import escape
 
 Point = tuple[float, float]
 LEFT, RIGHT, TOP, BOTTOM = 46, 340, 22, 178  # of the plot, in a picture of 360 × 214
+BAR_HEIGHT = 28
 DASHES = ("6 3", "2 3", "9 3 2 3", "1 5")
 
 
@@ -101,3 +102,24 @@ def chart(title: str, meaning: str, x_label: str, y_label: str, every: list[Seri
     picture = f'<svg viewBox="0 0 360 214" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
     caption = f"<figcaption>{escape(meaning)}</figcaption>"
     return f'<figure class="chart"><h4>{escape(title)}</h4>{picture}<ul>{"".join(legend)}</ul>{caption}</figure>'
+
+
+def interval_chart(title: str, bars: list[tuple[str, float, float, float, int]], span: Point | None = None) -> str:
+    """Each bar is a label, an interval's low end, its estimate, its high end, and a colour."""
+    x_ticks = ticks(*span or (min(bar[1] for bar in bars), max(bar[3] for bar in bars)))
+    bottom = BAR_HEIGHT * len(bars) + 4
+
+    def across(x: float) -> str:
+        return f"{12 + (RIGHT - 12) * (x - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]):.1f}"
+
+    parts = []
+    for x in x_ticks:
+        parts.append(f'<path class="grid" d="M{across(x)} 0V{bottom}"/>')
+        parts.append(f'<text x="{across(x)}" y="{bottom + 13}" text-anchor="middle">{short(x)}</text>')
+    for row, (label, low, middle, high, colour) in enumerate(bars, 1):
+        y = BAR_HEIGHT * row - 6
+        parts.append(f'<text x="14" y="{y - 8}">{escape(label if len(label) < 56 else "…" + label[-54:])}</text>')
+        line = f'<path d="M{across(low)} {y}H{across(high)}"/>'
+        parts.append(f'<g class="colour{colour}">{line}<circle cx="{across(middle)}" cy="{y}" r="3"/></g>')
+    picture = f'<svg viewBox="0 0 360 {bottom + 18}" role="img" aria-label="{escape(title)}">{"".join(parts)}</svg>'
+    return f'<figure class="chart intervals"><h4>{escape(title)}</h4>{picture}</figure>'

@@ -150,18 +150,24 @@ def section(own: list[Run], everything: list[Run]) -> str:
     return "".join(parts)
 
 
-def page(runs: list[Run]) -> str:
+def document(title: str, parts: list[str]) -> str:
     style = "".join((PAGES / name).read_text(encoding="utf-8") for name in ("base.css", "report.css"))
+    head = [
+        '<!doctype html><html lang="en"><meta charset="utf-8">',
+        '<meta name="viewport" content="width=device-width, initial-scale=1">',
+        f'<title>{escape(title)}</title><link rel="icon" href="data:,"><style>{style}</style>',
+        f"<h1>{escape(title)}</h1>",
+    ]
+    return "\n".join(head + parts) + "</html>"
+
+
+def page(runs: list[Run]) -> str:
     kinds = list(by_kind(runs).values())
     rows = [overview_row(run, runs.index(run)) for own in kinds for run in own]
     heading = ["", "Model", "Score", "Against its baselines", "Verdict, on all its scores"]
     parts = [
-        '<!doctype html><html lang="en"><meta charset="utf-8">',
-        '<meta name="viewport" content="width=device-width, initial-scale=1">',
-        f'<title>flatworld report</title><link rel="icon" href="data:,"><style>{style}</style>',
-        "<h1>flatworld report</h1>",
         f'<div class="card">{table(heading, rows, "stacked overview")}</div>',
         text(INTRODUCTION, "faint small", "p"),
         *(section(own, runs) for own in kinds),
     ]
-    return "\n".join(parts) + "</html>"
+    return document("flatworld report", parts)

@@ -163,6 +163,34 @@ def test_a_robot_has_named_sliders_and_a_restarted_server_is_noticed(train, tmp_
             expect(page.locator("#error")).to_be_hidden()
 
 
+def test_among_many_sliders_the_hands_are_found_and_stay_held_at_a_new_start(train, tmp_path):
+    root = lerobot_v2(tmp_path / "arm", episodes=15, length=12, width=26)
+    info = json.loads((root / "meta/info.json").read_text())
+    info["features"]["action"]["names"] = [f"{part}{joint}" for part in ("Arm", "Hand") for joint in range(13)]
+    (root / "meta/info.json").write_text(json.dumps(info))
+    train("ctrlworld", tmp_path / "w", "--data", root)
+    port = free_port()
+    with browser_page(viewport={"width": 1280, "height": 720}) as page, serving(tmp_path / "w", port):
+        opened(page, port)
+        expect(page.locator("#start")).to_be_in_viewport()
+        page.fill("#find", "hand")
+        expect(page.locator("#sliders input:visible")).to_have_count(13)
+        expect(page.locator("#sliders input").last).to_be_in_viewport()
+        page.locator("#sliders button").last.click()
+        page.locator("#sliders input").last.press("End")
+        held = page.locator("#sliders output").last.inner_text()
+        with page.expect_response("**/reset"):
+            page.select_option("#start", index=1)
+        with page.expect_request(lambda request: (request.post_data_json.get("override") or [None])[-1] is not None):
+            page.click("#replay")
+        expect(page.locator("#sliders output").last).to_have_text(held)
+        expect(page.locator("#sliders input:visible")).to_have_count(13)
+        assert page.locator("#zero").evaluate(
+            "zero => { zero.disabled = true; return getComputedStyle(zero).opacity < 0.5 }"
+        )
+        assert fits_a_phone(page)
+
+
 def test_a_choice_outlasts_a_slow_link_and_a_reload_and_a_hung_server_is_noticed(tmp_path):
     with browser_page() as page, serving(tmp_path) as port:
         page.route("http://localhost:1/", lambda route: route.fulfill(content_type="text/html", body=link))

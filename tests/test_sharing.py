@@ -185,3 +185,12 @@ def test_a_module_that_a_model_names_runs_only_if_the_user_names_it(train, tmp_p
     assert np.isfinite(json.loads((tmp_path / "scores.json").read_text())["policies"][0]["return"])
     assert not (tmp_path / "imported").exists()
     assert "true return" in run("tools/policy.py", *words, data, cwd=tmp_path).text
+
+
+def test_the_cards_policy_example_runs_and_the_card_describes_the_robot(home, tmp_path):
+    card = (home / "shared/README.md").read_text()
+    assert "pip install" in card and "actions: 10 a second" in card and "labelled as done" in card
+    (tmp_path / "mine.py").write_text(card[card.index("def act(") :].partition("```")[0])
+    (command,) = [line for line in card.splitlines() if line.startswith("flatworld policy")]
+    text = run("tools/policy.py", *command.split()[2:-1], home / "shared", cwd=tmp_path).text
+    assert "mine.py:act" in text and "of mine.py:act are far outside" not in text

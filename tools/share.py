@@ -16,6 +16,7 @@ import torch
 from PIL import Image
 
 from parts.ctrlworld import success
+from parts.robots.embodiments import Embodiment, usual_actions
 from parts.trials.replays import Replay, replay, score_table
 from parts.trials.starts import Start, held_out_starts, require_recordings
 from support import checkpoints, convert, flags, video
@@ -30,6 +31,8 @@ from train_ctrlworld import WorldModel
 
 SCORED = 64  # held-out episodes of each dataset, at most
 BASELINES = "`psnr_copy` is the `psnr` of a baseline, copying the first frame. Other endings name other baselines."
+POLICY = """def act(frames, instruction):  # uint8 frames {shape}. It may also ask for `state`
+    return {action}  # one action, or a list of them"""
 USES = {
     "tokenizer": "from flatworld import Tokenizer\n\ntokenizer = Tokenizer.load(MODEL)",
     "ctrlworld": "from flatworld import WorldModel\n\nworld = WorldModel.load(MODEL)",
@@ -177,7 +180,7 @@ def pictures_in(shared: Checkpoint) -> list[str]:
     found = []
     if starts := names_of_starts(shared):
         found.append(
-            f"The first frames of {len(starts)} held-out episodes, which are all in [starts.png](starts.png), with "
+            f"The first frames of {len(starts)} held-out episodes, which are all in starts.png, with "
             "their names, instructions, first states and recorded actions."
         )
     if kept := shared.extra.get("drawing", {}).get("kept"):
@@ -197,21 +200,58 @@ def needs_of(shared: Checkpoint, own_scripts: list[str]) -> list[str]:
     return needs + [f"the {kind} {name}, on the hub or in the current folder" for kind, name in frozen.items() if name]
 
 
-def card(shared: Checkpoint, command: str, own_scripts: list[str], scores: str) -> str:
+def robot_lines(name: str, robot: Embodiment, shared: Checkpoint, labels: success.Labels | None) -> list[str]:
+    """What a policy's author has to know."""
+    names = robot.get("action_names") or [f"action {place}" for place in range(len(robot["low"]))]
+    rates = [own["fps"] for own in shared.extra.get("starts", []) if own["starts"][0]["embodiment"] == name]
+    rates += [own["fps"] for own in shared.args.get("readings", []) if "fps" in own and len(shared.args["data"]) == 1]
+    rate = f"{rates[0]:g} a second, and " if rates else ""
+    lines = [f"{name}, seen through {', '.join(robot['cameras'])}"]
+    lines.append(f"actions: {rate}{robot['action_count']} for each predicted frame, with these ranges in the data")
+    lines += [f"  {own}: {low:.3g} to {high:.3g}" for own, low, high in zip(names, robot["low"], robot["high"])]
+    if robot.get("state_names"):
+        lines.append(f"state: {', '.join(robot['state_names'])}")
+    if labels and name in labels.embodiments:
+        lines.append("success: a frame looks like those that were labelled as done, with `flatworld label`")
+    elif "success" in robot and "outcomes" in shared.extra:
+        lines.append("success: a frame looks like those that the dataset itself marks as done")
+    else:
+        lines.append("success: not predicted. Give `policy` a function of your own, as --success FILE.py:FUNCTION")
+    tasks = [
+        start["instruction"]
+        for own in shared.extra.get("starts", [])
+        for start in own["starts"]
+        if start["embodiment"] == name and start["instruction"]
+    ]
+    return lines + [f"task: {task}" for task in dict.fromkeys(tasks)]
+
+
+def world_model_parts(shared: Checkpoint, model: WorldModel) -> list[str]:
+    height, width = model.size
+    middle = np.round(usual_actions(model.robot.embodiment).mean(0).tolist(), 3).tolist()
+    example = POLICY.format(shape=(len(model.cameras), 3, height, width), action=(model.action_choices or [middle])[0])
+    lines = []
+    for name, robot in model.trained.embodiments.items():
+        lines += robot_lines(name, robot, shared, model.trained.labels)
+    parts = ["To steer it, and to score a policy of yours, `mine.py`, beside the recorded actions:"]
+    parts.append(code("flatworld play MODEL\nflatworld policy mine.py:act recorded MODEL", "bash"))
+    return [*parts, code(example, "python"), "## The robot", code("\n".join(map(printable, lines)))]
+
+
+def card(shared: Checkpoint, command: str, own_scripts: list[str], scores: str, about_robots: list[str]) -> str:
     data = [printable(name) for name in shared.args.get("data", [])]
-    for name, robot in shared.extra.get("embodiments", {}).items():
-        data.append(printable(f"{name}, seen through {', '.join(robot['cameras'])}"))
     parts = [
         "---\nlibrary_name: flatworld\ntags: [world-model, robotics]\n---",
         f"# A flatworld {printable(shared.kind)} model",
+        "Install flatworld, from its repository or its wheel, with Python 3.11 or later:",
+        code("pip install PATH_OR_GIT_URL_OF_FLATWORLD", "bash"),
         "`MODEL` is this folder, or `hf:OWNER/NAME`. Trainers take it as `--init MODEL`.",
     ]
     if shared.kind in USES:
         parts.append(code(USES[shared.kind], "python"))
-    if shared.kind == "ctrlworld":
-        parts.append(code("flatworld play MODEL", "bash"))
     if needs := needs_of(shared, own_scripts):
         parts += ["It also needs:", code("\n".join(map(printable, needs)))]
+    parts += about_robots
     held = "It holds the statistics of their actions, states and rewards, and the names of the held-out episodes."
     parts += ["## Data", code("\n".join(data)), *([held] if shared.kind == "ctrlworld" else []), "## Training"]
     seconds = f", in {shared.progress.train_seconds:,.0f} s" if shared.progress.train_seconds else ""
@@ -239,11 +279,13 @@ def main() -> None:
     saved = checkpoints.load(file)
     shared = portable(saved)
     starts = []
+    about_robots = []
     scores = stored_scores(shared)
     if saved.kind == "ctrlworld":
         model = WorldModel.load(file, "auto", script=args.script)
         if args.starts:
             starts = add_starts(shared, file, args)
+        about_robots = world_model_parts(shared, model)
         if model.trained.labels and "success" not in shared.extra:
             shared.extra["success"] = load_pt(file.with_name(success.FILE))
         if shared.extra.get("drawing", {}).get("kept") and not args.kept_frames:
@@ -262,7 +304,7 @@ def main() -> None:
             write_text(folder / name, text)
         if starts:
             write_preview(folder / "starts.png", starts)
-        write_text(folder / "README.md", card(shared, command_of(shared, file), list(own), scores))
+        write_text(folder / "README.md", card(shared, command_of(shared, file), list(own), scores, about_robots))
         packed.write(folder / packed.FILE, shared.to_dict())
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}. Empty it, and run this again.") from error

@@ -3,6 +3,7 @@ const GAME = crypto.randomUUID();  // this tab's own
 const POLL_MS = 30;
 const SLOW_MS = 3000;  // after which the page says that it is waiting
 const HUNG_MS = 20000;  // and gives up. Each time it does, it waits three times as long, as a large model may need
+const MANY_SLIDERS = 8;  // beyond which each takes one line, and they can be searched
 const ARROWS = { ArrowLeft: [-1, 0], ArrowRight: [1, 0], ArrowUp: [0, -1], ArrowDown: [0, 1] };
 const CHOICE_KEYS = "1234567890qwertyuiopasdfghjklzxcvbnm";
 
@@ -100,7 +101,12 @@ function slider(name, index) {
   };
   input.oninput = () => { if (!touch) use(); };
   const ends = [min, max].map(end => element("small", {}, number(end)));
-  return element("div", {}, element("b", {}, name), element("output"), hold, ends[0], input, ends[1]);
+  return element("div", {}, element("b", { title: `${name}: ${number(min)} to ${number(max)}` }, name), element("output"), hold, ends[0], input, ends[1]);
+}
+
+function findSliders() {
+  const words = $("find").hidden ? [] : $("find").value.toLowerCase().split(" ");
+  for (const input of sliders()) input.parentElement.hidden = !words.every(word => input.ariaLabel.toLowerCase().includes(word));
 }
 
 function buildControls() {
@@ -112,6 +118,9 @@ function buildControls() {
   $("zero").disabled = game.low.some((low, index) => low > 0 || game.high[index] < 0);
   $("choices").replaceChildren(...(game.choices ?? []).map(choiceButton));
   $("sliders").replaceChildren(...(hasSliders ? game.action_names.map(slider) : []));
+  $("find").hidden = sliders().length <= MANY_SLIDERS;
+  $("sliders").classList.toggle("many", !$("find").hidden);
+  findSliders();
   $("steering").textContent = hasPad ? `You steer the ${thing}` : "You choose the actions";
   const dragging = game.handles ? `, drag it in “${game.cameras[game.handles.camera]}”,` : "";
   const aim = game.goal && game.handles ? " Push the middle of the block into the green ring." : "";
@@ -135,7 +144,8 @@ async function reset() {
     return;
   }
   if (restart) return;  // the player has chosen again meanwhile
-  const kept = request.keepsDraft && game ? overrides() : [];
+  const isSameRobot = game?.run_id === answer.run_id && String(game.action_names) === String(answer.action_names);
+  const kept = isSameRobot ? overrides() : [];
   game = frame = answer;
   choose({ ...request, run: game.run_id });
   steered = overridden = false;
@@ -369,6 +379,7 @@ $("zero").onclick = () => { setSliders(values.map(() => 0)); render(); };
 $("home").onclick = () => { setSliders(game.action); render(); };
 $("reset").onclick = $("again").onclick = () => startAgain(sameAgain());
 $("start").onchange = () => startAgain({ start: $("start").selectedIndex });
+$("find").oninput = findSliders;
 $("instruction").oninput = render;
 $("form").onsubmit = event => {
   event.preventDefault();

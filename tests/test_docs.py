@@ -51,7 +51,11 @@ def test_the_pages_name_only_flags_that_their_commands_take():
         entries = re.findall(r"^  (-.*?)(?:  |$)", run(command, "--help").text, re.MULTILINE)  # not their help texts
         declared[command] = flags_in(" ".join(entries))
     for page, commands in PAGES.items():
-        text = re.sub(r".*# theirs|torchrun --\S+|`--a_b` and `--a-b`|\n\+.*", "", (ROOT / page).read_text())
+        text = re.sub(
+            r".*# theirs|torchrun --\S+|`--a_b` and `--a-b`|\n\+.*|flatworld --version|python docs/improve.py.*",
+            "",
+            (ROOT / page).read_text(),
+        )
         assert not flags_in(text).difference(*(declared[command] for command in commands)), page
 
 

@@ -3,7 +3,7 @@
 bash run.sh bench [KEY ...] [--json PATH]
 
 It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. docs/results.md describes each key.
-online, policy_ranking and the pusht_ keys train models, which takes from 10 minutes to 3 hours, and give scores.
+online and the policy_ and pusht_ keys train models, which takes from 10 minutes to 3 hours, and give scores.
 """
 
 import json
@@ -24,6 +24,7 @@ from support.launch.cluster import variable
 from support.storage.files import make_folder, to_json, write_text
 from tools.bench import online, scoreboards
 from tools.bench.environments import environment, peer_python
+from tools.bench.ranking import improvement
 from tools.bench.ranking import measure as ranking
 from tools.bench.ranking.protocol import EPISODES, TASKS
 from tools.bench.runs import trained
@@ -31,7 +32,7 @@ from tools.bench.runs import trained
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step"]
 # These train for long, and run only if they are named.
-LONG = ["online", "policy_ranking", "pusht_planning", "pusht_prediction"]
+LONG = ["online", "policy_ranking", "policy_improvement", "pusht_planning", "pusht_prediction"]
 PEERS = {
     "tokenizer_step": ["dreamer4"],
     "moe_step": ["transformers"],
@@ -122,6 +123,8 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
         return online.measure(args)
     if key == "policy_ranking":
         return ranking.measure(args)
+    if key == "policy_improvement":
+        return improvement.measure(args)
     if key in LONG:
         return scoreboards.measure(key, args)
     if key == "world_step":
@@ -165,9 +168,9 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in online and policy_ranking")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in online and the policy_ keys")
     parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
-    parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for policy_ranking")
+    parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for the policy_ keys")
     parser.add_argument(
         "--added",
         nargs="+",

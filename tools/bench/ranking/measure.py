@@ -1,7 +1,6 @@
 """The world model's ranking, through a user's own commands, beside the rankings that need no world model."""
 
 import sys
-import time
 from argparse import Namespace
 from pathlib import Path
 from typing import Any
@@ -9,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from support.storage.files import ROOT, read_json, to_json, write_text
+from support.storage.store import read_note
 from tools.bench.environments import call
 from tools.bench.ranking import clones, probe
 from tools.bench.ranking.protocol import MAX_STEPS, TRAINING_SEEDS
@@ -61,36 +61,39 @@ def direct_testing(trials: np.ndarray, true: np.ndarray, episodes: int) -> Score
     return mean_of(rows)
 
 
+def run_sh(*words: Any, run: Path, args: Namespace, **variables: str) -> None:
+    variables |= {"OUTPUT_DIR": str(run), "CACHE_DIR": str(args.cache), "PRESET": args.preset}
+    call("bash", ROOT / "run.sh", *words, "--device", args.device, PYTHON=sys.executable, **variables)
+
+
+def train_world_model(task: Task, added: int, seed: int, args: Namespace) -> tuple[Path, float]:
+    """Its folder, and the minutes that it trained for. A run that was stopped goes on, and a finished one is kept."""
+    run = Path(args.out, "policy_ranking", f"{task.name}-{added}-{seed}")
+    summaries = [run / stage / "summary.json" for stage in STAGES]
+    for stage, summary in zip(STAGES, summaries):
+        if read_note(summary).get("status") != "done":
+            print(f"{task.name}: training {summary.parent}", flush=True)
+            run_sh(stage, "--seed", seed, run=run, args=args, DATA_ROOT=str(task.dataset(added)))
+    return run, sum(read_json(summary)["train_seconds"] for summary in summaries) / 60
+
+
+def imagined_successes(task: Task, policies: list[str], run: Path, folder: Path, args: Namespace) -> list[list[float]]:
+    """(policies, starts), in the world model."""
+    words = ["--starts", task.folder / args.split, "--frames", MAX_STEPS // clones.CARRIED_OUT, "--videos", 4]
+    words += ["--json", folder / "policy.json", "--out", folder / "videos"]
+    run_sh("policy", *policies, run / "ctrlworld", *words, run=run, args=args)
+    return [row["success_by_episode"] for row in read_json(folder / "policy.json")["policies"]]
+
+
 def imagine(task: Task, added: int, seed: int, args: Namespace) -> dict[str, Any]:
-    """Trains a world model, and runs the policies in it. A run that was stopped goes on, and a finished one is kept."""
-    folder = Path(args.out, "policy_ranking", f"{task.name}-{added}-{seed}")
+    folder, minutes = train_world_model(task, added, seed, args)
     result = folder / f"{args.split}.json"
     if not result.exists():
-        variables = {"OUTPUT_DIR": str(folder), "CACHE_DIR": str(args.cache), "PRESET": args.preset}
-        variables |= {"DATA_ROOT": str(task.dataset(added)), "PYTHON": sys.executable}
-        machine = ["--device", args.device]
-        print(f"{task.name}: training a world model in {folder}", flush=True)
-        began = time.monotonic()
-        for stage in STAGES:
-            call("bash", ROOT / "run.sh", stage, "--seed", seed, *machine, **variables)
-        print(f"{task.name}: that took {(time.monotonic() - began) / 60:.1f} minutes; running the policies", flush=True)
+        print(f"{task.name}: running the policies", flush=True)
         policies = [f"{task.policy_file}:{name}" for name in clones.RECIPES]
-        words = ["--starts", task.folder / args.split, "--frames", MAX_STEPS // clones.CARRIED_OUT]
-        call(
-            "bash",
-            ROOT / "run.sh",
-            "policy",
-            *policies,
-            *words,
-            "--json",
-            folder / "policy.json",
-            *machine,
-            **variables,
-        )
-        imagined = [row["success_by_episode"] for row in read_json(folder / "policy.json")["policies"]]
-        seconds = sum(read_json(folder / stage / "summary.json")["train_seconds"] for stage in STAGES)
+        imagined = imagined_successes(task, policies, folder, folder, args)
         found = probe.errors(folder / "tokenizer/best.pt", task, added, args.split)
-        write_text(result, to_json({"imagined": imagined, "measured": found | {"train_minutes": seconds / 60}}))
+        write_text(result, to_json({"imagined": imagined, "measured": found | {"train_minutes": minutes}}))
     return read_json(result)
 
 

@@ -42,13 +42,16 @@ class Task:
         files = [self.folder / f"policies/{policy}-{split}.json" for policy in clones.RECIPES]
         return np.array([json.loads(read_text(file)) for file in files], float)
 
+    def call_simulator(self, program: str, *words: str | Path) -> str:
+        python = peer_python(PEER, self.peers, "metaworld")
+        renderer = os.environ.get("MUJOCO_GL", "egl" if sys.platform == "linux" else "glfw")
+        return call(python, "-P", "-m", f"tools.bench.ranking.{program}", self.name, *words, MUJOCO_GL=renderer)
+
     def simulate(self, part: str) -> None:
         done = self.folder / f"{part}.done"
         if not done.exists():
-            python = peer_python(PEER, self.peers, "metaworld")
             print(f"{self.name}: simulating the {part} episodes", flush=True)
-            renderer = os.environ.get("MUJOCO_GL", "egl" if sys.platform == "linux" else "glfw")
-            call(python, "-P", "-m", "tools.bench.ranking.simulator", self.name, self.folder, part, MUJOCO_GL=renderer)
+            self.call_simulator("simulator", self.folder, part)
             done.touch()
 
     def prepare(self) -> None:

@@ -31,8 +31,8 @@ VIDEO_PATH = "videos/{video_key}/chunk-{chunk_index:03d}/file-{file_index:03d}.m
 # Headers are repeated in the stream, since a joined file keeps only those of its first part.
 ENCODERS = {
     "av1": ("libsvtav1", {"crf": "24", "preset": "10"}),
-    "h264": ("libx264", {"crf": "18", "bf": "0", "x264-params": "repeat-headers=1"}),
-    "hevc": ("libx265", {"crf": "20", "x265-params": "repeat-headers=1:bframes=0:log-level=error"}),
+    "h264": ("libx264", {"crf": "18", "x264-params": "repeat-headers=1"}),
+    "hevc": ("libx265", {"crf": "20", "x265-params": "repeat-headers=1:log-level=error"}),
 }
 QUANTILES = (1, 10, 50, 90, 99)
 # lerobot reads its tasks with pandas, and expects their words as the index.
@@ -114,12 +114,15 @@ def write_video(path: Path, frames: Iterable[np.ndarray], like: Path, fps: float
         theirs = file.streams.video[0]
         codec = theirs.codec.canonical_name
         look = {"width": theirs.width, "height": theirs.height, "pix_fmt": theirs.pix_fmt}
+        first = next(file.demux(theirs))
+        delay = round((first.pts - first.dts) * theirs.time_base * fps)  # frames, which B-frames cause
+        timing = {"g": "12", "bf": str(delay)}
         options = {"video_track_timescale": str(theirs.time_base.denominator)}
     encoder, settings = ENCODERS.get(codec, (codec, {}))
     os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for each file
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(str(path), "w", options=options) as file:
-        stream = file.add_stream(encoder, Fraction(fps).limit_denominator(1001), settings | {"g": "12"}, **look)
+        stream = file.add_stream(encoder, Fraction(fps).limit_denominator(1001), settings | timing, **look)
         for frame in frames:
             file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
         file.mux(stream.encode())

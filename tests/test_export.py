@@ -160,3 +160,12 @@ def test_the_videos_of_evaluate_and_label_are_never_whole_in_memory(world_model,
         with av.open(str(tmp_path / name)) as file:
             stream = file.streams.video[0]
             assert stream.frames == count and peak < count * stream.height * stream.width * 3 / 2
+
+
+@pytest.mark.parametrize("count", [7, 8])
+def test_a_saved_video_lasts_exactly_as_long_as_its_frames(count, tmp_path):
+    frames = np.zeros((count, 16, 16, 3), np.uint8)
+    video.write_mp4(tmp_path / "like.mp4", frames, 30)
+    lerobot_export.write_video(tmp_path / "saved.mp4", frames, tmp_path / "like.mp4", 30)
+    with av.open(str(tmp_path / "saved.mp4")) as file:
+        assert file.duration / av.time_base == pytest.approx(count / 30, abs=1e-5)

@@ -117,7 +117,8 @@ def write_video(path: Path, frames: Iterable[np.ndarray], like: Path, fps: float
         first = next(file.demux(theirs))
         delay = round((first.pts - first.dts) * theirs.time_base * fps)  # frames, which B-frames cause
         timing = {"g": "12", "bf": str(delay)}
-        options = {"video_track_timescale": str(theirs.time_base.denominator)}
+        # The file's own length would be rounded to a millisecond, and shift the videos that are joined after it.
+        options = dict.fromkeys(("video_track_timescale", "movie_timescale"), str(theirs.time_base.denominator))
     encoder, settings = ENCODERS.get(codec, (codec, {}))
     os.environ.setdefault("SVT_LOG", "1")  # or it prints its settings for each file
     path.parent.mkdir(parents=True, exist_ok=True)

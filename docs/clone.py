@@ -100,6 +100,7 @@ def joined(parts: list[Examples]) -> Examples:
 
 def train(policy: Policy, datasets: list[Examples], steps: int, batch_size: int = 32) -> None:
     """Each dataset has an equal share of a batch."""
+    torch.set_flush_denormal(True)  # such tiny numbers arise late in training, and a CPU is very slow on them
     optimizer = torch.optim.AdamW(policy.parameters(), fused=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 2e-3, steps + 1, pct_start=0.1)
     for step in range(1, steps + 1):

@@ -174,6 +174,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--coverage_weight", type=real(), help="of keeping points on what differs from the background")
     group.add_argument("--cone_weight", type=real(), help="of a later frame leaving its parent's cone")
     group.add_argument("--rollout_weight", type=real(), help="of a rollout's error in embeddings")
+    group.add_argument("--rollout_error", choices=["mse", "rms"], default="mse", help="rms takes each frame's root")
     group.add_argument("--rollout_hyp_weight", type=real(), default=0.0, help="of a rollout's squared distance")
     group.add_argument("--tangent_weight", type=real(), default=0.0, help="of a prediction's error in embeddings")
     group.add_argument("--radius_weight", type=real(), default=0.0, help="of norms above --radius_target")
@@ -750,7 +751,8 @@ def loss_terms(
     frames = scaled_frames(pixels)
     features = model.encoder(frames)
     if isinstance(model.encoder, Points) and args.coverage_weight:
-        terms["coverage"] = model.encoder.coverage(frames, features)
+        firsts = slice(None, None, pixels.shape[1])  # a window's other frames are much like its first
+        terms["coverage"] = model.encoder.coverage(frames[firsts], features[firsts])
     encoded = model.projector(features).unflatten(0, pixels.shape[:2])  # (B, T, D)
     conds = each_start(model.condition(actions), start_length(args) - 1, args)
     embeddings = each_start(encoded, start_length(args), args)
@@ -771,7 +773,9 @@ def loss_terms(
     rolled_rows = slice(history, history + args.rollout_steps)
     if rolled is not None:
         rolled_tangents, _ = model.tangents(rolled)
-        terms["rollout"] = F.mse_loss(rolled.float(), embeddings[:, rolled_rows].float())
+        errors = (rolled.float() - embeddings[:, rolled_rows].float()).square().mean(-1)
+        # Under mse the large errors at contacts drown small ones, and a planner finds objects that drift untouched.
+        terms["rollout"] = errors.mean() if args.rollout_error == "mse" else (errors + 1e-6).sqrt().mean()
         terms["rollout_hyp"] = model.distance(rolled_tangents, tangents[:, rolled_rows]).square().mean()
 
     # Keep the embeddings spread out, and away from the rim.

@@ -127,6 +127,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--small_weight", type=real(), help="added weight of small objects, still or moving")
     group.add_argument("--coverage_weight", type=real(), help="of having a keypoint on each object")
     group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
+    group.add_argument("--straightness", type=real(), default=0.0, help="weight of the latents' changes of direction")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
     group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
@@ -197,6 +198,7 @@ def check_args(args: Args) -> None:
         args.task_weighting == "targeted", "targeted_tasks targeted_alpha", "add --task_weighting targeted"
     )
     args.refuse_unless(args.seq_len > 1, "motion_weight smoothness", "a clip of one frame has no motion")
+    args.refuse_unless(args.seq_len > 2, "straightness", "give a --seq_len of at least 3")
     args.refuse_unless(args.mae_p_max, "unmasked_weight", "with --mae_p_max 0, every patch is visible")
     args.refuse_unless(args.lpips_weight, "lpips_frac", "--lpips_weight is 0")
 
@@ -653,6 +655,17 @@ def coverage(latents: Tensor, small: Tensor, centres: Tensor) -> Tensor:
     return ((small * gaps).sum(-1) / (small.sum(-1) + 1)).mean()
 
 
+def crookedness(latents: Tensor) -> Tensor:
+    """0 for clips whose latents move at a steady velocity, and 2 for those that go back and forth.
+
+    Jitter hides velocities. It counts relative to a clip's speed, or the latents would give up what moves fast.
+    """
+    velocities = latents.diff(dim=1)
+    accelerations = velocities.diff(dim=1)
+    ratios = accelerations.square().mean((1, 2, 3)) / (2 * velocities.square().mean((1, 2, 3)) + 5e-5)
+    return ratios.mean()
+
+
 def reconstruction_loss(
     net: nn.Module, model: Tokenizer, batch: data.Batch, weights: Tensor, lpips: nn.Module | None
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
@@ -675,6 +688,8 @@ def reconstruction_loss(
         error = error + args.coverage_weight * coverage(latents.float(), small, model.encoder.get_buffer("centres"))
     if args.smoothness and can_move:
         error = error + args.smoothness * latents.float().diff(dim=1).square().sum(-1).mean()
+    if args.straightness and args.seq_len > 2:
+        error = error + args.straightness * crookedness(latents.float())
     terms = {args.error: error}
     if lpips is not None:
         filled = torch.where(weights[..., None] > 0, predicted, target)  # patches with no weight come from the truth
@@ -730,7 +745,9 @@ def main() -> int:
     rms = RunningRMS(run.saved.extra["rms"] if run.saved else {})
     published = convert.mmbench2_weights(args.init) if args.init and not run.saved else None
     run.restore(model, optimizer, guard, initial=published)
-    if args.arch == "points" and not run.saved and not args.eval_only:  # after --init, which brings another dataset's
+    # --init brings a background. On the same dataset, even if that has grown, it stays, so that the keypoints do too.
+    has_background = run.saved or args.eval_only or flags.of_init(args, KIND, ["data"]) == {"data": args.data}
+    if args.arch == "points" and not has_background:
         model.set_background(data.median_image(episodes.train))
     term_weights = {args.error: 1.0, "lpips": args.lpips_weight}
     perceptual = lpips if args.lpips_weight else None

@@ -2,6 +2,7 @@
 # Collect, train, imagine, repeat: bash docs/online.sh CartPole-v1 5. The same command resumes. See docs/gym.md.
 set -euo pipefail
 world=gym:${1:?usage: online.sh ENV_ID ROUNDS} rounds=${2:?usage: online.sh ENV_ID ROUNDS} seed=${SEED:-0}
+steps=${STEPS:-2000} episodes=${EPISODES:-20} # to collect in each round, and to score its agent on
 export OUTPUT_DIR=${OUTPUT_DIR:-out/online-${1//[^A-Za-z0-9]/-}-$seed}
 export DATA_ROOT=$OUTPUT_DIR/episodes CACHE_DIR=${CACHE_DIR:-$OUTPUT_DIR/cache}
 
@@ -38,22 +39,43 @@ run() {
     stop_if_signalled
 }
 
-figure() { grep -m1 "\"$1\":" "$here/$2" | tr -d ' ,' | cut -d: -f2; }
-brief=(--preset tiny --eval_every 0 --save_every 0 --eval_batches 1 --dino none)
+figure() { grep -m1 "\"$1\":" "$2" | tr -d ' ,' | cut -d: -f2; }
+pixels=(--no_state --size 128)
+brief=(--preset tiny --held_out 0.04 --eval_every 0 --save_every 0 --eval_batches 1 --dino none)
+tokenizer=(--n_latents 10 --d_bottleneck 2 --d_model 16 --depth 1 --latent_noise 0.04
+    --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01)
+model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
+    --outcome_steps 200 --train_chunks 16 --unroll_after 0 --current_noise 0.1 --no_sample_video)
+agent=(--max_steps 400 --width 96 --lr 4e-3 --horizon 8 --lifetime 24 --discount 0.97 --latent_noise 0.1
+    --change_noise 0.1 --saturation 3e-5 --episodes 1)
+
 policy=random last='' rows=round,true_steps,true_return,imagined_return
+tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1000 # in the first round; later ones fine-tune
 for round in $(seq "$rounds"); do
     here=$OUTPUT_DIR/round-$round
     if [ ! -f "$here/agent/scores.json" ]; then
         mkdir -p "$here"
-        run collect "$policy" "$world" "$DATA_ROOT" --until $((2000 + 2000 * round)) --explore 0.2 --size 128 --json "$here/data.json"
-        [ -n "$last" ] || run tokenizer "${brief[@]}" --max_steps 600
-        run ctrlworld "${brief[@]}" --out "$here" ${last:+--init "$last"} --max_steps 400 --train_chunks 8 \
-            --num_history 3 --redraw false --no_sample_video
-        run agent "$here" --out "$here/agent" ${last:+--init "$last/agent"} \
-            --reads state --max_steps 250 --discount 0.98 --episodes 20
+        run collect "$policy" "$world" "$DATA_ROOT" "${pixels[@]}" --until $((steps + steps * round)) --explore 0.15 \
+            --json "$here/data.json"
+        # About 25 frames a second. With more, what an action does in one frame is too small to see.
+        fps=$(figure fps "$DATA_ROOT/collected.json")
+        stride=(--frame_stride $((${fps%.*} < 25 ? 1 : (${fps%.*} + 12) / 25)))
+        run tokenizer "${brief[@]}" "${stride[@]}" "${tokenizer[@]}" --out "$here/tokenizer" \
+            --max_steps "$tokenizer_steps" --lr "$tokenizer_lr" ${last:+--init "$last/tokenizer"}
+        run ctrlworld "${brief[@]}" "${stride[@]}" "${model[@]}" --vae "$here/tokenizer" --out "$here" \
+            --max_steps "$model_steps" ${last:+--init "$last"}
+        curiosity=0.01
+        [ "$round" != "$rounds" ] || curiosity=0 # the last agent collects nothing
+        run agent "$here" "${agent[@]}" --curiosity "$curiosity" --out "$here/agent" ${last:+--init "$last/agent"}
     fi
-    [ -f "$here/true.json" ] || run collect "agent:$here/agent" "$world" --size 128 --json "$here/true.json"
-    rows+=$'\n'$round,$(figure dataset_steps data.json),$(figure return true.json),$(figure return agent/scores.json)
+    [ -f "$here/true.json" ] ||
+        run collect "agent:$here/agent" "$world" "${pixels[@]}" --episodes "$episodes" --json "$here/true.json"
+
+    rows+=$'\n'$round,$(figure dataset_steps "$here/data.json"),$(figure return "$here/true.json")
+    rows+=,$(figure return "$here/agent/scores.json")
     echo "$rows" | tee "$OUTPUT_DIR/rounds.csv"
+    best=$(echo "$rows" | tail -n +2 | LC_ALL=C sort -t, -k3,3g -k1,1n | tail -n 1 | cut -d, -f1)
+    ln -sfn "round-$best" "$OUTPUT_DIR/best"
     policy=agent:$here/agent last=$here
+    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=600
 done

@@ -27,6 +27,7 @@ from sources.splits import find_sides
 from sources.worlds import push, push_demos
 from sources.worlds import shapes as geometry
 from sources.worlds.environment import MOST_STEPS, Environment, Simulator, State
+from sources.worlds.gym import load_triton
 from sources.worlds.physics import draw_scene
 from sources.worlds.shapes import Shapes
 from sources.worlds.world import Canvas, World
@@ -40,7 +41,8 @@ __all__ = [
     # Their caches
     "EpisodeCache", "SceneCache", "TextCache",
     # Worlds that can be stepped
-    "MOST_STEPS", "Canvas", "Environment", "Simulator", "State", "World", "open_environment", "push", "push_demos",
+    "MOST_STEPS", "Canvas", "Environment", "Simulator", "State", "World", "load_triton", "open_environment", "push",
+    "push_demos",
     # Physics scenes
     "Scene", "Shapes", "draw_scene", "frame_lines", "geometry", "parse_scene",
     # Formats that flatworld writes itself

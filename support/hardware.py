@@ -67,6 +67,7 @@ def set_up(args: Namespace) -> torch.device:
     device = ranks.pick_device(args.device)
     if device.type == "cuda":
         torch.set_float32_matmul_precision("high")  # TF32, which convolutions use already
+    torch.set_flush_denormal(True)  # a sharp softmax gives such tiny numbers, and a CPU is very slow on them
     args.precision = args.precision or ranks.default_precision(device)
     ranks.follow_launcher()
     ranks.connect(device)

@@ -25,9 +25,9 @@ Tally = dict[Hashable, list[float]]  # for each episode, the sum of its values a
 
 
 def student_95(degrees: float) -> float:
-    from scipy import stats
+    from scipy.special import stdtrit  # scipy.stats takes a second to import
 
-    return float(stats.t.ppf(0.975, degrees))
+    return float(stdtrit(degrees, 0.975))
 
 
 def interval(score: Tally, baseline: Tally, scale: Callable[[float], float]) -> dict[str, float]:

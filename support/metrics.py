@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from support import margins, ranks
@@ -132,14 +133,30 @@ def squared_error(a: Tensor, b: Tensor) -> Tensor:
     return (a.float() - b.float()).square().mean((-3, -2, -1))
 
 
-def ssim(a: Tensor, b: Tensor) -> Tensor:
-    """One score a frame, or none if the frames are too small for its window."""
-    from torchmetrics.functional.image import structural_similarity_index_measure
+def gaussian_window(side: int) -> Tensor:
+    """(side, side): SSIM's blur, over 11 px with σ = 1.5, as a matrix. The picture is mirrored at its edges."""
+    offsets = torch.arange(-5, 6)
+    sources = side - 1 - (side - 1 - (torch.arange(side)[:, None] + offsets).abs()).abs()
+    weights = (offsets.square().double() / -4.5).softmax(0)
+    return weights @ F.one_hot(sources, side).double()
 
+
+def ssim(a: Tensor, b: Tensor) -> Tensor:
+    """One score a frame (Wang et al., 2004), as torchmetrics has it, or none if the frames are too small."""
     if min(a.shape[-2:]) <= 5:
         return torch.empty(0)
-    pairs = zip(a.float().flatten(0, -4).split(16), b.float().flatten(0, -4).split(16))
-    return torch.cat([structural_similarity_index_measure(x, y, data_range=1.0, reduction="none") for x, y in pairs])
+    scores = []
+    # A variance is a small difference, so this is in double precision, which not every accelerator has.
+    down, across = map(gaussian_window, a.shape[-2:])
+    for x, y in zip(a.flatten(0, -4).cpu(), b.flatten(0, -4).cpu()):
+        x = x.double()
+        y = y.double()
+        mean_x, mean_y, squares, product = down @ torch.stack([x, y, x * x + y * y, x * y]) @ across.T
+        squared_means = mean_x**2 + mean_y**2
+        luminance = (2 * mean_x * mean_y + 0.01**2) / (squared_means + 0.01**2)
+        structure = (2 * (product - mean_x * mean_y) + 0.03**2) / (squares - squared_means + 0.03**2)
+        scores.append((luminance * structure).mean())
+    return torch.stack(scores).float().to(a.device)
 
 
 class LPIPS(nn.Module):

@@ -205,5 +205,8 @@ def initial_weights(args: Args, kind: str, network_flags: Collection[str], ident
     for name, ours in identity.facts.items():
         theirs = saved.identity.get(name, ours)
         fits = theirs == ours or name in Identity.DATA
+        if not fits and theirs.startswith("tokenizer ") and ours.startswith("tokenizer "):
+            say(f"{args.init} was trained on another tokenizer. Its weights help if this one was fine-tuned from that")
+            continue
         require(fits, f"{args.init} does not fit: the {name} is {theirs} there and {ours} here")
     return saved.model

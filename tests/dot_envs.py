@@ -56,6 +56,22 @@ class Cliff(Keys):
         return place, 1.0, bool(place[0] < 3), False, {}
 
 
+class Corner(Keys):
+    """Every step costs 1. Three keys of four send it back, so random actions stay at the left edge."""
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.place = np.float32([0, 13])
+        return self.place.copy(), {}
+
+    def move(self, action):
+        return [(2, 0), (-3, 0), (-3, 0), (-3, 0)][action + 1]
+
+    def step(self, action):
+        place, *_ = super().step(action)
+        return place, -1.0, False, False, {}
+
+
 class Unseeded(Dot):
     def move(self, action):
         return np.random.default_rng().normal(0, 3, 2)
@@ -168,7 +184,7 @@ class SameStep(Dot):
 gymnasium.register("Endless-v0", Endless)
 gymnasium.register("OwnClock-v0", OwnClock)
 gymnasium.register("Suite-v0", lambda task, render_mode: Dot(render_mode), max_episode_steps=30)
-for kind in (Terse, Shared, SameStep):
+for kind in (Terse, Shared, SameStep, Corner):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)
 for kind in (Dot, Keys, Cliff, Unseeded, Swing, Blind, Batched, SeedMethod, OldStep, OldReset, WithMode):
     gymnasium.register(f"{kind.__name__}-v0", kind, max_episode_steps=30)

@@ -51,7 +51,7 @@ SMALL = {
 # and exit status, but forked from one that has done the imports.
 FORK = multiprocessing.get_context("forkserver")
 FORK.set_forkserver_preload(
-    ["torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image", "av", "pyarrow.parquet", "pytest"]
+    ["torch._dynamo", "torch.utils.flop_counter", "av", "pyarrow.parquet", "pytest"]
     + ["h5py", "hdf5plugin", "pymunk", "einops", "filelock", "gymnasium", "scipy.stats"]
     + ["diffusers.models.autoencoders", "diffusers.models.unets", "transformers.models.auto.tokenization_auto"]
 )

@@ -236,7 +236,7 @@ def install():
 
 def run_commands(commands):
     """Each is a log's name, Python to run first, and a command line. They are forked, to share the slow imports."""
-    for module in ("torch._dynamo", "torch.utils.flop_counter", "torchmetrics.functional.image"):
+    for module in ("torch._dynamo", "torch.utils.flop_counter"):
         importlib.import_module(module)
     for log, prelude, argv in commands:
         process = multiprocessing.get_context("fork").Process(target=run_command, args=(log, prelude, argv))

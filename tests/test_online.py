@@ -71,7 +71,9 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
     """Every step earns 1, so the end is all that there is to learn from."""
     shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
     world = "gym:dot_envs:Cliff-v0"
-    collect("random", world, "episodes", "--steps=1500", "--json=random.json", cwd=tmp_path)
+    collect("random", world, "episodes", "--steps=1500", "--no_state", "--json=random.json", cwd=tmp_path)
+    assert open_source(str(tmp_path / "episodes")).episode(0).state is None
+    collect("random", world, "episodes", cwd=tmp_path, status=2).refused("state_names")
     common = ["--data=episodes", "--eval_batches=1", "--log_every=0"]
     words = "--H 32 --W 32 --n_latents 2 --d_model 16 --max_steps 150"
     run("train_tokenizer.py", *common, *words.split(), cwd=tmp_path)
@@ -80,13 +82,13 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
     scores = summary(tmp_path / "out/ctrlworld")["eval"]
     assert scores["end_brier"] < scores["end_brier_mean"]
 
-    env = WorldEnv(tmp_path / "out/ctrlworld", novelty_limit=0)
+    env = WorldEnv(tmp_path / "out/ctrlworld")
     for action, ends in {0: False, 1: True}.items():  # right, and left over the edge
         env.reset(seed=0)
         assert any(env.step(action)[2] for _ in range(6)) == ends
 
-    words = ["out/ctrlworld", "--batch_size=32", "--width=32", "--episodes=10", "--novelty_limit=0"]
-    run("tools/agent.py", *words, "--reads=state", "--max_steps=60", "--out=first", cwd=tmp_path)
+    words = ["out/ctrlworld", "--batch_size=32", "--width=32", "--episodes=10"]
+    run("tools/agent.py", *words, "--max_steps=60", "--out=first", cwd=tmp_path)
     agent, random, _ = json.loads((tmp_path / "first/scores.json").read_text())["policies"]
     assert agent["return"] == pytest.approx(30, abs=1) and random["return"] < 30
     collect("agent:first", world, "--json=true.json", cwd=tmp_path)
@@ -96,10 +98,27 @@ def test_the_model_learns_where_episodes_end_and_an_agent_keeps_away(tmp_path):
     run("tools/agent.py", *words, "--init=first", "--max_steps=0", "--out=second", cwd=tmp_path)
     first, second = (torch.load(tmp_path / name / "agent.pt") for name in ("first", "second"))
     torch.testing.assert_close([second["actor"], second["critic"]], [first["actor"], first["critic"]])
-    run("tools/agent.py", *words, "--init=first", "--reads=latents", cwd=tmp_path, status=2).refused("--reads state")
 
 
-def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
+def test_a_curious_agent_goes_where_random_actions_seldom_do(tmp_path):
+    shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
+    world = "gym:dot_envs:Corner-v0"
+    collect("random", world, "episodes", "--steps=1500", "--no_state", cwd=tmp_path)
+    common = ["--data=episodes", "--eval_batches=1", "--log_every=0", "--max_steps=150"]
+    run("train_tokenizer.py", *common, "--H=32", "--W=32", "--n_latents=2", "--d_model=16", cwd=tmp_path)
+    words = "--d_model 48 --depth 2 --batch_size 16 --train_chunks 8 --redraw false --miss_rate 0"
+    run("train_ctrlworld.py", *common, *words.split(), cwd=tmp_path)
+    words = ["--batch_size=32", "--width=32", "--episodes=1", "--max_steps=60", "--curiosity=1", "--saturation=0"]
+    run("tools/agent.py", "out/ctrlworld", *words, "--change_noise=0.1", "--out=agent", cwd=tmp_path)
+
+    def mean_x(policy, folder):
+        collect(policy, world, folder, "--episodes=5", cwd=tmp_path)
+        return np.mean([np.load(file)["state"][:, 0].mean() for file in (tmp_path / folder).glob("*.npz")])
+
+    assert mean_x("agent:agent", "curious") > 3 * mean_x("random", "random")
+
+
+def test_the_loop_resumes_where_it_was_cut_off_and_keeps_its_best_round(tmp_path):
     """Its run.sh is replaced by one that gives the same commands far less to do, and fails once."""
     shutil.copy(ROOT / "tests/dot_envs.py", tmp_path)
     (tmp_path / "docs").mkdir()
@@ -110,24 +129,32 @@ def test_the_loop_resumes_where_it_was_cut_off(tmp_path):
         agent*round-2*) [ -e failed ] || {{ touch failed; exit 1; }} ;;
         esac
         case "$*" in
-        collect*round-1/data.json*) less=--until=100 ;;
-        collect*round-2/data.json*) less=--until=150 ;;
         agent*) less="--max_steps=2 --frames=3" ;;
         tokenizer* | ctrlworld*) less="--max_steps=2 --batch_size=2" ;;
         esac
         exec bash {ROOT}/run.sh "$@" $less""")
     command = ["bash", "docs/online.sh", "dot_envs:Cliff-v0", "2"]
-    env = dict(os.environ, PYTHON=sys.executable, OUTPUT_DIR="my out")
+    env = dict(os.environ, PYTHON=sys.executable, OUTPUT_DIR="my out", STEPS="50", EPISODES="7")
     assert [subprocess.run(command, cwd=tmp_path, env=env).returncode for _ in range(3)] == [1, 0, 0]
-    assert (tmp_path / "commands").read_text().split().count("tokenizer") == 1
+    assert (tmp_path / "commands").read_text().split().count("tokenizer") == 3  # the round that failed has it twice
     with open(tmp_path / "my out/rounds.csv") as file:
         rows = list(csv.DictReader(file))
     assert [list(row) for row in rows] == [["round", "true_steps", "true_return", "imagined_return"]] * 2
     steps = sum(len(np.load(file)["actions"]) for file in tmp_path.glob("my out/episodes/*.npz"))
     assert 100 <= int(rows[0]["true_steps"]) < 150 <= int(rows[1]["true_steps"]) == steps
     true = json.loads((tmp_path / "my out/round-2/true.json").read_text())["return_by_episode"]
-    assert len(true) == 20 and float(rows[1]["true_return"]) == pytest.approx(np.mean(true))
+    assert len(true) == 7 and float(rows[1]["true_return"]) == pytest.approx(np.mean(true))
     assert 0 < float(rows[1]["imagined_return"]) < 4
+
+    first, second = (torch.load(tmp_path / f"my out/round-{number}/best.pt") for number in (1, 2))
+    assert not second["shape"]["state_dim"] and second["codec"]["identity"] != first["codec"]["identity"]
+    torch.testing.assert_close(*(each["codec"]["tokenizer"]["model"] for each in (first, second)), atol=0.01, rtol=0)
+
+    for returns, best in {(-90.5, -100.0): "round-1", (9.5, 10.0): "round-2"}.items():
+        for number, value in enumerate(returns, 1):
+            (tmp_path / f"my out/round-{number}/true.json").write_text(json.dumps({"return": value}, indent=2))
+        subprocess.run(command, cwd=tmp_path, env=env, check=True)
+        assert (tmp_path / "my out/best").resolve().name == best
 
 
 def test_a_state_that_runs_away_in_its_own_dynamics_does_not_ruin_an_agent(train, tmp_path):
@@ -142,12 +169,9 @@ def runaway(self, *arguments):
 train_ctrlworld.Dynamics.__init__ = runaway
 Trial.has_true_world = False
 """
-    words = [tmp_path, "--reads=state", "--max_steps=12", "--batch_size=4", "--frames=200", "--episodes=1"]
-    for limit in (0, 1):
-        run("tools/agent.py", *words, f"--novelty_limit={limit}", f"--seed={limit}", prelude=doubling)
-        assert all(
-            weight.isfinite().all() for weight in torch.load(tmp_path / f"agent-{limit}/agent.pt")["actor"].values()
-        )
+    words = [tmp_path, "--max_steps=12", "--batch_size=4", "--frames=200", "--episodes=1"]
+    run("tools/agent.py", *words, prelude=doubling)
+    assert all(weight.isfinite().all() for weight in torch.load(tmp_path / "agent-0/agent.pt")["actor"].values())
 
 
 def test_an_agent_does_not_drive_another_robot_of_its_model(train, tmp_path):
@@ -155,6 +179,7 @@ def test_an_agent_does_not_drive_another_robot_of_its_model(train, tmp_path):
     run("tools/agent.py", tmp_path, "--max_steps=0", "--episodes=1", "--frames=1", "--train_episodes=1")
     words = [f"agent:{tmp_path}/agent-0", tmp_path, "--embodiment=dataset 1, 2 actions"]
     run("tools/policy.py", *words, status=2).refused("another robot")
+    run("tools/agent.py", *words[1:], "--init", tmp_path / "agent-0", "--seed=1", status=2).refused("another robot")
 
 
 STAGE_THAT_SAVES = """

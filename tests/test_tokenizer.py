@@ -12,7 +12,7 @@ import train_tokenizer
 from parts.tokenizer.tasks import weigh_tasks
 from support import metrics
 from support.convert import from_mmbench2
-from train_tokenizer import Tokenizer
+from train_tokenizer import Tokenizer, crookedness
 
 pytestmark = pytest.mark.quick
 
@@ -83,6 +83,23 @@ def test_an_export_loads_again_and_trains_on_two_ranks(train, tmp_path):
     assert from_mmbench2(torch.load(tmp_path / "out.pt", weights_only=True))
     clips = torch.rand(1, 2, 3, 32, 32)
     assert torch.equal(*(Tokenizer.load(tmp_path / name).encode(clips) for name in ("out.pt", "a/latest.pt")))
+
+
+def test_crookedness_tells_jitter_from_motion_at_any_speed():
+    steady = torch.tensor([0.0, 1, 2]).view(1, 3, 1, 1)
+    jittery = torch.tensor([0.0, 1, 0]).view(1, 3, 1, 1)
+    for speed in (0.1, 0.5):
+        assert [crookedness(speed * path) for path in (steady, jittery)] == pytest.approx([0, 2], abs=0.01)
+
+
+@pytest.mark.parametrize("size", [(6, 7), (40, 33)])
+def test_ssim_is_that_of_torchmetrics(size):
+    from torchmetrics.functional.image import structural_similarity_index_measure
+
+    first, noise = torch.rand(2, 4, 3, *size, generator=torch.Generator().manual_seed(0))
+    second = torch.lerp(first, noise, 0.4)
+    theirs = structural_similarity_index_measure(first, second, data_range=1.0, reduction="none")
+    torch.testing.assert_close(metrics.ssim(first, second), theirs)
 
 
 @real_data

@@ -11,7 +11,7 @@ import tempfile
 import time
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -22,7 +22,8 @@ import data
 from optim import MuonAdamW, cosine, update_average
 from parts.ctrlworld import success
 from parts.ctrlworld.trained import Robot, replaced
-from parts.trials.actor import FORMAT, AgentPolicy, Network, StatePolicy, features, read_agent, require_fit, view_of
+from parts.robots.embodiments import LARGEST_REWARD
+from parts.trials.actor import FORMAT, AgentPolicy, Network, features, read_agent, require_same_actions, view_of
 from parts.trials.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
 from parts.trials.scores import row_of, say_scores
 from parts.trials.starts import (
@@ -38,9 +39,17 @@ from support.flags import integer, real
 from support.logger import progress, say
 from support.storage.files import claim, to_json, write_text
 
-STARTS = 4096  # frames that imagined episodes begin from
+STARTS = 16_384  # frames that imagined episodes begin from
+FRAMES = 3  # that a new actor sees, which show velocities and accelerations
+VISITED = 512  # of the starts, which an update measures novelty against
+NEIGHBOUR = 5  # novelty is the distance to the k-th nearest of those
 JUDGED = 8000  # frames that --success is asked about
 FILMED = 4  # episodes
+
+
+class Units(NamedTuple):
+    change: float  # of the latents, in a usual step
+    reward: float
 
 
 def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
@@ -51,7 +60,7 @@ def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
 
 
 @torch.no_grad()
-def draw_starts(robot: Robot, episodes: list[Start]) -> data.Batch:
+def draw_starts(robot: Robot, episodes: list[Start], frames: int) -> data.Batch:
     """From episodes of latents: one in eight is a first frame, and the others come with their past."""
     rng = np.random.default_rng(0)
     lengths = np.array([start.window.end - 1 for start in episodes])
@@ -59,13 +68,13 @@ def draw_starts(robot: Robot, episodes: list[Start]) -> data.Batch:
     for place in rng.choice(len(episodes), STARTS - len(chosen), p=lengths / lengths.sum()):
         chosen.append((episodes[place], rng.integers(lengths[place])))
     args = robot.trained.args
-    backs = np.arange(max(1, args.num_history * args.history_gap), -1, -1)
-    pasts = [(start, np.maximum(0, row - backs)) for start, row in chosen]
-    latents = robot.standardised(np.array([[start.frames(row) for row in rows] for start, rows in pasts]))
-    states = torch.stack([robot.recorded_states(start.window, rows) for start, rows in pasts])
-    poses = np.stack([start.window.cache.actions(start.window.episode)[row, -1] for start, row in chosen])
+    backs = np.arange(max(frames - 1, args.num_history * args.history_gap), -1, -1)
+    pasts = [(start.window, np.maximum(0, row - backs)) for start, row in chosen]
+    latents = robot.standardised(np.stack([window.cache.frames(window.episode)[rows] for window, rows in pasts]))
+    states = torch.stack([robot.recorded_states(window, rows) for window, rows in pasts])
+    poses = np.stack([window.cache.actions(window.episode)[rows[-1], -1] for window, rows in pasts])
     starts = robot.start(latents, states, [start.instruction for start, _ in chosen], poses)
-    return starts | {"previous": latents[:, -2]}
+    return starts | {"recent": latents[:, -frames:]}
 
 
 def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
@@ -88,32 +97,37 @@ def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
     trained.labels = success.Labels(success.fit(trained.args, trained.shape, batch), [robot.name])
 
 
-def reward_in(outcomes: data.Batch, args: Namespace) -> Tensor:
+def largest_reward(episodes: list[Start]) -> float:
+    """In size. Rewards count in this unit, so that the critic's targets keep their scale as a dataset grows."""
+    rewards = np.concatenate([start.window.cache.reward(start.window.episode) for start in episodes])
+    return float(np.abs(rewards[np.abs(rewards) < LARGEST_REWARD]).max(initial=0)) or 1.0
+
+
+def reward_in(outcomes: data.Batch, robot: Robot, unit: float, args: Namespace) -> Tensor:
     """The data's reward, or the chance of success. Its logarithm has a slope even where the chance is nil."""
     if args.objective == "reward":
-        return outcomes["reward"]
+        mean, deviation = robot.embodiment["reward"]
+        return ((outcomes["reward"] * deviation + mean) / unit).clamp_max(1)
     return outcomes["success"].sigmoid() + args.shaping * F.logsigmoid(outcomes["success"])
 
 
-def in_units(reward: float, robot: Robot, args: Namespace) -> float:
-    """A reward of the data's, in the units of `reward_in`."""
-    mean, deviation = robot.embodiment["reward"] if args.objective == "reward" else (reward, 1)
-    return (reward - mean) / deviation
+def novelty(seen: Tensor, visited: Tensor) -> Tensor:
+    """How far features (..., F) are from those in the data, as in APT (Liu and Abbeel, arXiv 2103.04551)."""
+    nearest = torch.cdist(seen.detach(), visited).topk(NEIGHBOUR, largest=False).indices
+    return (seen[..., None, :] - visited[nearest]).norm(dim=-1).mean(-1)
 
 
-def lambda_returns(steps: data.Batch, values: Tensor, robot: Robot, args: Namespace) -> Tensor:
+def lambda_returns(rewards: Tensor, ends: Tensor, values: Tensor, args: Namespace) -> Tensor:
     """All are (T, B), for the frame that each step led to. A return is a weighted mean of rewards.
 
-    After an "end" nothing is earned. If a step "leaves" the data's states, it and all later ones earn the worst.
+    After an end no reward is earned, and a success stays one.
     """
-    rewards = steps["reward"]
-    worst = rewards.detach().amin(0).clamp_max(in_units(robot.worst_reward, robot, args))
-    afterwards = rewards.detach() if args.objective == "success" else torch.full_like(rewards, in_units(0, robot, args))
+    afterwards = rewards.detach() if args.objective == "success" else torch.zeros_like(rewards)
     returns = [values[-1]]
     for step in reversed(range(len(rewards))):
         later = torch.lerp(values[step], returns[-1], args.return_lambda)
-        later = torch.lerp(later, afterwards[step], steps["end"][step])
-        returns.append(torch.lerp(torch.lerp(rewards[step], later, args.discount), worst, steps["leaves"][step]))
+        later = torch.lerp(later, afterwards[step], ends[step])
+        returns.append(torch.lerp(rewards[step], later, args.discount))
     return torch.stack(returns[:0:-1])
 
 
@@ -123,57 +137,58 @@ def without_outliers(gradient: Tensor) -> Tensor:
     return gradient * (3 * norms.median() / norms.clamp_min(1e-20)).clamp_max(1)
 
 
-def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, args: Namespace) -> None:
+def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, units: Units, args: Namespace) -> None:
     slow_critic = copy.deepcopy(critic).requires_grad_(False)
     optimizers = [MuonAdamW(network, args, ("embed", "head")) for network in (actor, critic)]
     device = robot.trained.device
     robot.trained.denoiser.requires_grad_(False)
     is_discrete = "choices" in robot.embodiment
     episodes: data.Batch = {}
-    # For an actor that reads the state, this box is in distribution. Outside it, the state is estimated less well.
-    least, most = starts["state"].quantile(starts["state"].new_tensor([0.02, 0.98]), 0)
-    margin = ((most - least) / 2).clamp_min(1)
+    recorded = features(starts["recent"], units.change)
+    rare = novelty(recorded[-VISITED:], recorded[-2 * VISITED : -VISITED]).quantile(0.99).clamp_min(1)
+    noise = torch.full_like(recorded[0], args.change_noise)
+    noise[: starts["recent"][0, 0].numel()] = args.latent_noise
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=device)
     for step in progress(range(args.max_steps), desc="agent"):
-        # Episodes start anew when they are over, and at random, so that they last at most --frames on average.
+        # Episodes start anew when they are over, and at random, so that they last at most --lifetime on average.
         drawn = torch.randint(len(starts["frame"]), (args.batch_size,), device=device)
-        goes_on = ~is_over & (torch.rand(args.batch_size, device=device) > args.horizon / args.frames)
+        goes_on = ~is_over & (torch.rand(args.batch_size, device=device) > args.horizon / args.lifetime)
         fresh = {name: value[drawn] for name, value in starts.items()}
         episodes = replaced(episodes, fresh, ~goes_on) if step else fresh
 
         # Imagine
         instruction = actor.text_embed(episodes["text"])
-        seen = [features(episodes["previous"], episodes["frame"], episodes["state"], args.reads)]
+        seen = [features(episodes["recent"], units.change)]
         outputs = []
-        columns: dict[str, list[Tensor]] = {"reward": [], "end": [], "leaves": []}
+        steps = []
+        began = episodes
         for ahead in range(1, args.horizon + 1):
-            blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
+            blurred = seen[-1].detach() + noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
             held = (-1, robot.actions_per_latent, -1)
             wish = outputs[-1][:, None]
             wish.register_hook(without_outliers)
             actions = robot.widened(choose(wish, is_discrete, args.action_noise).expand(held))
             is_last = ahead == args.horizon  # episodes may start anew after it, so no chunk stays unfinished
-            frames, predicted, episodes = robot.advance(episodes, actions, ends_chunk=is_last)
-            outcomes = {name: value[:, 0] for name, value in predicted.items()}
-            episodes["previous"] = frames[:, 0]
-            seen.append(features(episodes["previous"], episodes["frame"], episodes["state"], args.reads))
-            reward = reward_in(outcomes, args)
-            leaves = torch.zeros_like(reward)
-            if args.novelty_limit and args.reads == "state":  # by degrees, so that its gradient leads back
-                beyond = torch.maximum(least - episodes["state"], episodes["state"] - most) / margin
-                leaves = (beyond.amax(1) / args.novelty_limit).clamp(0, 1).square()
-            columns["reward"].append(reward)
-            columns["end"].append(outcomes["end"].sigmoid() if "end" in robot.predicts else torch.zeros_like(reward))
-            columns["leaves"].append(leaves)
-        steps = {name: torch.stack(column) for name, column in columns.items()}
-        lasts = (1 - steps["end"].detach()).cumprod(0)  # the chance that an episode is still on, after each step
-        is_over = (steps["leaves"] == 1).any(0) | (torch.rand_like(lasts[-1]) > lasts[-1])
+            frame, state, episodes = robot.imagine(episodes, actions, ends_chunk=is_last)
+            episodes["recent"] = torch.cat([episodes["recent"][:, 1:], frame], 1)
+            seen.append(features(episodes["recent"], units.change))
+            steps.append((frame, state, actions))
+        frames, states, actions = (torch.cat(column, 1) for column in zip(*steps))
+        outcomes = {name: own.transpose(0, 1) for name, own in robot.outcomes(began, frames, states, actions).items()}
+        episodes |= {"frame": frame, "state": outcomes["state"][-1].nan_to_num()}
+        path = torch.stack(seen)
+        rewards = reward_in(outcomes, robot, units.reward, args)
+        if args.curiosity:  # it levels off, since far from the data the model is wrong
+            visited = recorded[torch.randint(len(recorded), (VISITED,), device=device)]
+            rewards = rewards + args.curiosity * (novelty(path[1:], visited) / rare).tanh()
+        ends = outcomes["end"].sigmoid() if "end" in robot.predicts else torch.zeros_like(rewards)
+        lasts = (1 - ends.detach()).cumprod(0)  # the chance that an episode is still on, after each step
+        is_over = torch.rand_like(lasts[-1]) > lasts[-1]
 
         # The actor climbs the returns, and the critic learns them.
-        path = torch.stack(seen)
         values = slow_critic(path[1:], slow_critic.text_embed(episodes["text"]))[..., 0]
-        returns = lambda_returns(steps, values, robot, args)
+        returns = lambda_returns(rewards, ends, values, args)
         weights = F.pad(lasts[:-1], (0, 0, 1, 0), value=1)
         actor_loss = args.saturation * torch.stack(outputs).square().mean() - (weights * returns).mean()
         guesses = critic(path[:-1].detach(), critic.text_embed(episodes["text"]))[..., 0]
@@ -208,12 +223,8 @@ def parse_args() -> Namespace:
     parser.add_argument("--embodiment", help="of a model that has several; by default its first")
     parser.add_argument("--seed", type=integer(), default=0, help="decides the weights and every draw")
     parser.add_argument("--init", type=flags.path, help="an earlier agent's folder, to go on from")
-    parser.add_argument(
-        "--reads", choices=["latents", "state"], help="outside the model, state is estimated from frames"
-    )
     parser.add_argument("--objective", choices=["reward", "success"], help="by default reward, if the data have it")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
-    parser.add_argument("--novelty_limit", type=real(), default=1.0, help="for --reads state; 0 lets it leave the data")
     parser.add_argument("--frames", type=integer(1), help="in an episode; by default the longest recorded one's")
     parser.add_argument("--episodes", type=integer(1), default=150, help="held-out starts to score it from")
     parser.add_argument("--train_episodes", type=integer(1), default=400, help="whose frames it starts from")
@@ -229,9 +240,10 @@ def parse_args() -> Namespace:
     group.add_argument("--critic_ema", type=real(0, 1), default=0.8, help="decay of the critic that gives the values")
     group.add_argument("--shaping", type=real(), default=0.05, help="weight of the logarithm of the chance of success")
     group.add_argument("--action_noise", type=real(), default=0.4, help="for exploring, before the tanh")
-    group.add_argument(
-        "--latent_noise", type=real(), help="on what the actor sees; by default 0.25, or 0.05 on a state"
-    )
+    group.add_argument("--latent_noise", type=real(), default=0.25, help="on the latents that the actor sees")
+    group.add_argument("--change_noise", type=real(), default=1.0, help="on their changes, in units of a usual one")
+    group.add_argument("--curiosity", type=real(), default=0.0, help="reward for a state that is rare in the data")
+    group.add_argument("--lifetime", type=integer(1), help="mean frames of an imagined episode; by default --frames")
     group.add_argument("--saturation", type=real(), default=1e-3, help="penalty on large outputs, where tanh is flat")
     parser.set_defaults(optimizer="muon", weight_decay=0.01, warmup_steps=20, min_lr=None, min_lr_ratio=0.05)
     return parser.parse_args()
@@ -250,8 +262,11 @@ def learn(
         labels = [getattr(start.window.cache, args.objective)(start.window.episode) for start in episodes]
         episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
         require(episodes, f"no training episode has a {args.objective}")
-    starts = draw_starts(robot, episodes)
-    inputs = features(starts["previous"], starts["previous"], starts["state"], args.reads).shape[1]
+    before = read_agent(Path(args.init)) if args.init else {}
+    frames = before.get("frames", FRAMES)
+    starts = draw_starts(robot, episodes, frames)
+    change_scale = before.get("change_scale") or starts["recent"].diff(dim=1).std().item() + 1e-6
+    inputs = features(starts["recent"], change_scale).shape[1]
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [inputs, text_width, args.width, len(robot.embodiment.get("choices", [])) or robot.action_dim]
     ranks.seed(device, args.seed)
@@ -259,15 +274,14 @@ def learn(
         "actor": Network(*sizes).to(device),
         "critic": Network(inputs, text_width, args.width, 1).to(device),
     }
-    before = read_agent(Path(args.init)) if args.init else {}
     for name in networks.keys() & before.keys():
         checkpoints.load_weights(networks[name], before[name], args.init)
     saved = {"kind": "agent", "format": FORMAT, "sizes": sizes, "args": vars(args), "embodiment": args.embodiment}
-    saved["sees"] = view_of(robot, args.reads)
+    saved |= {"sees": view_of(robot), "frames": frames, "change_scale": change_scale}
     saved |= {name: network.state_dict() for name, network in networks.items()}  # training changes these in place
     save(folder / ".agent.pt", saved)  # a disk that is full says so now, and this keeps room
     began = time.monotonic()
-    train(robot, starts, networks["actor"], networks["critic"], args)
+    train(robot, starts, networks["actor"], networks["critic"], Units(change_scale, largest_reward(episodes)), args)
     saved["train_seconds"] = time.monotonic() - began
     (folder / ".agent.pt").unlink()
     save(folder / "agent.pt", saved, rescue=True)
@@ -286,22 +300,13 @@ def main() -> None:
     require(args.objective in objectives, f"--objective {args.objective}: this model predicts only {objectives[0]}")
     require(not model.trained.denoiser.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
     before = read_agent(Path(args.init)) if args.init else None
-    args.reads = args.reads or (before["args"]["reads"] if before else "latents")
-    if args.reads == "state" and not model.robot.state_dim:
-        say("the model has no state, so the agent reads the latents")
-        args.reads = "latents"
-    if args.latent_noise is None:  # with little noise, an actor on latents does far worse in the true world
-        args.latent_noise = 0.05 if args.reads == "state" else 0.25
-    if model.trained.kalman and model.trained.kalman.dynamics:
-        model.trained.kalman.is_blind = args.reads == "state"
     if before:
-        require_fit(before, model.trained, args.init)
-        is_alike = (before["embodiment"], before["args"]["reads"]) == (embodiment, args.reads)
-        require(is_alike, f"{args.init} has --embodiment {before['embodiment']} and --reads {before['args']['reads']}")
+        require_same_actions(before, model.robot, args.init)
         args.width = before["sizes"][2]
     cache = held_out[0].window.cache
     true_until_end = not args.frames
     args.frames = args.frames or usual_frames(held_out)
+    args.lifetime = args.lifetime or args.frames
     args.run = str(checkpoint.absolute())
     folder = Path(args.out or results_folder(checkpoint, f"agent-{args.seed}"))
     lock = claim(folder, "another agent is being trained in")
@@ -313,7 +318,6 @@ def main() -> None:
         learn(model.robot, checkpoint, held_out, judge, args, folder)
     saved = read_agent(folder)
 
-    reads_state = args.reads == "state"
     trial = Trial(model, held_out, args.frames, seed=args.seed, judge=judge)
     trial.true_until_end = true_until_end
     agent = AgentPolicy(saved, model.trained)
@@ -323,12 +327,10 @@ def main() -> None:
         "random": Random(model, embodiment, args.seed),
         "recorded": Recorded(),
     }.items():
-        dreamer = StatePolicy(saved, model.trained) if policy is agent and reads_state else policy
-        is_watched = (policy is agent and not reads_state) or bool(judge)
-        imagined = trial.run(dreamer, in_true_world=False, is_watched=is_watched, filmed=FILMED)
+        imagined = trial.run(policy, in_true_world=False, is_watched=policy is agent or bool(judge), filmed=FILMED)
         true = trial.run(policy, in_true_world=True, filmed=FILMED) if trial.has_true_world else []
         rows.append(row_of(name, trial, imagined, true))
-        for index, rollout in enumerate(imagined[:FILMED] if policy is agent and not reads_state else []):
+        for index, rollout in enumerate(imagined[:FILMED] if policy is agent else []):
             film(folder / f"agent_{index}.mp4", [*true[index : index + 1], rollout], cache.source.fps / cache.stride)
     scores = {"train_seconds": saved.get("train_seconds"), "policies": rows, "frames": args.frames}
     scores |= {"starts": [start.name for start in held_out], "chosen_on_held_out": model.trained.chosen_on_held_out}

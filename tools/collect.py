@@ -38,6 +38,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--until", type=flags.integer(1), help="add episodes until the dataset has so many steps")
     parser.add_argument("--max_steps", type=flags.integer(1), help="at which an episode that has not ended is cut")
     parser.add_argument("--explore", type=flags.real(0, 1), default=0.0, help="share of answers that become random")
+    parser.add_argument("--no_state", action="store_true", help="store no state, and show the policy none")
     parser.add_argument("--size", type=flags.integer(16), default=collected.LONGEST_SIDE, help="a frame's longer side")
     parser.add_argument("--seed", type=flags.integer(), default=0, help="with an episode's number, it decides its seed")
     parser.add_argument("--run", help="an agent's world model; by default the one that it was trained in")
@@ -94,7 +95,7 @@ class Recording:
         return self.has_ended or len(self.actions) == self.longest
 
     def note(self) -> None:
-        self.observations.append(self.world.observe(self.state))
+        self.observations.append(np.empty(0) if self.args.no_state else self.world.observe(self.state))
         self.successes.append(self.world.success(self.state, self.instruction))
         if self.args.dataset:
             self.pngs.append([video.as_png(picture) for picture in self.world.pictures(self.state, self.args.size)])
@@ -145,9 +146,11 @@ class Recording:
         }
 
 
-def open_dataset(folder: Path, world: Environment, name: str) -> dict[int, int]:
+def open_dataset(folder: Path, world: Environment, name: str, has_state: bool) -> dict[int, int]:
     """The steps of each episode that is there already, by its number."""
     about = collected.about(world, name, getattr(world, "id", ""))
+    if not has_state:
+        about["state_names"] = []
     file = folder / collected.ABOUT
     if not file.exists():
         is_empty = not any(folder.glob("[!.]*"))
@@ -176,7 +179,7 @@ def main() -> None:
     known: dict[int, int] = {}
     if args.dataset:
         lock = claim(Path(args.dataset), "another command is collecting into")  # noqa: F841 (held until the end)
-        known = open_dataset(Path(args.dataset), world, re.sub(":[0-9]+$", "", args.world))
+        known = open_dataset(Path(args.dataset), world, re.sub(":[0-9]+$", "", args.world), not args.no_state)
     before = sum(known.values())
     most_steps = min(args.steps or np.inf, args.until - before if args.until else np.inf)
 

@@ -121,7 +121,7 @@ def main() -> None:
         (args.cem_correlation or 0.98) if options.cem_correlation is None else options.cem_correlation
     )
     if not importlib.util.find_spec("gym_pusht"):
-        python = peer_python(["gym-pusht"], options.peers or Path(args.cache, "peers"))
+        python = peer_python("gym-pusht", options.peers or Path(args.cache, "peers"))
         os.execve(python, [python, "-P", "-m", "tools.pusht", *sys.argv[1:]], environment())
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     val = held_out(args)

@@ -249,9 +249,10 @@ def main() -> None:
                 preset = read_json(stage.folder / "config.json")["preset"]
                 say(f"{stage.declaration.kind} is done, at --preset {preset}: {stage.folder}")
                 continue
-            # A smoke run's caches take less time to build on the way than another launch takes to start.
+            # A lone rank, or a brief run, builds its caches on the way, which saves the start of another launch.
+            is_alone = place.nodes * ranks == 1
             is_brief = given.get("smoke") or (stage is named and given.get("eval_only"))
-            has_cache_step = stage.declaration.kind and not is_brief  # only a trainer has --cache_only
+            has_cache_step = stage.declaration.kind and not (is_alone or is_brief)  # only a trainer has --cache_only
             values = {
                 "name": stage.folder.name,
                 "script": stage.script,

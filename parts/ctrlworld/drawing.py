@@ -24,6 +24,9 @@ from support.frozen import codecs
 from support.logger import say
 
 NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
+AT_ONCE = 128  # pictures that are warped together
+CPU_AT_ONCE = 8  # which then stay in its cache
+REMEMBERED = 512  # kept frames that stay decoded
 
 
 class Kept(TypedDict):
@@ -131,14 +134,14 @@ class Drawer:
 
     @cached_property
     def picture(self) -> Callable[[int], Tensor]:
-        return lru_cache(512)(self.decode)
+        return lru_cache(REMEMBERED)(self.decode)
 
     @cached_property
-    def painting(self) -> Callable[[int], Tensor]:
-        return lru_cache(512)(self.paint)
+    def reconstructed(self) -> dict[int, Tensor]:
+        return {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("picture", "painting")}
+        return {name: value for name, value in vars(self).items() if name not in ("picture", "reconstructed")}
 
     def decode(self, row: int) -> Tensor:
         assert self.kept
@@ -147,9 +150,16 @@ class Drawer:
         picture = Image.open(io.BytesIO(raw), formats=["JPEG"])
         return torch.tensor(fit(picture, *self.size, "stretch"), device=self.codec.device)
 
-    def paint(self, row: int) -> Tensor:
+    def reconstructions(self, rows: list[int]) -> Tensor:
+        """What the codec makes of these kept frames."""
         assert self.kept
-        return self.codec.decode(self.kept["latents"][row][None, None].to(self.codec.device).float())[0, 0]
+        known = self.reconstructed
+        if len(known) > REMEMBERED:
+            known.clear()
+        if missing := sorted(set(rows) - known.keys()):
+            latents = self.kept["latents"][missing].to(self.codec.device).float()
+            known.update(zip(missing, self.codec.decode(latents[:, None])[:, 0]))
+        return torch.stack([known[row] for row in rows])
 
     def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:
         """For each of these latents or actions, the distances and rows of the `count` kept frames nearest in them.
@@ -202,23 +212,30 @@ class Drawer:
         if not self.redraws:
             return paintings
         count, frames, views = paintings.shape[:3]
-        places = [(episode, 0, view) for episode in range(count) for _ in range(frames) for view in range(views)]
-        found: list[list[int]] = [[] for _ in places]
+        places = torch.arange(count * frames * views)
+        nearest = places.new_zeros(len(places), 0)
+        is_found = nearest.bool()
         if self.kept and self.args.kept_frames:
             cameras = self.cameras_of(embodiments, frames, views)
             distances, nearest = self.neighbours("latents", latents.flatten(0, 2), cameras, NEIGHBOURS)
-            found = [rows[own.isfinite()].tolist() for own, rows in zip(distances, nearest)]
-        most = max(map(len, found))
+            most = int(distances.isfinite().sum(1).max())
+            nearest = nearest[:, :most]
+            is_found = distances[:, :most].isfinite()
+
+        def after_start(starts: Tensor, kept: Tensor, part: Tensor) -> Tensor:
+            """(n, 1 + K, 3, H, W). The start frame also stands in for those that a camera lacks."""
+            found = is_found[part, :, None, None, None].to(kept.device)
+            return torch.cat([starts, torch.where(found, kept.unflatten(0, (len(part), -1)), starts)], 1)
+
         pictures = []
-        for first in range(0, len(places), 8):  # few at once, which then stay in a CPU's cache
-            real = []
-            painted = []
-            for place, rows in zip(places[first : first + 8], found[first : first + 8]):
-                starts = 1 + most - len(rows)  # the start frame stands in for those that a camera lacks
-                real.append(torch.stack([start[place]] * starts + [self.picture(row) / 255 for row in rows]))
-                painted.append(torch.stack([painted_start[place]] * starts + [self.painting(row) for row in rows]))
-            own = paintings.flatten(0, 2)[first : first + 8]
-            pictures.append(self.draw(own, torch.stack(real), torch.stack(painted)))
+        for part in places.split(CPU_AT_ONCE if paintings.is_cpu else AT_ONCE):
+            episodes = part // (frames * views)
+            real = start[episodes, 0, part % views][:, None]
+            painted = painted_start[episodes, 0, part % views][:, None]
+            if rows := nearest[part].flatten().tolist():
+                real = after_start(real, torch.stack([self.picture(row) for row in rows]) / 255, part)
+                painted = after_start(painted, self.reconstructions(rows), part)
+            pictures.append(self.draw(paintings.flatten(0, 2)[part], real, painted))
         return torch.cat(pictures).clamp(0, 1).unflatten(0, (count, frames, views))
 
 

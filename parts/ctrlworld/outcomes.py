@@ -90,9 +90,9 @@ class Outcomes(Conditioned):
         context = 5 * self.context(batch)  # it starts at zero, and one word in several has to count
         return self.latent_embed(latents.flatten(2)) + self.state_embed(with_presence(states, REACH)) + context
 
-    def events(self, latents: Tensor, states: Tensor, batch: data.Batch) -> data.Batch:
+    def events(self, latents: Tensor, states: Tensor, batch: data.Batch, embedded: Tensor | None = None) -> data.Batch:
         """The logits (B, n) of "success" and of an "end", in n frames."""
-        events = self.events_in(self.embed(latents, states, batch))
+        events = self.events_in(self.embed(latents, states, batch) if embedded is None else embedded)
         if self.placed:
             events["success"] = torch.minimum(events["success"], self.placed(flat(latents, states), batch))
         return events
@@ -106,8 +106,9 @@ class Outcomes(Conditioned):
 
     def forward(self, latents: Tensor, states: Tensor, actions: Tensor, batch: data.Batch) -> data.Batch:
         """The events and the "reward", from the current frame and n more, and the n rows of actions between them."""
-        reward = self.rewards_in(self.embed(latents, states, batch), actions)
-        return self.events(latents[:, 1:], states[:, 1:], batch) | {"reward": reward}
+        embedded = self.embed(latents, states, batch)
+        events = self.events(latents[:, 1:], states[:, 1:], batch, embedded[:, 1:])
+        return events | {"reward": self.rewards_in(embedded, actions)}
 
     def loss(self, batch: data.Batch) -> Tensor:
         """Windows of "latents" and their "state", with the labels of each frame, and each window's "weight"."""
@@ -117,27 +118,32 @@ class Outcomes(Conditioned):
         errors = where_known(F.mse_loss, self.rewards_in(embedded, batch["actions"][:, 1:]), batch["reward"][:, 1:])
         for name, logits in self.events_in(embedded[:, 1:]).items():
             errors = errors + where_known(F.binary_cross_entropy_with_logits, logits, batch[name][:, 1:])
-        total = (batch["weight"][:, None] * errors).sum()
-
-        # The data seldom hold a near miss, so a success could be told by any one of its parts, such as the hand's
-        # height. So failures are made from the successes, with the right parts in the wrong relation.
-        windows, frames = (batch["success"][:, 1:] > 0.5).nonzero().unbind(1)
-        if len(windows) > 1:
-            theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
-            successes = latents[windows, 1 + frames, None], states[windows, 1 + frames, None]
-            firsts = batch["first_latents"][windows] if "first_latents" in batch else None
-            failures, weights = self.failures(*successes, firsts, theirs)
-            made_up = F.softplus(self.events_in(self.embed(*unflat(failures, successes[0]), theirs))["success"])
-            if self.placed:
-                made_up = made_up + F.softplus(self.placed(failures, theirs))
-                total = total + batch["weight"][windows] @ F.softplus(-self.placed(flat(*successes), theirs))[:, 0]
-            total = total + (weights * batch["weight"][windows]) @ made_up[:, 0]
-
-            # Far outside the data, as after actions in the wrong units, the objects' predictions mean nothing.
-            wild = self.events_in(self.embed(successes[0], far_away(successes[1]), theirs))["success"][:, 0]
-            has_state = successes[1].isfinite().any(2)[:, 0]
-            total = total + MADE_UP_WEIGHT * (has_state * batch["weight"][windows]) @ F.softplus(wild)
+        total = (batch["weight"][:, None] * errors).sum() + self.made_up_loss(latents, states, batch)
         return total / errors.numel()
+
+    def made_up_loss(self, latents: Tensor, states: Tensor, batch: data.Batch) -> Tensor | float:
+        """The data seldom hold a near miss, so a success could be told by any one part, such as the hand's height.
+
+        So failures are made from the successes, with the right parts in the wrong relation.
+        """
+        windows, frames = (batch["success"][:, 1:] > 0.5).nonzero().unbind(1)
+        if len(windows) < 2:
+            return 0.0
+        theirs = {name: batch[name][windows] for name in ("embodiment", "text")}
+        successes = latents[windows, 1 + frames, None], states[windows, 1 + frames, None]
+        firsts = batch["first_latents"][windows] if "first_latents" in batch else None
+        failures, weights = self.failures(*successes, firsts, theirs)
+        made_up = F.softplus(self.events_in(self.embed(*unflat(failures, successes[0]), theirs))["success"])
+        total: Tensor | float = 0.0
+        if self.placed:
+            made_up = made_up + F.softplus(self.placed(failures, theirs))
+            total = batch["weight"][windows] @ F.softplus(-self.placed(flat(*successes), theirs))[:, 0]
+        total = total + (weights * batch["weight"][windows]) @ made_up[:, 0]
+
+        # Far outside the data, as after actions in the wrong units, the objects' predictions mean nothing.
+        wild = self.events_in(self.embed(successes[0], far_away(successes[1]), theirs))["success"][:, 0]
+        has_state = successes[1].isfinite().any(2)[:, 0]
+        return total + MADE_UP_WEIGHT * (has_state * batch["weight"][windows]) @ F.softplus(wild)
 
     def failures(
         self, latents: Tensor, states: Tensor, firsts: Tensor | None, batch: data.Batch

@@ -230,22 +230,33 @@ class Robot:
         )
         return self.with_state(episodes | later)
 
-    def advance(
+    def imagine(
         self, episodes: data.Batch, actions: Tensor, ends_chunk: bool = False
-    ) -> tuple[Tensor, data.Batch, data.Batch]:
-        """The current frame and those that the actions lead to, their outcomes, and the episodes after them."""
+    ) -> tuple[Tensor, Tensor, data.Batch]:
+        """The frames and the states that the actions lead to, and the episodes after them."""
         trained = self.trained
         is_exact = ranks.is_laptop(trained.device) or torch.is_grad_enabled()  # a gradient has no loss scale here
         with ranks.autocast(trained.device, "fp32" if is_exact else trained.args.precision):
-            frames, states, later = trained.rollout(trained.denoiser, episodes, actions, trained.args, ends_chunk)
-        path = torch.cat([episodes["frame"], frames], 1)
+            return trained.rollout(trained.denoiser, episodes, actions, trained.args, ends_chunk)
+
+    def outcomes(self, episodes: data.Batch, frames: Tensor, states: Tensor, actions: Tensor) -> data.Batch:
+        """Each (B, n, ...), in the frames and the states that were imagined from these episodes."""
+        trained = self.trained
         outcomes = {"state": states}
         if trained.outcomes:
             first = episodes["state"] if trained.kalman else episodes["last_states"][:, -1]
+            path = torch.cat([episodes["frame"], frames], 1)
             outcomes |= trained.outcomes(path, torch.cat([first[:, None], states], 1), actions, episodes)
         if labels := self.labels:
             known = torch.where(episodes["state_columns"][:, None], outcomes["state"], math.nan)
             outcomes["success"] = labels.network.events(frames, known, episodes)["success"]
+        return outcomes
+
+    def advance(self, episodes: data.Batch, actions: Tensor) -> tuple[Tensor, data.Batch, data.Batch]:
+        """The current frame and those that the actions lead to, their outcomes, and the episodes after them."""
+        frames, states, later = self.imagine(episodes, actions)
+        outcomes = self.outcomes(episodes, frames, states, actions)
+        path = torch.cat([episodes["frame"], frames], 1)
         return path, outcomes, later | {"frame": path[:, -1:], "state": outcomes["state"][:, -1].nan_to_num()}
 
 

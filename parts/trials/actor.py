@@ -1,5 +1,6 @@
 """An agent that `run.sh agent` has trained: its networks, its file, and its actor as a policy."""
 
+import json
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +21,7 @@ from support.legacy import upgrade
 from support.policies import Policy, Question
 from support.storage.files import load_pt, to_json
 
-FORMAT = 2
+FORMAT = 3
 
 
 class Network(nn.Module):
@@ -40,11 +41,9 @@ class Network(nn.Module):
         return self.head(self.blocks(self.latent_embed(seen) + instruction))
 
 
-def features(previous: Tensor, current: Tensor, state: Tensor, reads: str) -> Tensor:
-    """The last two frames' latents, or the state."""
-    if reads == "state":
-        return state
-    return torch.cat([current.flatten(1), current.flatten(1) - previous.flatten(1)], 1)
+def features(recent: Tensor, change_scale: float) -> Tensor:
+    """From the last frames' latents (B, T, ...): the current ones, and each step's change in units of a usual one."""
+    return torch.cat([recent[:, -1].flatten(1), recent.diff(dim=1).flatten(1) / change_scale], 1)
 
 
 class AgentPolicy(Policy):
@@ -52,7 +51,7 @@ class AgentPolicy(Policy):
 
     def __init__(self, saved: dict[str, Any], trained: Trained) -> None:
         self.robot = Robot(trained, saved["embodiment"])
-        self.reads = saved["args"]["reads"]
+        self.saved = saved
         self.actor = Network(*saved["sizes"]).to(trained.device)
         checkpoints.load_weights(self.actor, saved["actor"], "the agent")
 
@@ -65,26 +64,18 @@ class AgentPolicy(Policy):
             run = saved["args"]["run"] if Path(saved["args"]["run"] or "").is_file() else str(around)
         trained = trained or Simulator.load(find_checkpoint(run)).trained
         require_fit(saved, trained, path)
-        return cls(saved, trained)
+        return (StatePolicy if saved.get("reads_state") else cls)(saved, trained)
 
     def reset(self, count: int) -> None:
         self.batch: data.Batch = {}
-        self.frame: Tensor | None = None
+        self.recent: Tensor | None = None
 
     def look(self, questions: list[Question]) -> Tensor:
-        """The actor's inputs. Of a question it reads only the frames, and what was done since the last."""
-        robot = self.robot
-        frame = robot.standardised(robot.encode(np.stack([question.frames for question in questions])))
-        if self.frame is None:
-            self.frame = frame
-            unknown = robot.scaled_state(None, len(frame))[:, None]
-            self.episodes = robot.start(frame, unknown, [question.instruction for question in questions], None)
-        elif self.reads == "state":
-            taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
-            self.episodes = robot.observe(self.episodes, frame, robot.scaled(np.array(taken)))
-        seen = features(self.frame, frame, self.episodes["state"], self.reads)
-        self.frame = frame
-        return seen
+        """The actor's inputs. Of a question it reads only the frames. An episode begins at rest."""
+        frame = self.robot.standardised(self.robot.encode(np.stack([question.frames for question in questions])))
+        before = frame.repeat_interleave(self.saved["frames"], 1) if self.recent is None else self.recent
+        self.recent = torch.cat([before[:, 1:], frame], 1)
+        return features(self.recent, self.saved["change_scale"])
 
     @torch.no_grad()
     def act(self, questions: list[Question]) -> list[Any]:
@@ -101,11 +92,19 @@ class AgentPolicy(Policy):
 
 
 class StatePolicy(AgentPolicy):
-    """The same actor in the model, where it is given the predicted state, as it was in training."""
+    """A stored agent of format 2 whose actor reads the state, which the model estimates from frames and actions."""
 
     def look(self, questions: list[Question]) -> Tensor:
-        states = np.array([question.state for question in questions])
-        return self.robot.scaled_state(states, len(questions)).nan_to_num()
+        robot = self.robot
+        frame = robot.standardised(robot.encode(np.stack([question.frames for question in questions])))
+        if self.recent is None:
+            unknown = robot.scaled_state(None, len(frame))[:, None]
+            self.episodes = robot.start(frame, unknown, [question.instruction for question in questions], None)
+        else:
+            taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
+            self.episodes = robot.observe(self.episodes, frame, robot.scaled(np.array(taken)))
+        self.recent = frame
+        return self.episodes["state"]
 
 
 def read_agent(path: Path) -> dict[str, Any]:
@@ -117,13 +116,23 @@ def read_agent(path: Path) -> dict[str, Any]:
 
 def require_fit(saved: dict[str, Any], trained: Trained, path: Path) -> None:
     name = saved["embodiment"]
-    fits = name in trained.embodiments and saved["sees"] == view_of(Robot(trained, name), saved["args"]["reads"])
+    fits = name in trained.embodiments and saved["sees"] == view_of(
+        Robot(trained, name), saved.get("reads_state", False)
+    )
     require(fits, f"{path} was trained in a model with another codec, robot or statistics")
 
 
-def view_of(robot: Robot, reads: str) -> str:
+def require_same_actions(saved: dict[str, Any], robot: Robot, path: Path) -> None:
+    """For an agent that is to learn on, which may then see through a tokenizer that has learned on too."""
+    require(not saved.get("reads_state"), f"{path} reads the state. It can be run, but not trained further")
+    _, *theirs = json.loads(saved["sees"])
+    _, *ours = json.loads(view_of(robot))
+    require(theirs == ours, f"{path} was trained in a model with another robot, or other statistics of its actions")
+
+
+def view_of(robot: Robot, reads_state: bool = False) -> str:
     """What gives an agent's inputs and outputs their meaning."""
     own: Any = robot.embodiment
     low, high = own.get("usual", [own["low"], own["high"]])
-    inputs = own.get("state") if reads == "state" else robot.trained.latent_identity
+    inputs = own.get("state") if reads_state else robot.trained.latent_identity
     return to_json([inputs, robot.name, low, high, own.get("choices")])

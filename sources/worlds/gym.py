@@ -98,6 +98,12 @@ def literal(text: str) -> Any:
         return text
 
 
+def load_triton() -> None:
+    """Call this before a simulator draws. torch imports triton later, which crashes once Mesa has loaded its LLVM."""
+    if importlib.util.find_spec("triton"):
+        importlib.import_module("triton")
+
+
 def make(text: str) -> Any:
     """ID, perhaps with ,NAME=VALUE for each of its keywords."""
     name, *pairs = re.split(r",(\w+)=", text)
@@ -107,8 +113,7 @@ def make(text: str) -> Any:
     os.environ.setdefault("PYGAME_HIDE_SUPPORT_PROMPT", "1")
     if ":" in name and os.getcwd() not in sys.path:  # for module:Name-v0
         sys.path.append(os.getcwd())
-    if importlib.util.find_spec("triton"):  # torch imports it later, and that crashes once Mesa has loaded its own LLVM
-        importlib.import_module("triton")
+    load_triton()
     import gymnasium
 
     try:

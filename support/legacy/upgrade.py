@@ -126,11 +126,13 @@ def complete_world_model(saved: dict[str, Any]) -> None:
 
 
 def agent(saved: dict[str, Any]) -> dict[str, Any]:
-    """Format 1 read latents, counted one frame's, and kept no critic."""
-    if saved["format"] > 1:
-        return saved
-    numbers, *sizes = saved["sizes"]
-    return saved | {"sizes": [2 * numbers, *sizes], "args": saved["args"] | {"reads": "latents"}}
+    """Format 1 read latents, counted one frame's, and kept no critic. Up to format 2, it saw two frames, or a state."""
+    if saved["format"] < 2:
+        numbers, *sizes = saved["sizes"]
+        saved = saved | {"sizes": [2 * numbers, *sizes], "args": saved["args"] | {"reads": "latents"}}
+    if saved["format"] < 3:
+        saved = saved | {"reads_state": saved["args"]["reads"] == "state", "frames": 2, "change_scale": 1.0}
+    return saved
 
 
 def success(saved: dict[str, Any], today: dict[str, Any]) -> dict[str, Any]:

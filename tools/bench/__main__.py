@@ -3,7 +3,7 @@
 bash run.sh bench [KEY ...] [--json PATH]
 
 It reads DATA_ROOT, else world:push. A ratio above 1 means that we are ahead. docs/results.md describes each key.
-online and the policy_ and pusht_ keys train models, which takes from 10 minutes to 3 hours, and give scores.
+Other keys run only if they are named. They train models, which takes from 10 minutes to 3 hours, and give scores.
 """
 
 import json
@@ -21,9 +21,9 @@ from parts.trials.starts import open_run
 from support import flags, hardware, ranks
 from support.errors import InputError, require, run_main
 from support.launch.cluster import variable
-from support.storage.files import make_folder, to_json, write_text
-from tools.bench import online, scoreboards
-from tools.bench.environments import environment, peer_python
+from support.storage.files import make_folder, read_json, to_json, write_text
+from tools.bench import online, pusht_data
+from tools.bench.environments import environment, peer_python, show
 from tools.bench.ranking import improvement
 from tools.bench.ranking import measure as ranking
 from tools.bench.ranking.protocol import EPISODES, TASKS
@@ -32,13 +32,14 @@ from tools.bench.runs import trained
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step"]
 # These train for long, and run only if they are named.
-LONG = ["online", "policy_ranking", "policy_improvement", "pusht_planning", "pusht_prediction"]
+SCOREBOARDS = ["tworoom_planning", "reacher_planning", "pusht_planning", "pusht_prediction"]
+LONG = ["online", "pixel_control", "policy_ranking", "policy_improvement", *SCOREBOARDS]
 PEERS = {
-    "tokenizer_step": ["dreamer4"],
-    "moe_step": ["transformers"],
-    "windows": ["lerobot"],
-    "streamed_windows": ["lerobot"],
-    "plan": ["stable-worldmodel", "opencv-python-headless", "imageio"],
+    "tokenizer_step": "dreamer4",
+    "moe_step": "transformers",
+    "windows": "lerobot",
+    "streamed_windows": "lerobot",
+    "plan": "stable-worldmodel",
 }
 
 
@@ -118,15 +119,27 @@ def world_step(args: Namespace) -> dict[str, Any]:
     return facts | {"no_ratio": "it has no peer"}
 
 
+def scoreboard(key: str, args: Namespace) -> dict[str, Any]:
+    """Each --effort has a folder of its own, in which a second run continues."""
+    if key.startswith("pusht"):
+        pusht_data.demos_in(args.data)  # which refuses other data, before the peer is installed
+    python = peer_python("stable-worldmodel", args.peers)
+    folder = Path(args.out, f"{key}-{args.effort:g}")
+    make_folder(folder, "--out")
+    program = "tools.bench.planning" if key.endswith("_planning") else f"tools.bench.{key}"
+    show(python, "-P", "-m", program, key, folder, json.dumps(vars(args)))
+    return read_json(folder / "result.json") | {"no_ratio": "its peers' scores are published ones"}
+
+
 def measure(key: str, args: Namespace) -> dict[str, Any]:
-    if key == "online":
-        return online.measure(args)
+    if key in ("online", "pixel_control"):
+        return online.measure(key, args)
     if key == "policy_ranking":
         return ranking.measure(args)
     if key == "policy_improvement":
         return improvement.measure(args)
-    if key in LONG:
-        return scoreboards.measure(key, args)
+    if key in SCOREBOARDS:
+        return scoreboard(key, args)
     if key == "world_step":
         return world_step(args)
     if key == "plan":
@@ -168,8 +181,8 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in online and the policy_ keys")
-    parser.add_argument("--envs", nargs="+", default=["CartPole-v1", "Pendulum-v1"], help="for online")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in the keys that train")
+    parser.add_argument("--envs", nargs="+", help="for online and pixel_control; each has three by default")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for the policy_ keys")
     parser.add_argument(
         "--added",
@@ -182,9 +195,14 @@ def parse_args() -> Namespace:
         "--split", choices=["test", "validation"], default="test", help="validation has its own starts and seeds"
     )
     parser.add_argument("--test_cases", type=flags.integer(1), help="clips or goals; by default the protocol's")
-    parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a pusht_ key's data and steps")
-    parser.add_argument("--seed", type=flags.integer(), default=0, help="of a pusht_ key's training")
-    parser.add_argument("--lpips_weights", type=flags.path, default=variable("LPIPS_WEIGHTS") or None, help="AlexNet's")
+    parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a scoreboard's data and steps")
+    parser.add_argument("--seed", type=flags.integer(), help="the first; by default 100, or 0 for validation")
+    parser.add_argument(
+        "--geometry", choices=["hyperbolic", "euclidean", "lewm"], default="hyperbolic", help="for the _planning keys"
+    )
+    parser.add_argument(
+        "--lpips_weights", type=flags.path, default=variable("LPIPS_WEIGHTS") or None, help="AlexNet's, to add"
+    )
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
     parser.add_argument("--peers", type=flags.path, help="the peers' environments")

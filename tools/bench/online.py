@@ -1,35 +1,64 @@
-"""The returns of docs/online.sh, beside those of random actions."""
+"""The returns of docs/online.sh, beside those of random actions: on Gymnasium's classics, or on DeepMind Control."""
 
 import csv
 import statistics
 import sys
-import time
 from argparse import Namespace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from support.storage.files import ROOT, read_json, slug
-from tools.bench.environments import call
-
-ROUNDS = 5
-
-
-def one_seed(name: str, seed: int, args: Namespace) -> dict[str, float]:
-    folder = Path(args.out, f"online-{slug(name)}-{seed}")
-    began = time.monotonic()
-    call("bash", ROOT / "docs/online.sh", name, ROUNDS, OUTPUT_DIR=str(folder), SEED=str(seed), PYTHON=sys.executable)
-    minutes = (time.monotonic() - began) / 60
-    with open(folder / "rounds.csv") as file:
-        *_, last = csv.DictReader(file)
-    words = ["random", f"gym:{name}", "--seed", seed, "--json", folder / "random.json"]
-    call(sys.executable, "-P", "-m", "tools.collect", *words)
-    returns = {"ours": last["true_return"], "random": read_json(folder / "random.json")["return"]}
-    return {key: float(value) for key, value in (returns | {"steps": last["true_steps"], "minutes": minutes}).items()}
+from tools.bench.environments import peer_python, show
+from tools.bench.runs import once, seeds_of
 
 
-def measure(args: Namespace) -> dict[str, Any]:
-    result: dict[str, Any] = {"no_ratio": "these are returns"}
-    for name in args.envs:
-        rows = [one_seed(name, seed, args) for seed in range(3, args.seeds + 3)]  # 0 to 2 chose the recipe
-        result[name] = {key: statistics.fmean(row[key] for row in rows) for key in rows[0]} | {"by_seed": rows}
+class Protocol(NamedTuple):
+    tasks: tuple[str, ...]
+    module: str  # that registers them
+    rounds: int
+    steps: int  # that a round adds. The first has twice as many
+    watched_episodes: int  # in each round, for rounds.csv
+
+
+PROTOCOLS = {
+    "online": Protocol(("CartPole-v1", "Pendulum-v1", "Acrobot-v1"), "", 5, 2000, 3),
+    # In the end 50,000 steps, which with the action repeat are the simulator's 100,000.
+    "pixel_control": Protocol(("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 2),
+}
+SCORED_EPISODES = 20
+
+
+def one_seed(task: str, seed: int, protocol: Protocol, python: str, args: Namespace) -> dict[str, Any]:
+    """The last round's agent is scored, and not the best round's: choosing that would take more true episodes."""
+    folder = Path(args.out, "online", f"{slug(task)}-{seed}")
+    world = protocol.module + task
+
+    def score(policy: str, name: str) -> float:
+        words = [policy, f"gym:{world}", "--no_state", "--size=128", "--seed", seed + 1000]  # none that the loop has
+        show(python, "-P", "-m", "tools.collect", *words, "--episodes", SCORED_EPISODES, "--json", folder / name)
+        return read_json(folder / name)["return"]
+
+    def run_loop() -> dict[str, Any]:
+        variables = {"OUTPUT_DIR": folder, "SEED": seed, "STEPS": protocol.steps, "EPISODES": protocol.watched_episodes}
+        texts = {name: str(value) for name, value in variables.items()}
+        show("bash", ROOT / "docs/online.sh", world, protocol.rounds, PYTHON=python, **texts)
+        with open(folder / "rounds.csv") as file:
+            rows = list(csv.DictReader(file))
+        result = {"return": score(f"agent:{folder}/round-{protocol.rounds}/agent", "last.json")}
+        result |= {"return_random": score("random", "random.json"), "steps": int(rows[-1]["true_steps"])}
+        return result | {"by_round": [float(row["true_return"]) for row in rows]}
+
+    return once(folder / "result.json", run_loop)
+
+
+def measure(key: str, args: Namespace) -> dict[str, Any]:
+    protocol = PROTOCOLS[key]
+    python = peer_python("control-suite", args.peers) if protocol.module else sys.executable
+    result: dict[str, Any] = {"no_ratio": "these are returns", "details": {}}
+    for task in args.envs or protocol.tasks:
+        rows = [one_seed(task, seed, protocol, python, args) for seed in seeds_of(args)]
+        result[task] = statistics.fmean(row["return"] for row in rows)
+        for name in ("return_random", "cpu_minutes"):
+            result.setdefault(name, {})[task] = statistics.fmean(row[name] for row in rows)
+        result["details"][task] = rows
     return result

@@ -15,9 +15,10 @@ import numpy as np
 from sources import collected, fit, open_source
 from support import ranks, video
 from support.errors import require
-from support.storage.files import make_folder, to_json, write_text
+from support.logger import progress
+from support.storage.files import make_folder
+from tools.bench.blocks import BLOCK, finish_dataset, write_blocks
 
-BLOCK = 5  # steps
 REACH = 100  # px, of a relative action of 1
 
 
@@ -28,7 +29,7 @@ class Demo(NamedTuple):
 
     @property
     def side(self) -> str:
-        """One in ten chooses checkpoints, and another one in ten is scored."""
+        """One in ten is for tuning, and another one in ten is scored."""
         return {4: "test", 9: "val"}.get(self.number % 10, "train")
 
 
@@ -99,7 +100,13 @@ def replay(demo: Demo, seed: int, side: int, stored: int = 0, stray: float = 70)
             states.append(env.step(actions[-1])[0]["state"])
     count = (len(demo.targets) - first) // BLOCK * BLOCK
     rows = {"state": states[: count + 1], "actions": actions[:count]}
-    return {name: np.array(own, np.float32) for name, own in rows.items()} | {"pixels": np.array(pngs)}
+    return {name: np.array(own, np.float32) for name, own in rows.items()} | {"pngs": pngs}
+
+
+def clean_replays(path: str, split: str) -> list[dict[str, Any]]:
+    """Of the demonstrations that a --split is scored on."""
+    side = "test" if split == "test" else "val"
+    return [replay(demo, 0, 224) for demo in demos_in(path) if demo.side == side]
 
 
 def write_replay(folder: Path, side: int, stored: int, stray: float, job: tuple[Demo, int]) -> None:
@@ -107,19 +114,17 @@ def write_replay(folder: Path, side: int, stored: int, stray: float, job: tuple[
     file = folder / demo.side / f"demo_{demo.number:03d}_{seed:03d}.npz"
     if not file.exists():
         steps = replay(demo, seed, side, stored, stray)
-        rows = {"state": steps["state"][::BLOCK], "actions": steps["actions"].reshape(-1, 2 * BLOCK)}
-        unknown = np.full(len(rows["state"]), np.nan)
-        collected.write_tape(file, steps | rows | {"reward": unknown[1:], "success": unknown})
+        write_blocks(file, steps["pngs"], steps["state"], steps["actions"])
 
 
 def make_dataset(folder: Path, demos: list[Demo], replays: int, side: int, stored: int, stray: float) -> None:
     """Drawn at `side` px and kept at `stored`. No replay of a test demonstration is in it."""
+    if (folder / collected.ABOUT).exists():
+        return
     jobs = [(demo, seed) for demo in demos for seed in range({"train": replays, "val": 2, "test": 0}[demo.side])]
     for name in ("train", "val"):
         make_folder(folder / name, "--out")
-    about = {"format": collected.FORMAT, "world": "swm/PushT-v1", "embodiment": "Push-T", "cameras": ["pixels"]}
-    about |= {"fps": 2, "stride": 1, "time_limit": 0, "action_names": [], "state_names": [], "discrete_actions": False}
-    if not (folder / collected.ABOUT).exists():
-        write_text(folder / collected.ABOUT, to_json(about))
     with multiprocessing.get_context("spawn").Pool(ranks.cores()) as pool:
-        pool.map(partial(write_replay, folder, side, stored, stray), jobs, 16)
+        written = pool.imap_unordered(partial(write_replay, folder, side, stored, stray), jobs, 16)
+        list(progress(written, total=len(jobs), desc="replaying demonstrations"))
+    finish_dataset(folder, "swm/PushT-v1")

@@ -74,7 +74,7 @@ def main() -> None:
     parser.set_defaults(embodiment=None)
     args = parser.parse_args()
     if not importlib.util.find_spec("gym_pusht"):
-        python = peer_python(["gym-pusht"], Path(args.peers))
+        python = peer_python("gym-pusht", Path(args.peers))
         os.execve(python, [python, "-P", "-m", "tools.bench.pusht_ranking", *sys.argv[1:]], environment())
     _, model, starts = open_for_one_robot(args, 64)
     world = Unseen(with_pusher=False)

@@ -1,13 +1,37 @@
 """The training runs that benchmarks need, through the trainers' own command lines."""
 
+import os
 import sys
 from argparse import Namespace
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from support import flags
-from support.storage.files import ROOT, read_json
-from tools.bench.environments import call
+from support.storage.files import ROOT, read_json, to_json, write_text
+from tools.bench.environments import show
+
+FIRST_SEEDS = {"validation": 0, "test": 100}
+
+
+def seeds_of(args: Namespace) -> range:
+    """Tuning has its own, as it has its own starts."""
+    first = FIRST_SEEDS[args.split] if args.seed is None else args.seed
+    return range(first, first + args.seeds)
+
+
+def cpu_minutes() -> float:
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4]) / 60
+
+
+def once(file: Path, work: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    """What `work` returns and the CPU time that it took, from `file` if it has been done before."""
+    if not file.exists():
+        began = cpu_minutes()
+        result = work()
+        write_text(file, to_json(result | {"cpu_minutes": cpu_minutes() - began}))
+    return read_json(file)
 
 
 def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]:
@@ -24,7 +48,7 @@ def train(stage: str, out: Path, args: Namespace, *words: Any) -> dict[str, Any]
         "--preset",
         args.preset,
     ]
-    call(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
+    show(sys.executable, ROOT / f"train_{stage}.py", *common, *words)
     return read_json(out / "summary.json")
 
 

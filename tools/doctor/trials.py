@@ -20,7 +20,7 @@ from support.logger import Logger
 
 # Each trial is forked from a process that has done the slow imports, and has never touched a GPU.
 SERVER = multiprocessing.get_context("forkserver")
-IMPORTS = ["torch._dynamo", "torchmetrics.functional.image", "data"]
+IMPORTS = ["torch._dynamo", "data"]
 
 
 class Enough(BaseException):

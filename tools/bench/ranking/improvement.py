@@ -10,8 +10,9 @@ from typing import Any
 from support.storage.files import ROOT, read_json, to_json, write_text
 from tools.bench.environments import call
 from tools.bench.ranking.measure import imagined_successes, in_words, mean_of, train_world_model
-from tools.bench.ranking.protocol import CLONED_FROM, EPISODES, TRAINING_SEEDS
+from tools.bench.ranking.protocol import CLONED_FROM, EPISODES
 from tools.bench.ranking.truth import Task
+from tools.bench.runs import seeds_of
 
 POLICIES = ("cloned", "real_only", "improved")
 
@@ -60,13 +61,12 @@ def score_seed(task: Task, seed: int, args: Namespace) -> dict[str, float]:
 
 def measure(args: Namespace) -> dict[str, Any]:
     """True and imagined success rates, as means over tasks and seeds."""
-    first_seed = TRAINING_SEEDS[args.split]
     tasks: dict[str, Any] = {}
     means = []
     for name in args.tasks:
         task = Task(name, args)
         task.prepare()
-        by_seed = [score_seed(task, seed, args) for seed in range(first_seed, first_seed + args.seeds)]
+        by_seed = [score_seed(task, seed, args) for seed in seeds_of(args)]
         means.append(mean_of(by_seed))
         tasks[name] = means[-1] | {"by_seed": by_seed}
     return {"no_ratio": "these are success rates"} | mean_of(means) | {"details": {"tasks": tasks}}

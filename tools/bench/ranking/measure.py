@@ -11,8 +11,9 @@ from support.storage.files import ROOT, read_json, to_json, write_text
 from support.storage.store import read_note
 from tools.bench.environments import call
 from tools.bench.ranking import clones, probe
-from tools.bench.ranking.protocol import MAX_STEPS, TRAINING_SEEDS
+from tools.bench.ranking.protocol import MAX_STEPS
 from tools.bench.ranking.truth import Task
+from tools.bench.runs import seeds_of
 
 Scores = dict[str, float]
 STAGES = ("tokenizer", "ctrlworld")  # the second alone would train both, and give only itself the seed
@@ -100,10 +101,9 @@ def imagine(task: Task, added: int, seed: int, args: Namespace) -> dict[str, Any
 def score_task(task: Task, added: int, args: Namespace) -> dict[str, Any]:
     truth = task.successes(args.split)
     true = truth.mean(1)
-    first_seed = TRAINING_SEEDS[args.split]
     by_seed = []
     rates = []
-    for seed in range(first_seed, first_seed + args.seeds):
+    for seed in seeds_of(args):
         result = imagine(task, added, seed, args)
         imagined = np.array(result["imagined"])
         rates.append(imagined.mean(1))

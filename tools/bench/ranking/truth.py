@@ -3,7 +3,6 @@
 import json
 import os
 import shutil
-import sys
 from argparse import Namespace
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from tools.bench.environments import call, peer_python
 from tools.bench.ranking import clones
 from tools.bench.ranking.protocol import EPISODES
 
-PEER = ["metaworld==3.1.2"]
 FOR_POLICY = """from tools.bench.ranking.clones import Clone
 
 """
@@ -43,9 +41,8 @@ class Task:
         return np.array([json.loads(read_text(file)) for file in files], float)
 
     def call_simulator(self, program: str, *words: str | Path) -> str:
-        python = peer_python(PEER, self.peers, "metaworld")
-        renderer = os.environ.get("MUJOCO_GL", "egl" if sys.platform == "linux" else "glfw")
-        return call(python, "-P", "-m", f"tools.bench.ranking.{program}", self.name, *words, MUJOCO_GL=renderer)
+        python = peer_python("metaworld", self.peers)
+        return call(python, "-P", "-m", f"tools.bench.ranking.{program}", self.name, *words)
 
     def simulate(self, part: str) -> None:
         done = self.folder / f"{part}.done"

@@ -1,0 +1,1 @@
+"""LeWorldModel's planning tasks, with stable-worldmodel's environments, solver and evaluator."""

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Collect, train, imagine, repeat: bash docs/online.sh CartPole-v1 5. The same command resumes. See docs/gym.md.
+# Collect, train, imagine, repeat: bash docs/online.sh Pendulum-v1 5. The same command resumes. See docs/gym.md.
 set -euo pipefail
 world=gym:${1:?usage: online.sh ENV_ID ROUNDS} rounds=${2:?usage: online.sh ENV_ID ROUNDS} seed=${SEED:-0}
 steps=${STEPS:-2000} episodes=${EPISODES:-20} # to collect in each round, and to score its agent on
@@ -47,7 +47,7 @@ tokenizer=(--n_latents 10 --d_bottleneck 2 --d_model 16 --depth 1 --latent_noise
 model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
     --outcome_steps 200 --train_chunks 16 --unroll_after 0 --current_noise 0.1 --no_sample_video)
 agent=(--max_steps 400 --width 96 --lr 4e-3 --horizon 8 --lifetime 24 --discount 0.97 --latent_noise 0.1
-    --change_noise 0.1 --saturation 3e-5 --episodes 1)
+    --velocities --saturation 3e-5 --episodes 1)
 
 policy=random last='' rows=round,true_steps,true_return,imagined_return
 tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1000 # in the first round; later ones fine-tune

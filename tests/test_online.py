@@ -109,7 +109,7 @@ def test_a_curious_agent_goes_where_random_actions_seldom_do(tmp_path):
     words = "--d_model 48 --depth 2 --batch_size 16 --train_chunks 8 --redraw false --miss_rate 0"
     run("train_ctrlworld.py", *common, *words.split(), cwd=tmp_path)
     words = ["--batch_size=32", "--width=32", "--episodes=1", "--max_steps=60", "--curiosity=1", "--saturation=0"]
-    run("tools/agent.py", "out/ctrlworld", *words, "--change_noise=0.1", "--out=agent", cwd=tmp_path)
+    run("tools/agent.py", "out/ctrlworld", *words, "--velocities", "--latent_noise=0.1", "--out=agent", cwd=tmp_path)
 
     def mean_x(policy, folder):
         collect(policy, world, folder, "--episodes=5", cwd=tmp_path)

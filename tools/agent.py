@@ -40,7 +40,6 @@ from support.logger import progress, say
 from support.storage.files import claim, to_json, write_text
 
 STARTS = 16_384  # frames that imagined episodes begin from
-FRAMES = 3  # that a new actor sees, which show velocities and accelerations
 VISITED = 512  # of the starts, which an update measures novelty against
 NEIGHBOUR = 5  # novelty is the distance to the k-th nearest of those
 JUDGED = 8000  # frames that --success is asked about
@@ -48,7 +47,7 @@ FILMED = 4  # episodes
 
 
 class Units(NamedTuple):
-    change: float  # of the latents, in a usual step
+    change: float  # of the latents, from one frame to the next
     reward: float
 
 
@@ -146,8 +145,6 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, uni
     episodes: data.Batch = {}
     recorded = features(starts["recent"], units.change)
     rare = novelty(recorded[-VISITED:], recorded[-2 * VISITED : -VISITED]).quantile(0.99).clamp_min(1)
-    noise = torch.full_like(recorded[0], args.change_noise)
-    noise[: starts["recent"][0, 0].numel()] = args.latent_noise
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=device)
     for step in progress(range(args.max_steps), desc="agent"):
         # Episodes start anew when they are over, and at random, so that they last at most --lifetime on average.
@@ -163,7 +160,7 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, uni
         steps = []
         began = episodes
         for ahead in range(1, args.horizon + 1):
-            blurred = seen[-1].detach() + noise * torch.randn_like(seen[-1])  # true frames are not as clean
+            blurred = seen[-1].detach() + args.latent_noise * torch.randn_like(seen[-1])  # true frames are not as clean
             outputs.append(actor(blurred, instruction))
             held = (-1, robot.actions_per_latent, -1)
             wish = outputs[-1][:, None]
@@ -240,8 +237,8 @@ def parse_args() -> Namespace:
     group.add_argument("--critic_ema", type=real(0, 1), default=0.8, help="decay of the critic that gives the values")
     group.add_argument("--shaping", type=real(), default=0.05, help="weight of the logarithm of the chance of success")
     group.add_argument("--action_noise", type=real(), default=0.4, help="for exploring, before the tanh")
-    group.add_argument("--latent_noise", type=real(), default=0.25, help="on the latents that the actor sees")
-    group.add_argument("--change_noise", type=real(), default=1.0, help="on their changes, in units of a usual one")
+    group.add_argument("--latent_noise", type=real(), default=0.25, help="on what the actor sees")
+    group.add_argument("--velocities", action="store_true", help="it sees three frames, with their changes magnified")
     group.add_argument("--curiosity", type=real(), default=0.0, help="reward for a state that is rare in the data")
     group.add_argument("--lifetime", type=integer(1), help="mean frames of an imagined episode; by default --frames")
     group.add_argument("--saturation", type=real(), default=1e-3, help="penalty on large outputs, where tanh is flat")
@@ -263,9 +260,10 @@ def learn(
         episodes = [start for start, own in zip(episodes, labels) if np.isfinite(own).any()]
         require(episodes, f"no training episode has a {args.objective}")
     before = read_agent(Path(args.init)) if args.init else {}
-    frames = before.get("frames", FRAMES)
+    frames = before.get("frames", 3 if args.velocities else 2)
     starts = draw_starts(robot, episodes, frames)
-    change_scale = before.get("change_scale") or starts["recent"].diff(dim=1).std().item() + 1e-6
+    usual_change = starts["recent"].diff(dim=1).std().item() + 1e-6
+    change_scale = before.get("change_scale", usual_change if args.velocities else 1.0)
     inputs = features(starts["recent"], change_scale).shape[1]
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [inputs, text_width, args.width, len(robot.embodiment.get("choices", [])) or robot.action_dim]
@@ -302,6 +300,7 @@ def main() -> None:
     before = read_agent(Path(args.init)) if args.init else None
     if before:
         require_same_actions(before, model.robot, args.init)
+        require(before["frames"] == 3 or not args.velocities, f"{args.init} was trained without --velocities")
         args.width = before["sizes"][2]
     cache = held_out[0].window.cache
     true_until_end = not args.frames

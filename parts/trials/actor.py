@@ -42,7 +42,7 @@ class Network(nn.Module):
 
 
 def features(recent: Tensor, change_scale: float) -> Tensor:
-    """From the last frames' latents (B, T, ...): the current ones, and each step's change in units of a usual one."""
+    """From the last frames' latents (B, T, ...): the current ones, and each step's change over `change_scale`."""
     return torch.cat([recent[:, -1].flatten(1), recent.diff(dim=1).flatten(1) / change_scale], 1)
 
 

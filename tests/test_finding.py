@@ -32,7 +32,7 @@ def test_a_tool_takes_the_run_that_was_trained_last_unless_a_variable_names_anot
 
 def test_an_agent_with_a_byte_flipped_is_refused_or_is_as_it_was(tmp_path):
     weights = torch.rand(50)
-    checkpoints.write(tmp_path / "agent.pt", {"kind": "agent", "format": 2, "actor": weights})
+    checkpoints.write(tmp_path / "agent.pt", {"kind": "agent", "format": 3, "actor": weights})
     whole = (tmp_path / "agent.pt").read_bytes()
     refused = 0
     index = whole.index(b"PK\1\2")  # where the archive's list of entries begins

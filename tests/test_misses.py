@@ -243,18 +243,12 @@ def test_an_agent_learns_from_a_users_function(folder, tmp_path):
     assert recorded["success"] > random["success"] == 0
 
 
-@pytest.mark.parametrize(("event", "expected"), [("leaves", [-0.9, -1]), ("end", [0.9 * (0.8 * 8.2 - 0.2), 8.2])])
-def test_no_reward_after_leaving_the_data_or_after_an_end_reaches_an_agent(event, expected):
-    args = Namespace(discount=0.9, return_lambda=0.8, objective="reward")
-    model = Namespace(worst_reward=1, embodiment={"reward": [2, 1]})  # so nothing is −2, and the worst −1
-    steps = {
-        "reward": torch.tensor([0.0, 100, 100, 100])[:, None],
-        "leaves": torch.zeros(4, 1),
-        "end": torch.zeros(4, 1),
-    }
-    steps[event][1] = 1
-    returns = lambda_returns(steps, torch.tensor([-1.0, 100, 100, 100])[:, None], model, args)
-    assert returns[:2, 0].tolist() == pytest.approx(expected)
+@pytest.mark.parametrize(("objective", "at_the_end"), [("reward", 0.1 * 10), ("success", 10)])
+def test_no_reward_after_an_end_reaches_an_agent_and_a_success_stays_one(objective, at_the_end):
+    args = Namespace(discount=0.9, return_lambda=0.8, objective=objective)
+    rewards, ends, values = torch.tensor([[0.0, 10, 100, 100], [0, 1, 0, 0], [-1, 100, 100, 100]])[..., None]
+    returns = lambda_returns(rewards, ends, values, args)
+    assert returns[:2, 0].tolist() == pytest.approx([0.9 * (0.8 * at_the_end - 0.2), at_the_end])
 
 
 def test_labels_are_filled_in_beside_videos_and_a_bad_row_is_refused_by_its_line(folder):

@@ -1,7 +1,7 @@
 """DeepMind Control from pixels, for Gymnasium: gym:docs.control_suite:cartpole-swingup. It needs `dm_control`.
 
 As in Dreamer's protocol, pictures have 64 px and each action is repeated twice. The observation is empty, so that no
-state can reach a dataset or a policy. Shadows and reflections are off, since they make a CPU's renderer much slower.
+state can reach a dataset or a policy. To spare a CPU's renderer, there are no shadows or reflections.
 """
 
 from typing import Any
@@ -31,6 +31,9 @@ class ControlSuite(gymnasium.Env):
         model.vis.global_.offwidth = SIDE
         model.light_castshadow[:] = False
         model.mat_reflectance[:] = 0
+        model.vis.quality.numslices = 12  # facets of a round shape, which are smaller than a pixel even so
+        model.vis.quality.numstacks = 6
+        model.vis.quality.numquads = 1
         self.camera = mujoco.Camera(self.env.physics, SIDE, SIDE, camera_id=2 if domain == "quadruped" else 0)
 
     def reset(self, *, seed: int | None = None, options: Any = None) -> tuple[np.ndarray, dict[str, Any]]:

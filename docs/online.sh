@@ -45,12 +45,12 @@ brief=(--preset tiny --held_out 0.04 --eval_every 0 --save_every 0 --eval_batche
 tokenizer=(--n_latents 10 --d_bottleneck 2 --d_model 16 --depth 1 --latent_noise 0.04
     --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01)
 model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
-    --outcome_steps 200 --train_chunks 16 --unroll_after 0 --current_noise 0.1 --no_sample_video)
-agent=(--max_steps 400 --width 96 --lr 4e-3 --horizon 8 --lifetime 24 --discount 0.97 --latent_noise 0.1
-    --velocities --saturation 3e-5 --episodes 1)
+    --outcome_steps 300 --train_chunks 16 --unroll_after 0 --current_noise 0.05 --no_sample_video)
+agent=(--max_steps 500 --width 96 --lr 4e-3 --horizon 6 --lifetime 16 --discount 0.97 --latent_noise 0.1
+    --velocities --action_noise 0.7 --explore 0.1 --saturation 2e-4 --episodes 1)
 
 policy=random last='' rows=round,true_steps,true_return,imagined_return
-tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1000 # in the first round; later ones fine-tune
+tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1500 # in the first round; later ones fine-tune
 for round in $(seq "$rounds"); do
     here=$OUTPUT_DIR/round-$round
     if [ ! -f "$here/agent/scores.json" ]; then
@@ -77,5 +77,5 @@ for round in $(seq "$rounds"); do
     best=$(echo "$rows" | tail -n +2 | LC_ALL=C sort -t, -k3,3g -k1,1n | tail -n 1 | cut -d, -f1)
     ln -sfn "round-$best" "$OUTPUT_DIR/best"
     policy=agent:$here/agent last=$here
-    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=600
+    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=1200
 done

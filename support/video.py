@@ -51,7 +51,7 @@ def side_by_side(views: np.ndarray) -> np.ndarray:
 def enlarge(pixels: np.ndarray) -> np.ndarray:
     """Small frames get whole multiples of their pixels, which players would otherwise blur."""
     factor = max(1, 512 // max(pixels.shape[-3:-1]))
-    return pixels.repeat(factor, -3).repeat(factor, -2)
+    return pixels.repeat(factor, -2).repeat(factor, -3) if factor > 1 else pixels.copy()
 
 
 def labelled(pictures: np.ndarray, labels: list[list[str]], font_size: int = 0) -> np.ndarray:
@@ -68,7 +68,9 @@ def labelled(pictures: np.ndarray, labels: list[list[str]], font_size: int = 0) 
             pen.rectangle((left - 3, top - 3, right + 3, bottom + 3), (0, 0, 0, 255))
             pen.text(corner, label, (255, 255, 255, 255), font)
     pixels = np.asarray(overlay)
-    return np.where(pixels[..., 3:] > 0, pixels[..., :3], pictures)
+    rows, columns = pixels[..., 3].nonzero()
+    pictures[..., rows, columns, :] = pixels[rows, columns, :3]
+    return pictures
 
 
 def as_png(picture: np.ndarray) -> bytes:
@@ -96,7 +98,8 @@ def mp4_writer(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]
         file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
 
     with atomic(path) as temporary, av.open(str(temporary), "w", "mp4", options={"movflags": "faststart"}) as file:
-        stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options={"crf": "18"})
+        options = {"crf": "18", "preset": "veryfast"}
+        stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options=options)
         stream.pix_fmt = "yuv420p"
         yield add
         file.mux(stream.encode())

@@ -51,11 +51,14 @@ class Units(NamedTuple):
     reward: float
 
 
-def choose(outputs: Tensor, is_discrete: bool, noise: float) -> Tensor:
-    """The actor's outputs → an action as the model takes it: in [−1, 1], or one-hot."""
+def choose(outputs: Tensor, is_discrete: bool, args: Namespace) -> Tensor:
+    """The actor's outputs (B, 1, A) → an action as the model takes it: in [−1, 1], or one-hot."""
+    if args.explore:  # so that it learns to keep a margin for what the model gets wrong
+        is_random = torch.rand_like(outputs[..., :1]) < args.explore
+        outputs = torch.where(is_random, torch.randn_like(outputs), outputs)
     if is_discrete:
         return F.gumbel_softmax(outputs, hard=True)
-    return (outputs + noise * torch.randn_like(outputs)).tanh()
+    return (outputs + args.action_noise * torch.randn_like(outputs)).tanh()
 
 
 @torch.no_grad()
@@ -73,7 +76,8 @@ def draw_starts(robot: Robot, episodes: list[Start], frames: int) -> data.Batch:
     states = torch.stack([robot.recorded_states(window, rows) for window, rows in pasts])
     poses = np.stack([window.cache.actions(window.episode)[rows[-1], -1] for window, rows in pasts])
     starts = robot.start(latents, states, [start.instruction for start, _ in chosen], poses)
-    return starts | {"recent": latents[:, -frames:]}
+    has_acted = latents.new_tensor([row > 0 for _, row in chosen])
+    return starts | {"recent": latents[:, -frames:], "acted": has_acted[:, None] * starts["actions"][:, -1, 0]}
 
 
 def learn_judge(robot: Robot, episodes: list[Start], judge: Judge) -> None:
@@ -143,7 +147,7 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, uni
     robot.trained.denoiser.requires_grad_(False)
     is_discrete = "choices" in robot.embodiment
     episodes: data.Batch = {}
-    recorded = features(starts["recent"], units.change)
+    recorded = features(starts["recent"], starts["acted"], units.change)
     rare = novelty(recorded[-VISITED:], recorded[-2 * VISITED : -VISITED]).quantile(0.99).clamp_min(1)
     is_over = torch.ones(args.batch_size, dtype=torch.bool, device=device)
     for step in progress(range(args.max_steps), desc="agent"):
@@ -155,7 +159,7 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, uni
 
         # Imagine
         instruction = actor.text_embed(episodes["text"])
-        seen = [features(episodes["recent"], units.change)]
+        seen = [features(episodes["recent"], episodes["acted"], units.change)]
         outputs = []
         steps = []
         began = episodes
@@ -165,11 +169,12 @@ def train(robot: Robot, starts: data.Batch, actor: Network, critic: Network, uni
             held = (-1, robot.actions_per_latent, -1)
             wish = outputs[-1][:, None]
             wish.register_hook(without_outliers)
-            actions = robot.widened(choose(wish, is_discrete, args.action_noise).expand(held))
+            actions = robot.widened(choose(wish, is_discrete, args).expand(held))
             is_last = ahead == args.horizon  # episodes may start anew after it, so no chunk stays unfinished
             frame, state, episodes = robot.imagine(episodes, actions, ends_chunk=is_last)
             episodes["recent"] = torch.cat([episodes["recent"][:, 1:], frame], 1)
-            seen.append(features(episodes["recent"], units.change))
+            episodes["acted"] = actions[:, 0, 0]
+            seen.append(features(episodes["recent"], episodes["acted"], units.change))
             steps.append((frame, state, actions))
         frames, states, actions = (torch.cat(column, 1) for column in zip(*steps))
         outcomes = {name: own.transpose(0, 1) for name, own in robot.outcomes(began, frames, states, actions).items()}
@@ -237,8 +242,9 @@ def parse_args() -> Namespace:
     group.add_argument("--critic_ema", type=real(0, 1), default=0.8, help="decay of the critic that gives the values")
     group.add_argument("--shaping", type=real(), default=0.05, help="weight of the logarithm of the chance of success")
     group.add_argument("--action_noise", type=real(), default=0.4, help="for exploring, before the tanh")
+    group.add_argument("--explore", type=real(0, 1), default=0.0, help="share of imagined actions that are random")
     group.add_argument("--latent_noise", type=real(), default=0.25, help="on what the actor sees")
-    group.add_argument("--velocities", action="store_true", help="it sees three frames, with their changes magnified")
+    group.add_argument("--velocities", action="store_true", help="it sees three frames' changes, and its last action")
     group.add_argument("--curiosity", type=real(), default=0.0, help="reward for a state that is rare in the data")
     group.add_argument("--lifetime", type=integer(1), help="mean frames of an imagined episode; by default --frames")
     group.add_argument("--saturation", type=real(), default=1e-3, help="penalty on large outputs, where tanh is flat")
@@ -264,7 +270,7 @@ def learn(
     starts = draw_starts(robot, episodes, frames)
     usual_change = starts["recent"].diff(dim=1).std().item() + 1e-6
     change_scale = before.get("change_scale", usual_change if args.velocities else 1.0)
-    inputs = features(starts["recent"], change_scale).shape[1]
+    inputs = features(starts["recent"], starts["acted"], change_scale).shape[1]
     text_width = starts["text"].shape[1] if starts["text"].is_floating_point() else 0
     sizes = [inputs, text_width, args.width, len(robot.embodiment.get("choices", [])) or robot.action_dim]
     ranks.seed(device, args.seed)

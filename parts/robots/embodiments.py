@@ -278,7 +278,9 @@ def inherit_embodiments(
             kept |= {"state": new["state"], "state_names": new["state_names"]}
         if "reward" in old and "reward" in new:
             kept["worst_reward"] = min(new["worst_reward"], kept["worst_reward"])
-            if new["reward"][1] > 10 * old["reward"][1]:  # on the old scale, the large ones would count as glitches
+            if (
+                new["reward"][1] > 2 * old["reward"][1]
+            ):  # on the old scale they would be slow to fit, or count as glitches
                 kept["reward"] = new["reward"]
         kept.pop("choices", None)
         if "choices" in old:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 import data
 from model import Linear, SwiGLUStack, zeroed
-from parts.ctrlworld import Simulator
+from parts.ctrlworld import Simulator, action_shape
 from parts.ctrlworld.trained import Robot, Trained
 from parts.robots.embodiments import usual_actions
 from parts.trials.starts import find_checkpoint
@@ -41,9 +41,15 @@ class Network(nn.Module):
         return self.head(self.blocks(self.latent_embed(seen) + instruction))
 
 
-def features(recent: Tensor, change_scale: float) -> Tensor:
-    """From the last frames' latents (B, T, ...): the current ones, and each step's change over `change_scale`."""
-    return torch.cat([recent[:, -1].flatten(1), recent.diff(dim=1).flatten(1) / change_scale], 1)
+def features(recent: Tensor, acted: Tensor, change_scale: float) -> Tensor:
+    """The current latents, each step's change over `change_scale`, and with three frames the last scaled action.
+
+    `recent` is the last frames' latents (B, T, ...). A force shows in them a frame late, so `acted` (B, A) tells it.
+    """
+    parts = [recent[:, -1].flatten(1), recent.diff(dim=1).flatten(1) / change_scale]
+    if recent.shape[1] > 2:
+        parts.append(acted)
+    return torch.cat(parts, 1)
 
 
 class AgentPolicy(Policy):
@@ -70,12 +76,22 @@ class AgentPolicy(Policy):
         self.batch: data.Batch = {}
         self.recent: Tensor | None = None
 
+    def taken(self, questions: list[Question]) -> Tensor:
+        """The scaled actions since its last answers, which someone who explores may have replaced."""
+        taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
+        return self.robot.scaled(np.array(taken))
+
     def look(self, questions: list[Question]) -> Tensor:
-        """The actor's inputs. Of a question it reads only the frames. An episode begins at rest."""
-        frame = self.robot.standardised(self.robot.encode(np.stack([question.frames for question in questions])))
-        before = frame.repeat_interleave(self.saved["frames"], 1) if self.recent is None else self.recent
-        self.recent = torch.cat([before[:, 1:], frame], 1)
-        return features(self.recent, self.saved["change_scale"])
+        """The actor's inputs. Of a question it reads no state. An episode begins at rest."""
+        robot = self.robot
+        frame = robot.standardised(robot.encode(np.stack([question.frames for question in questions])))
+        if self.recent is None:
+            self.recent = frame.repeat_interleave(self.saved["frames"], 1)
+            acted = frame.new_zeros(len(frame), action_shape(robot.trained.args, robot.trained.shape)[1])
+        else:
+            self.recent = torch.cat([self.recent[:, 1:], frame], 1)
+            acted = self.taken(questions)[:, -1, 0]
+        return features(self.recent, acted, self.saved["change_scale"])
 
     @torch.no_grad()
     def act(self, questions: list[Question]) -> list[Any]:
@@ -101,8 +117,7 @@ class StatePolicy(AgentPolicy):
             unknown = robot.scaled_state(None, len(frame))[:, None]
             self.episodes = robot.start(frame, unknown, [question.instruction for question in questions], None)
         else:
-            taken = [own if each.taken is None else each.taken for each, own in zip(questions, self.answers)]
-            self.episodes = robot.observe(self.episodes, frame, robot.scaled(np.array(taken)))
+            self.episodes = robot.observe(self.episodes, frame, self.taken(questions))
         self.recent = frame
         return self.episodes["state"]
 

@@ -128,6 +128,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--coverage_weight", type=real(), help="of having a keypoint on each object")
     group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
     group.add_argument("--straightness", type=real(), default=0.0, help="weight of the latents' changes of direction")
+    group.add_argument("--shift", type=integer(), default=0, help="keypoints must follow shifts of up to so many px")
     group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
     group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
@@ -199,6 +200,7 @@ def check_args(args: Args) -> None:
     )
     args.refuse_unless(args.seq_len > 1, "motion_weight smoothness", "a clip of one frame has no motion")
     args.refuse_unless(args.seq_len > 2, "straightness", "give a --seq_len of at least 3")
+    args.refuse_unless(args.arch == "points", "shift", "it is for --arch points")
     args.refuse_unless(args.mae_p_max, "unmasked_weight", "with --mae_p_max 0, every patch is visible")
     args.refuse_unless(args.lpips_weight, "lpips_frac", "--lpips_weight is 0")
 
@@ -548,8 +550,10 @@ class Tokenizer(nn.Module):
 
     def set_background(self, image: Tensor) -> None:
         """For points: the training set's median image, (3, H, W) in [0, 1]."""
-        for half in (self.encoder, self.decoder):
-            half.get_buffer("background").copy_(self.patchify(image[None, None])[0, 0])
+        # Where a still object is part of the median, the difference from that does not move as the object does.
+        subtracted = image.mean((1, 2), keepdim=True).expand_as(image) if self.config.shift else image
+        self.encoder.get_buffer("background").copy_(self.patchify(subtracted[None, None])[0, 0])
+        self.decoder.get_buffer("background").copy_(self.patchify(image[None, None])[0, 0])
 
     def forward(self, patches: Tensor, masked: Tensor | None = None, noise: Any = 0) -> tuple[Tensor, Tensor]:
         """The rebuilt patches, and the latents."""
@@ -602,6 +606,17 @@ def read_clip(args: Args, window: data.Window, rng: np.random.Generator) -> data
         "lpips_frames": rng.permutation(length)[: math.ceil(args.lpips_frac * length)],
         "noise": np.float32(sigmas * rng.standard_normal((length, args.n_latents, args.d_bottleneck))),  # (T, N, C)
     }
+
+
+def shift_frames(clip: np.ndarray, args: Args, rng: np.random.Generator) -> data.Sample:
+    """Each frame, moved by its own random number of pixels, and the offsets (T, 1, C) that this gives its keypoints."""
+    margin = args.shift
+    padded = np.pad(clip, [(0, 0), (0, 0), (margin, margin), (margin, margin)], mode="edge")
+    corners = rng.integers(2 * margin + 1, size=(len(clip), 2))
+    shifted = [frame[:, y : y + args.height, x : x + args.width] for frame, (x, y) in zip(padded, corners)]
+    offsets = np.zeros((len(clip), 1, args.d_bottleneck), np.float32)
+    offsets[:, 0, :2] = 2 * (margin - corners) / (args.width, args.height)
+    return {"shifted": np.stack(shifted), "offsets": offsets}
 
 
 # -------------------------------------------------------------------------------------------------------------- loss
@@ -671,7 +686,11 @@ def reconstruction_loss(
 ) -> tuple[dict[str, Tensor], dict[str, Tensor], Tensor]:
     """The raw loss terms, statistics, and each clip's error. `net` is `model`, wrapped for several ranks."""
     target = model.patchify(batch["clip"])
-    predicted, latents = net(target, batch["masked"], batch["noise"])
+    if "shifted" in batch:  # the encoder sees shifted frames, and the decoder gets its keypoints shifted back
+        predicted, latents = net(model.patchify(batch["shifted"]), batch["masked"], batch["noise"] - batch["offsets"])
+        latents = latents - batch["offsets"]
+    else:
+        predicted, latents = net(target, batch["masked"], batch["noise"])
     predicted = predicted.float()
     errors = F.mse_loss(predicted, target, reduction="none").mean(-1)  # (B, T, P)
     args = model.config
@@ -731,6 +750,8 @@ def main() -> int:
         clip = read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
         if backgrounds:
             clip["background"] = backgrounds[window.dataset][clip["camera"]]
+        if args.shift:
+            clip |= shift_frames(clip["clip"], args, rng)
         return clip
 
     batches = data.Batches(sample, args, device, run.step)

@@ -43,19 +43,25 @@ figure() { grep -m1 "\"$1\":" "$2" | tr -d ' ,' | cut -d: -f2; }
 pixels=(--no_state --size 128)
 brief=(--preset tiny --held_out 0.04 --eval_every 0 --save_every 0 --eval_batches 1 --dino none)
 tokenizer=(--n_latents 10 --d_bottleneck 2 --d_model 16 --depth 1 --latent_noise 0.04
-    --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01)
+    --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01 --shift 4)
 model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
-    --outcome_steps 300 --train_chunks 16 --unroll_after 0 --current_noise 0.05 --no_sample_video)
-agent=(--max_steps 500 --width 96 --lr 4e-3 --horizon 6 --lifetime 16 --discount 0.97 --latent_noise 0.1
+    --outcome_steps 500 --train_chunks 16 --unroll_after 0 --current_noise 0.05 --no_sample_video)
+agent=(--width 96 --lr 4e-3 --horizon 4 --lifetime 12 --discount 0.97 --latent_noise 0.1
     --velocities --action_noise 0.7 --explore 0.1 --saturation 2e-4 --episodes 1)
+# The first agents explore, or else the first trick that earns a reward would crowd better ones out of the data.
+curiosities=(1 0.1)
 
 policy=random last='' rows=round,true_steps,true_return,imagined_return
 tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1500 # in the first round; later ones fine-tune
 for round in $(seq "$rounds"); do
     here=$OUTPUT_DIR/round-$round
+    curiosity=${curiosities[round - 1]:-0} agent_steps=600
+    if [ "$round" = "$rounds" ]; then # this agent collects nothing, and is the result
+        curiosity=0 agent_steps=1200 model_steps=2000
+    fi
     if [ ! -f "$here/agent/scores.json" ]; then
         mkdir -p "$here"
-        run collect "$policy" "$world" "$DATA_ROOT" "${pixels[@]}" --until $((steps + steps * round)) --explore 0.15 \
+        run collect "$policy" "$world" "$DATA_ROOT" "${pixels[@]}" --until $((steps + steps * round)) --explore 0.1 \
             --json "$here/data.json"
         # About 25 frames a second. With more, what an action does in one frame is too small to see.
         fps=$(figure fps "$DATA_ROOT/collected.json")
@@ -64,9 +70,7 @@ for round in $(seq "$rounds"); do
             --max_steps "$tokenizer_steps" --lr "$tokenizer_lr" ${last:+--init "$last/tokenizer"}
         run ctrlworld "${brief[@]}" "${stride[@]}" "${model[@]}" --vae "$here/tokenizer" --out "$here" \
             --max_steps "$model_steps" ${last:+--init "$last"}
-        curiosity=0.01
-        [ "$round" != "$rounds" ] || curiosity=0 # the last agent collects nothing
-        run agent "$here" "${agent[@]}" --curiosity "$curiosity" --out "$here/agent" ${last:+--init "$last/agent"}
+        run agent "$here" "${agent[@]}" --max_steps "$agent_steps" --curiosity "$curiosity" --out "$here/agent"
     fi
     [ -f "$here/true.json" ] ||
         run collect "agent:$here/agent" "$world" "${pixels[@]}" --episodes "$episodes" --json "$here/true.json"
@@ -77,5 +81,5 @@ for round in $(seq "$rounds"); do
     best=$(echo "$rows" | tail -n +2 | LC_ALL=C sort -t, -k3,3g -k1,1n | tail -n 1 | cut -d, -f1)
     ln -sfn "round-$best" "$OUTPUT_DIR/best"
     policy=agent:$here/agent last=$here
-    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=1200
+    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=1000
 done

@@ -26,6 +26,7 @@ from support.policies.lerobot_policy import Camera
 from support.storage.files import claim, read_json, to_json, write_text
 
 FAR = 1e9  # beyond any action's range
+HELD = 4  # answers that an exploring action replaces, on average
 
 
 def parse_args() -> Namespace:
@@ -84,6 +85,7 @@ class Recording:
         self.successes: list[float] = []
         self.pngs: list[list[bytes]] = []
         self.taken: np.ndarray | None = None
+        self.exploring: np.ndarray | None = None  # the random action that is being held
         self.note()
 
     @property
@@ -109,10 +111,18 @@ class Recording:
         """Held, or else those between two frames would mostly cancel out."""
         return self.world.random_actions(1, self.rng).repeat(self.rng.integers(1, 2 * self.world.usual_stride), 0)
 
+    def explore(self) -> None:
+        """A policy undoes a single random action at once, so each is held (Dabney et al., arXiv 2006.01782)."""
+        if not self.actions or self.rng.random() < 1 / HELD:
+            is_random = self.rng.random() < self.args.explore
+            self.exploring = self.world.random_actions(1, self.rng) if is_random else None
+
     def carry_out(self, answer: Any) -> None:
         self.taken = policies.checked(answer, self.world.action_dim)
-        if self.rng.random() < self.args.explore:
-            self.taken = self.random_actions()[:1].repeat(len(self.taken), 0)
+        if self.args.explore:
+            self.explore()
+        if self.exploring is not None:
+            self.taken = self.exploring.repeat(len(self.taken), 0)
         for action in self.taken:
             if self.is_over:
                 break

@@ -23,7 +23,7 @@ class Protocol(NamedTuple):
 PROTOCOLS = {
     "online": Protocol(("CartPole-v1", "Pendulum-v1", "Acrobot-v1"), "", 5, 2000, 3),
     # In the end 50,000 steps, which with the action repeat are the simulator's 100,000.
-    "pixel_control": Protocol(("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 2),
+    "pixel_control": Protocol(("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 1),
 }
 SCORED_EPISODES = 20
 

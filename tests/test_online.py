@@ -63,6 +63,15 @@ def test_a_built_in_world_is_collected_with_its_cameras_and_its_instruction(tmp_
     np.testing.assert_allclose([step(action) for action in episode.actions[:5]], episode.state[1:6], atol=1e-3)
 
 
+def test_exploring_replaces_its_share_of_a_policys_actions_and_holds_each_random_one(tmp_path):
+    (tmp_path / "p.py").write_text("def act(frames, instruction):\n    return [0.0]")
+    collect("p.py:act", "gym:Pendulum-v1", "episodes", "--episodes=5", "--explore=0.3", "--size=16", cwd=tmp_path)
+    actions = np.concatenate([np.load(file)["actions"][:, 0] for file in tmp_path.glob("episodes/*.npz")])
+    random = actions[actions != 0]
+    assert len(random) / len(actions) == pytest.approx(0.3, abs=0.1)
+    assert len(random) / len(set(random)) == pytest.approx(4, abs=1)
+
+
 def test_gym_policy_is_refused_with_the_command_that_replaces_it():
     run("train_jepa.py", "--data=gym:CartPole-v1", "--gym_policy=p.py:act", status=2).refused("run.sh collect")
 

@@ -1,3 +1,4 @@
+from argparse import Namespace
 from collections import Counter
 from functools import partial
 
@@ -184,3 +185,14 @@ def test_a_short_run_beats_the_mean_image(train, tmp_path):
     train("tokenizer", tmp_path, "--max_steps=250", "--batch_size=8", "--eval_batches=4")
     scores = summary(tmp_path)["eval"]
     assert scores["psnr"] > scores["psnr_mean_image"] + 2
+
+
+def test_a_shifted_frames_offset_is_how_far_its_keypoints_move():
+    args = Namespace(shift=4, height=24, width=40, d_bottleneck=3, patch=1)
+    clip = np.zeros((50, 3, 24, 40), np.uint8)
+    clip[:, :, 10, 25] = 1
+    sample = train_tokenizer.shift_frames(clip, args, np.random.default_rng(0))
+    centres = train_tokenizer.cell_centres(args).T.numpy()
+    before, after = (frames[:, 0].reshape(50, -1) @ centres for frames in (clip, sample["shifted"]))
+    np.testing.assert_allclose(after - sample["offsets"][:, 0, :2], before, atol=1e-6)
+    assert np.ptp(after, axis=0) == pytest.approx([2 * 8 / 40, 2 * 8 / 24]) and not sample["offsets"][..., 2].any()

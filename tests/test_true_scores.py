@@ -51,7 +51,7 @@ def collect(policy, name, *words):
 
 
 def played(name, action):
-    args = Namespace(dataset="unused", size=32, explore=0, max_steps=None)
+    args = Namespace(dataset="unused", size=32, explore=0, max_steps=None, no_state=False)
     world = open_source(f"gym:dot_envs:{name}-v0:1")
     recording = Recording(world, 0, args)
     recording.play(policies.UserPolicy(lambda frames, instruction: action, "a policy"))

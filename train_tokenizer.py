@@ -747,7 +747,7 @@ def main() -> int:
 
     def sample(rng: np.random.Generator) -> data.Sample:
         window = episodes.train.draw(rng)
-        clip = read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
+        clip: data.Sample = read_clip(args, window, rng) | {"domain": episodes.domain_number(window)}
         if backgrounds:
             clip["background"] = backgrounds[window.dataset][clip["camera"]]
         if args.shift:

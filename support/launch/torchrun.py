@@ -22,6 +22,7 @@ from support.logger import NodeLog
 
 GRACE = 10  # seconds that ranks have to end, once one of them has failed
 started: list[Any] = []  # torchrun's handle on this node's ranks, once they run
+starting = threading.Lock()  # held while they start, since a quick one may be at work before it is in `started`
 received: list[int] = []  # signals
 
 
@@ -34,8 +35,9 @@ def run_ranks(args: Namespace) -> int:
         """Our one change to torchrun: we can reach its ranks, and after a failure it waits GRACE seconds, not 30."""
 
         def start(self) -> None:
-            super().start()
-            started.append(self)
+            with starting:
+                super().start()
+                started.append(self)
 
         def close(self, death_sig: signal.Signals | None = None, timeout: int = 30) -> None:
             super().close(death_sig, GRACE)
@@ -83,7 +85,7 @@ def watch(result: Future[int], nodes: Any, parent: int) -> None:
         if received and not nodes.signal:
             nodes.signal = received[0]
         # Between two stages the other nodes are about to come, and have to hear of the signal.
-        if nodes.signal and not started and (nodes.met or nodes.is_first):
+        if nodes.signal and not starting.locked() and not started and (nodes.met or nodes.is_first):
             return
         if nodes.signal and started and not passed_on:
             signal_ranks(nodes.signal)

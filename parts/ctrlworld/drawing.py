@@ -158,7 +158,9 @@ class Drawer:
             known.clear()
         if missing := sorted(set(rows) - known.keys()):
             latents = self.kept["latents"][missing].to(self.codec.device).float()
-            known.update(zip(missing, self.codec.decode(latents[:, None])[:, 0]))
+            # A batch changes the last bits, and on a CPU those must not depend on what happens to be remembered.
+            batches = latents[:, None].split(1 if latents.is_cpu else len(missing))
+            known.update(zip(missing, torch.cat([self.codec.decode(batch) for batch in batches])[:, 0]))
         return torch.stack([known[row] for row in rows])
 
     def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:

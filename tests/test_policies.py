@@ -166,7 +166,7 @@ def test_lerobot_loads_imagined_episodes_and_its_policy_acts_in_the_model(policy
 
 
 def test_an_agent_that_learns_in_the_model_does_better_in_the_true_world(policy, world_model, tmp_path, cache_dir):
-    words = ["--max_steps=600", "--horizon=4", "--train_episodes=100", "--episodes=60", "--cache", cache_dir]
+    words = ["--max_steps=1200", "--horizon=4", "--train_episodes=100", "--episodes=60", "--cache", cache_dir]
     run_sh("agent", "demo", *words, cwd=tmp_path)
     scores = json.loads((tmp_path / "out/demo/agent-0/scores.json").read_text())
     agent, random, _ = scores["policies"]

@@ -31,7 +31,7 @@ class ControlSuite(gymnasium.Env):
         model.vis.global_.offwidth = SIDE
         model.light_castshadow[:] = False
         model.mat_reflectance[:] = 0
-        model.vis.quality.numslices = 12  # facets of a round shape, which are smaller than a pixel even so
+        model.vis.quality.numslices = 12  # a round shape's facets, which take most of the time to draw
         model.vis.quality.numstacks = 6
         model.vis.quality.numquads = 1
         self.camera = mujoco.Camera(self.env.physics, SIDE, SIDE, camera_id=2 if domain == "quadruped" else 0)

@@ -49,7 +49,7 @@ def side_by_side(views: np.ndarray) -> np.ndarray:
 
 
 def enlarge(pixels: np.ndarray) -> np.ndarray:
-    """Small frames get whole multiples of their pixels, which players would otherwise blur."""
+    """A copy, in which small frames get whole multiples of their pixels, which players would otherwise blur."""
     factor = max(1, 512 // max(pixels.shape[-3:-1]))
     return pixels.repeat(factor, -2).repeat(factor, -3) if factor > 1 else pixels.copy()
 

@@ -20,7 +20,7 @@ PAGES = {
     "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py", "tools/evaluate.py"],
     "docs/data.md": ["data.py", "train_ctrlworld.py"],
     "docs/gpus.md": ["tools/doctor/__main__.py", *TRAINERS],
-    "docs/gym.md": [*TRAINERS, "tools/collect.py", "tools/agent.py"],
+    "docs/gym.md": ["train_tokenizer.py", "train_jepa.py", "train_ctrlworld.py", "tools/collect.py", "tools/agent.py"],
     "docs/sharing.md": ["tools/share.py", "tools/policy.py", "train_ctrlworld.py"],
     "docs/hacking.md": TRAINERS,
     "docs/jepa.md": ["train_jepa.py"],

@@ -278,9 +278,8 @@ def inherit_embodiments(
             kept |= {"state": new["state"], "state_names": new["state_names"]}
         if "reward" in old and "reward" in new:
             kept["worst_reward"] = min(new["worst_reward"], kept["worst_reward"])
-            if (
-                new["reward"][1] > 2 * old["reward"][1]
-            ):  # on the old scale they would be slow to fit, or count as glitches
+            # On the old scale, much larger rewards would be slow to fit, or count as glitches.
+            if new["reward"][1] > 2 * old["reward"][1]:
                 kept["reward"] = new["reward"]
         kept.pop("choices", None)
         if "choices" in old:

@@ -30,8 +30,9 @@ from train_jepa import JEPA
 TASKS = {"tworoom_planning": TwoRoom, "reacher_planning": Reacher, "pusht_planning": PushT}
 COMMON_FLAGS = f"--frame_stride 1 --height {STORED} --width {STORED} --total_batch 64 --eval_every 0 --save_every 0"
 KEYPOINT_FLAGS = "--encoder points --dense_windows false --patch 4 --encoder_width 32 --encoder_depth 2 --lr 3e-3"
-LEWM_FLAGS = "--encoder_width 128 --encoder_depth 4 --d_model 64 --d_projector 256 --d_mlp 256 --depth 3 --n_heads 2"
-LEWM_STEPS = 10_000
+LEWM_FLAGS = """--encoder_width 64 --encoder_depth 3 --d_model 16 --d_projector 256 --d_predictor 96 --d_mlp 256
+--depth 2 --past_actions --rollout_steps 1 --rollout_starts 3"""
+LEWM_STEPS = 8000
 
 
 def training_flags(task: Task, args: Namespace) -> list[str]:
@@ -41,7 +42,8 @@ def training_flags(task: Task, args: Namespace) -> list[str]:
         steps = math.ceil(task.training_steps * args.effort)
         words = f"{KEYPOINT_FLAGS} {task.flags} --max_steps {steps} --rollout_warmup {steps}"
     precision = "bf16" if ranks.has_bf16(torch.device(args.device)) else "fp32"  # which some CPUs have too
-    return f"{COMMON_FLAGS} --geometry {args.geometry} --precision {precision} {words}".split()
+    words += f" --geometry {args.geometry} --cost_mean {task.cost_mean} --precision {precision}"
+    return f"{COMMON_FLAGS} {words}".split()
 
 
 def measure(key: str, folder: Path, args: Namespace) -> dict[str, Any]:

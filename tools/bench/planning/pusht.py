@@ -21,8 +21,8 @@ class PushT(Task):
     set_start = {"method": "_set_state", "args": {"state": {"value": "state"}}}
     set_goal = {"method": "_set_goal_state", "args": {"goal_state": {"value": "goal_state"}}}
     strict_steps = 3
-    flags = """--past_actions --d_predictor 192 --d_mlp 384 --depth 4 --rollout_error rms --rollout_weight 1.5
-    --cost_mean 0.1"""
+    cost_mean = 0.1
+    flags = "--past_actions --d_predictor 192 --d_mlp 384 --depth 4 --rollout_error rms --rollout_weight 1.5"
     training_steps = 8000
 
     def make_dataset(self, folder: Path) -> None:

@@ -25,7 +25,8 @@ class Reacher(Task):
     strict_steps = 2
     episodes = 500
     episode_steps = 200
-    flags = "--past_actions --rollout_error rms --rollout_weight 1.5 --cost_mean 0.3"
+    cost_mean = 0.3
+    flags = "--past_actions --rollout_error rms --rollout_weight 1.5"
     training_steps = 3000
 
     def collector(self, seed: int) -> Any:

@@ -78,7 +78,8 @@ class Task:
     strict_steps: int  # for which the strict rule has to hold in a row
     episodes: int  # to train on. The published models have 10,000
     episode_steps: int
-    flags: str  # for train_jepa.py, beside those that all tasks have
+    cost_mean: float  # the weight of a plan's mean distance to the goal, in every geometry
+    flags = ""  # for train_jepa.py --encoder points, beside those that all tasks have
     training_steps: int
 
     def __init__(self, args: Namespace) -> None:

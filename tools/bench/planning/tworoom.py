@@ -44,7 +44,7 @@ class TwoRoom(Task):
     strict_steps = 1
     episodes = 1500
     episode_steps = 100
-    flags = "--cost_mean 1"
+    cost_mean = 1.0
     training_steps = 1200
 
     def collector(self, seed: int) -> Any:

@@ -820,6 +820,9 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 NOT_HIDDEN = ("embed", "adaln", "encoder.0.", "to_change")  # matrices with such names get AdamW, not Muon
 # --init skips these where the new data give them another shape.
 DATA_SHAPED = ("action_embed.0", "action_stats", "action_angles", "action_choices")
+# BatchNorm helps keypoints to form. But each batch's statistics shift them against each other by several pixels, which
+# blurs every contact for the predictor. So the statistics are frozen after this share of the steps.
+FREEZE_NORM_AFTER = 0.25
 
 
 def main() -> int:
@@ -887,6 +890,8 @@ def main() -> int:
 
             # Forward and backward, one micro-batch at a time
             stats = run.start_step()
+            if args.encoder == "points" and run.step >= FREEZE_NORM_AFTER * args.max_steps:
+                model.projector.eval()
             guard.remember_buffers(model)
             lr = cosine(run.step, args)
             optimizer.set_lr(lr)

@@ -115,6 +115,14 @@ def test_points_train_alike_on_one_rank_and_on_two_and_load_with_their_cost(trai
     assert model.plan(*np.zeros((2, 48, 48, 3), np.uint8)).shape == (25, 2)
 
 
+def test_a_batchs_statistics_stop_shifting_the_points_after_a_quarter_of_the_steps(train, tmp_path):
+    train("jepa/points", tmp_path, "--max_steps=8", "--save_every=1", "--keep=0", "--eval_every=4")
+    first, frozen, last = (JEPA.load(tmp_path / f"step_{step:07d}.pt").projector[0] for step in (1, 2, 8))
+    assert not first.running_mean.equal(frozen.running_mean)
+    assert frozen.running_mean.equal(last.running_mean) and frozen.running_var.equal(last.running_var)
+    assert not frozen.weight.equal(last.weight)
+
+
 @real_data
 def test_gym_pusht_follows_the_recorded_actions_and_carries_out_plans(tmp_path):
     python = peer_python("gym-pusht")

@@ -23,7 +23,7 @@ from optim import MuonAdamW, cosine, update_average
 from parts.ctrlworld import success
 from parts.ctrlworld.trained import Robot, replaced
 from parts.robots.embodiments import LARGEST_REWARD
-from parts.trials.actor import FORMAT, AgentPolicy, Network, features, read_agent, require_same_actions, view_of
+from parts.trials.actor import FORMAT, AgentPolicy, Network, features, read_agent, require_fit, view_of
 from parts.trials.rollouts import Judge, Outcome, Random, Recorded, Trial, film, usual_frames, verdict_of
 from parts.trials.scores import row_of, say_scores
 from parts.trials.starts import (
@@ -305,7 +305,11 @@ def main() -> None:
     require(not model.trained.denoiser.redraws_current, "svd makes whole chunks in many steps, too slowly to learn in")
     before = read_agent(Path(args.init)) if args.init else None
     if before:
-        require_same_actions(before, model.robot, args.init)
+        require(not before.get("reads_state"), f"{args.init} reads the state. It can be run, but not trained further")
+        require_fit(before, model.trained, args.init)
+        require(
+            before["embodiment"] == embodiment, f"{args.init} was trained for another robot: {before['embodiment']}"
+        )
         require(before["frames"] == 3 or not args.velocities, f"{args.init} was trained without --velocities")
         args.width = before["sizes"][2]
     cache = held_out[0].window.cache

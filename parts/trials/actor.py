@@ -1,6 +1,5 @@
 """An agent that `run.sh agent` has trained: its networks, its file, and its actor as a policy."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -135,14 +134,6 @@ def require_fit(saved: dict[str, Any], trained: Trained, path: Path) -> None:
         Robot(trained, name), saved.get("reads_state", False)
     )
     require(fits, f"{path} was trained in a model with another codec, robot or statistics")
-
-
-def require_same_actions(saved: dict[str, Any], robot: Robot, path: Path) -> None:
-    """For an agent that is to learn on, which may then see through a tokenizer that has learned on too."""
-    require(not saved.get("reads_state"), f"{path} reads the state. It can be run, but not trained further")
-    _, *theirs = json.loads(saved["sees"])
-    _, *ours = json.loads(view_of(robot))
-    require(theirs == ours, f"{path} was trained in a model with another robot, or other statistics of its actions")
 
 
 def view_of(robot: Robot, reads_state: bool = False) -> str:

@@ -42,7 +42,8 @@ run() {
 figure() { grep -m1 "\"$1\":" "$2" | tr -d ' ,' | cut -d: -f2; }
 pixels=(--no_state --size 128)
 brief=(--preset tiny --held_out 0.04 --eval_every 0 --save_every 0 --eval_batches 1 --dino none)
-tokenizer=(--n_latents 10 --d_bottleneck 2 --d_model 16 --depth 1 --latent_noise 0.04
+# Each keypoint has a feature beside its position, which can show a small angle better than positions do.
+tokenizer=(--n_latents 8 --d_bottleneck 3 --d_model 16 --depth 1 --latent_noise 0.04
     --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01 --shift 4)
 model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
     --outcome_steps 500 --train_chunks 16 --unroll_after 0 --current_noise 0.05 --no_sample_video)

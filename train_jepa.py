@@ -168,6 +168,7 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("loss")
     group.add_argument("--total_batch", type=integer(), help="which the ranks share, unless --batch_size is given")
     group.add_argument("--dropout", type=real(0, 0.99), help="in the predictor")
+    group.add_argument("--freeze_norm", type=real(0, 1), default=0.25, help="share of steps before BatchNorm is frozen")
     group.add_argument("--pred_weight", type=real(), help="of a prediction's squared distance")
     group.add_argument("--sigreg_weight", type=real(), help="of SIGReg, which prevents collapse")
     group.add_argument("--contrastive_weight", type=real(), help="of telling a target from the others")
@@ -263,7 +264,7 @@ def refuse_unused(args: Args) -> None:
     args.refuse_unless(args.encoder != "cnn", "patch", "add --encoder vit")
     args.refuse_unless(args.encoder == "vit", "encoder_heads", "add --encoder vit")
     args.refuse_unless(args.encoder == "cnn", "cnn_activation", "add --encoder cnn")
-    args.refuse_unless(args.encoder == "points", "n_points coverage_weight", "add --encoder points")
+    args.refuse_unless(args.encoder == "points", "n_points coverage_weight freeze_norm", "add --encoder points")
     is_adaln = args.predictor == "adaln"
     args.refuse_unless(is_adaln or args.history_size > 1, "n_heads head_dim", "a lone frame needs no attention")
     args.refuse_unless(is_adaln or args.encoder != "points", "d_projector", "these layers have no such projector")
@@ -820,9 +821,6 @@ def total_loss(terms: dict[str, Tensor], args: Namespace, step: float = math.inf
 NOT_HIDDEN = ("embed", "adaln", "encoder.0.", "to_change")  # matrices with such names get AdamW, not Muon
 # --init skips these where the new data give them another shape.
 DATA_SHAPED = ("action_embed.0", "action_stats", "action_angles", "action_choices")
-# BatchNorm helps keypoints to form. But each batch's statistics shift them against each other by several pixels, which
-# blurs every contact for the predictor. So the statistics are frozen after this share of the steps.
-FREEZE_NORM_AFTER = 0.25
 
 
 def main() -> int:
@@ -890,7 +888,9 @@ def main() -> int:
 
             # Forward and backward, one micro-batch at a time
             stats = run.start_step()
-            if args.encoder == "points" and run.step >= FREEZE_NORM_AFTER * args.max_steps:
+            # BatchNorm helps keypoints to form. But each batch's statistics shift them against each other by several
+            # pixels, which blurs every contact for the predictor.
+            if args.encoder == "points" and run.step >= args.freeze_norm * args.max_steps:
                 model.projector.eval()
             guard.remember_buffers(model)
             lr = cosine(run.step, args)

@@ -31,7 +31,7 @@ ADDED_FLAGS: dict[str, dict[str, Any]] = {
     "geometry": {
         "predictor": "adaln", "d_predictor": 0, "head": True, "rollout_starts": 1, "contrast_rollout": False,
         "keep_deadline": False, "whiten_cost": False, "cem_correlation": 0.0, "cnn_activation": "gelu",
-        "total_batch": 0, "coverage_weight": 0.0, "past_actions": False,
+        "total_batch": 0, "coverage_weight": 0.0, "past_actions": False, "freeze_norm": 1.0,
     },
 }
 # fmt: on

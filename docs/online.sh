@@ -44,19 +44,19 @@ pixels=(--no_state --size 128)
 brief=(--preset tiny --held_out 0.04 --eval_every 0 --save_every 0 --eval_batches 1 --dino none)
 # Each keypoint has a feature beside its position, which can show a small angle better than positions do.
 tokenizer=(--n_latents 8 --d_bottleneck 3 --d_model 16 --depth 1 --latent_noise 0.04
-    --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01 --shift 4)
+    --seq_len 3 --batch_size 6 --smoothness 0.01 --straightness 0.01 --shift "${SHIFT:-0}")
 model=(--d_model 128 --depth 3 --num_history 2 --past_actions --text_cond false --miss_rate 0 --redraw false
     --outcome_steps 500 --train_chunks 16 --unroll_after 0 --current_noise 0.05 --no_sample_video)
 agent=(--width 96 --lr 4e-3 --horizon 4 --lifetime 12 --discount 0.97 --latent_noise 0.1
     --velocities --action_noise 0.7 --explore 0.1 --saturation 2e-4 --episodes 1)
-# The first agents explore, or else the first trick that earns a reward would crowd better ones out of the data.
-curiosities=(1 0.1)
 
 policy=random last='' rows=round,true_steps,true_return,imagined_return
 tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1500 # in the first round; later ones fine-tune
+# The first agent explores, or else the first trick that earns a reward would crowd better ones out of the data.
+# Later ones stay a little curious, so that they go on searching if they have found no reward.
+curiosity=1 agent_steps=600
 for round in $(seq "$rounds"); do
     here=$OUTPUT_DIR/round-$round
-    curiosity=${curiosities[round - 1]:-0} agent_steps=600
     if [ "$round" = "$rounds" ]; then # this agent collects nothing, and is the result
         curiosity=0 agent_steps=1200 model_steps=2000
     fi
@@ -82,5 +82,5 @@ for round in $(seq "$rounds"); do
     best=$(echo "$rows" | tail -n +2 | LC_ALL=C sort -t, -k3,3g -k1,1n | tail -n 1 | cut -d, -f1)
     ln -sfn "round-$best" "$OUTPUT_DIR/best"
     policy=agent:$here/agent last=$here
-    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=1000
+    tokenizer_steps=200 tokenizer_lr=1e-3 model_steps=1000 curiosity=0.1
 done

@@ -18,12 +18,15 @@ class Protocol(NamedTuple):
     rounds: int
     steps: int  # that a round adds. The first has twice as many
     watched_episodes: int  # in each round, for rounds.csv
+    shift: int  # the tokenizer's
 
 
 PROTOCOLS = {
-    "online": Protocol(("CartPole-v1", "Pendulum-v1", "Acrobot-v1"), "", 5, 2000, 3),
+    "online": Protocol(("CartPole-v1", "Pendulum-v1", "Acrobot-v1"), "", 5, 2000, 3, 4),
     # In the end 50,000 steps, which with the action repeat are the simulator's 100,000.
-    "pixel_control": Protocol(("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 1),
+    "pixel_control": Protocol(
+        ("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 1, 0
+    ),
 }
 SCORED_EPISODES = 20
 
@@ -40,6 +43,7 @@ def one_seed(task: str, seed: int, protocol: Protocol, python: str, args: Namesp
 
     def run_loop() -> dict[str, Any]:
         variables = {"OUTPUT_DIR": folder, "SEED": seed, "STEPS": protocol.steps, "EPISODES": protocol.watched_episodes}
+        variables["SHIFT"] = protocol.shift
         texts = {name: str(value) for name, value in variables.items()}
         show("bash", ROOT / "docs/online.sh", world, protocol.rounds, PYTHON=python, **texts)
         with open(folder / "rounds.csv") as file:

@@ -16,17 +16,15 @@ class Protocol(NamedTuple):
     tasks: tuple[str, ...]
     module: str  # that registers them
     rounds: int
-    steps: int  # that a round adds. The first has twice as many
-    watched_episodes: int  # in each round, for rounds.csv
-    shift: int  # the tokenizer's
+    variables: dict[str, int]  # those of docs/online.sh
 
 
+CLASSICS = ("CartPole-v1", "Pendulum-v1", "Acrobot-v1")
+CONTROL_SUITE = ("cartpole-swingup", "reacher-easy", "finger-spin")
 PROTOCOLS = {
-    "online": Protocol(("CartPole-v1", "Pendulum-v1", "Acrobot-v1"), "", 5, 2000, 3, 4),
-    # In the end 50,000 steps, which with the action repeat are the simulator's 100,000.
-    "pixel_control": Protocol(
-        ("cartpole-swingup", "reacher-easy", "finger-spin"), "docs.control_suite:", 7, 6250, 1, 0
-    ),
+    "online": Protocol(CLASSICS, "", 5, {"STEPS": 2000, "EPISODES": 3, "SHIFT": 4}),
+    # The first round counts twice, which makes 50,000 steps: with the action repeat, the simulator's 100,000.
+    "pixel_control": Protocol(CONTROL_SUITE, "docs.control_suite:", 7, {"STEPS": 6250, "EPISODES": 1, "SHIFT": 0}),
 }
 SCORED_EPISODES = 20
 
@@ -42,8 +40,7 @@ def one_seed(task: str, seed: int, protocol: Protocol, python: str, args: Namesp
         return read_json(folder / name)["return"]
 
     def run_loop() -> dict[str, Any]:
-        variables = {"OUTPUT_DIR": folder, "SEED": seed, "STEPS": protocol.steps, "EPISODES": protocol.watched_episodes}
-        variables["SHIFT"] = protocol.shift
+        variables = protocol.variables | {"OUTPUT_DIR": folder, "SEED": seed}
         texts = {name: str(value) for name, value in variables.items()}
         show("bash", ROOT / "docs/online.sh", world, protocol.rounds, PYTHON=python, **texts)
         with open(folder / "rounds.csv") as file:

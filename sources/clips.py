@@ -53,7 +53,9 @@ def open_container(path: Path, threads: int) -> Any:
 
     open_input(path).close()
     limits = {"max_pixels": str(MAX_PIXELS)}
-    container = av.open(str(path), options=limits, container_options=CONTAINERS, metadata_errors="ignore")
+    # Before version 19, which needs Python 3.12, PyAV refuses a tag that is not UTF-8 unless it is told otherwise.
+    tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
+    container = av.open(str(path), options=limits, container_options=CONTAINERS, **tags)
     require(container.streams.video, f"{path} has no video stream")
     stream = container.streams.video[0]
     require(stream.codec_context, f"{path} has a codec that PyAV cannot decode")

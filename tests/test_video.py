@@ -30,6 +30,14 @@ def test_each_clip_is_kept_at_about_five_frames_a_second_of_its_own_time(tmp_pat
     assert cached(tmp_path / "v", frame_stride=1).lengths.tolist() == [120, 10, 30, 27]
 
 
+def test_a_tag_that_is_not_utf_8_does_not_keep_a_clip_from_being_read(tmp_path):
+    file = tmp_path / "a.mp4"
+    write_video(file, [numbered(n) for n in range(3)])
+    assert b"VideoHandler" in file.read_bytes()
+    file.write_bytes(file.read_bytes().replace(b"VideoHandler", "VidéoHandler".encode("latin-1")))
+    assert len(list(Clip(file))) == 3
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("degrees", [0, 90, 180, 270])
 def test_a_clip_is_turned_and_mirrored_as_its_display_matrix_says(tmp_path, degrees, mirrored):

@@ -212,7 +212,7 @@ def load_pt(path: Path, mmap: bool = False, verify: bool = False) -> Any:
                 expanded = sum(member.file_size for member in archive.infolist())
                 require(expanded <= 2 * path.stat().st_size + (1 << 20), f"{path} is compressed; torch.save's are not")
                 require(not verify or is_intact(archive), f"{path} is damaged: a checksum is wrong")
-        warnings.filterwarnings("ignore", "Validating sparse tensor")  # the demo model has two, which are small
+        warnings.filterwarnings("ignore", "Validating sparse tensor|Sparse invariant")  # the demo model has two
         return torch.load(path, map_location="cpu", weights_only=True, mmap=mmap and zipped)
     except pickle.UnpicklingError as error:
         raise InputError(f"{path} is not a .pt file of tensors and plain values; we never run code from one") from error

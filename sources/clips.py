@@ -57,13 +57,13 @@ def open_container(path: Path, threads: int) -> Any:
     tags = {"metadata_errors": "ignore"} if int(av.__version__.split(".")[0]) < 19 else {}
     container = av.open(str(path), options=limits, container_options=CONTAINERS, **tags)
     require(container.streams.video, f"{path} has no video stream")
-    stream = container.streams.video[0]
-    require(stream.codec_context, f"{path} has a codec that PyAV cannot decode")
-    check_size(stream.height, stream.width, path)
-    require(stream.width, f"{path} is damaged, or its frames are past the limit of 8192 × 8192")
-    stream.codec_context.options = limits
-    stream.thread_type = "AUTO"
-    stream.thread_count = threads
+    decoder = container.streams.video[0].codec_context
+    require(decoder, f"{path} has a codec that PyAV cannot decode")
+    check_size(decoder.height, decoder.width, path)
+    require(decoder.width, f"{path} is damaged, or its frames are past the limit of 8192 × 8192")
+    decoder.options = limits
+    decoder.thread_type = "AUTO"
+    decoder.thread_count = threads
     return container
 
 

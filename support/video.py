@@ -93,14 +93,15 @@ def mp4_writer(path: Path, fps: float) -> Iterator[Callable[[np.ndarray], None]]
     def add(frame: np.ndarray) -> None:
         frame = enlarge(frame)
         frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], mode="edge")
-        if not stream.codec_context.is_open:
-            stream.height, stream.width = frame.shape[:2]
+        if not encoder.is_open:
+            encoder.height, encoder.width = frame.shape[:2]
         file.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
 
     with atomic(path) as temporary, av.open(str(temporary), "w", "mp4", options={"movflags": "faststart"}) as file:
         options = {"crf": "18", "preset": "veryfast"}
         stream = file.add_stream("libx264", rate=Fraction(fps).limit_denominator(1000), options=options)
-        stream.pix_fmt = "yuv420p"
+        encoder = stream.codec_context
+        encoder.pix_fmt = "yuv420p"
         yield add
         file.mux(stream.encode())
 

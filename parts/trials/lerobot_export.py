@@ -19,6 +19,7 @@ import torch
 from parts.trials.lerobot_layout import PICTURES, Layout, layout_of, numeric_columns
 from parts.trials.rollouts import Rollout
 from sources import LeRobot, Source
+from sources.clips import open_video
 from support import video
 from support.errors import InputError, first_line
 from support.logger import say, some_of
@@ -110,10 +111,11 @@ def write_video(path: Path, frames: Iterable[np.ndarray], like: Path, fps: float
     """lerobot's merge joins videos without decoding them, so this has the codec, size and clock of the file `like`."""
     import av
 
-    with av.open(str(like)) as file:
+    with open_video(like) as file:
         theirs = file.streams.video[0]
-        codec = theirs.codec.canonical_name
-        look = {"width": theirs.width, "height": theirs.height, "pix_fmt": theirs.pix_fmt}
+        decoder = theirs.codec_context
+        codec = decoder.codec.canonical_name
+        look = {"width": decoder.width, "height": decoder.height, "pix_fmt": decoder.pix_fmt}
         first = next(file.demux(theirs))
         delay = round((first.pts - first.dts) * theirs.time_base * fps)  # frames, which B-frames cause
         timing = {"g": "12", "bf": str(delay)}

@@ -80,10 +80,11 @@ class Examination:
         }
 
     def compare_with_cpu(self) -> None:
-        """The same weights and the same two windows. Dropout is off, since each device draws its own."""
+        """The same weights and the same few windows. Dropout is off, since each device draws its own."""
+        windows = 16 if self.plan.stage == "jepa" else 2  # over two windows, its BatchNorm magnifies rounding errors
         words = [f"--init={self.plan.folder / 'run/latest.pt'}"] if self.saved_step else []
         words += [
-            "--batch_size=2",
+            f"--batch_size={windows}",
             *(f"--{name}=0" for name in ("dropout", "outcome_steps") if getattr(self.plan.args, name, 0)),
         ]
         words += ["--seq_len=2"] if self.plan.stage == "tokenizer" else []
@@ -116,6 +117,9 @@ class Examination:
                 break
             words = self.plan.words(f"batch-{size}", f"--batch_size={size}", "--max_steps=3")
             result = self.attempt(f"a batch of {size}", train, words, 2)  # the second step has the optimizer's state
+            if "not_run" in result:
+                self.plan.notes.append(f"a batch of {size} was not tried: {result['not_run']}")
+                break
             if went_well(result):
                 largest = size
                 peak = result["peak_memory_gb"]

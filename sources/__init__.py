@@ -8,6 +8,7 @@ from sources.base import MOST_CHOICES, Episode, Files, Source, as_matrix, walk
 from sources.caches.episodes import EpisodeCache
 from sources.caches.scenes import SceneCache
 from sources.caches.text import TextCache
+from sources.clips import open_video
 from sources.formats import collected
 from sources.formats.arrays import Arrays
 from sources.formats.collected import Collected
@@ -48,6 +49,6 @@ __all__ = [
     # Formats that flatworld writes itself
     "FirstFrames", "LeRobot", "collected",
     # Reading frames, tables and names as the formats do
-    "MOST_CHOICES", "as_matrix", "cells_by_line", "fit", "fit_all", "numbers_in_cell", "telling",
+    "MOST_CHOICES", "as_matrix", "cells_by_line", "fit", "fit_all", "numbers_in_cell", "open_video", "telling",
 ]
 # fmt: on

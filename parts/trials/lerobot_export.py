@@ -18,8 +18,7 @@ import torch
 
 from parts.trials.lerobot_layout import PICTURES, Layout, layout_of, numeric_columns
 from parts.trials.rollouts import Rollout
-from sources import LeRobot, Source
-from sources.clips import open_video
+from sources import LeRobot, Source, open_video
 from support import video
 from support.errors import InputError, first_line
 from support.logger import say, some_of

@@ -109,31 +109,42 @@ esac
 # ---------------------------------------------------------------------------------------------------------- torchrun
 
 # A signal goes on to torchrun, and from there to the ranks, which save. A second Ctrl-C does not wait for that.
-child='' signal='' interrupted=''
+child='' background='' signal='' interrupted=''
 forward() {
     if [ "$1" = INT ] && [ "$signal" = INT ]; then
+        background=''
         exit 130 # torchrun sees that we have gone, and kills the ranks
     fi
     signal=$1
     interrupted=yes
     [ -z "$child" ] || kill -s "$1" "$child" 2>/dev/null || true
+    [ -z "$background" ] || kill -s TERM "$background" 2>/dev/null || true
+}
+
+# This sets `status` to that of a process, when it has ended.
+wait_for() {
+    interrupted=yes
+    while [ -n "$interrupted" ]; do # a signal ends the wait, and not the process
+        interrupted=''
+        wait "$1" && status=0 || status=$?
+    done
+}
+
+exit_if_signalled() {
+    [ -z "$signal" ] || exit $((128 + $(kill -l "$signal")))
 }
 
 launches=0
 torchrun() {
     launches=$((launches + 1))
-    [ -z "$signal" ] || exit $((128 + $(kill -l "$signal")))
+    exit_if_signalled
     # support/launch/torchrun.py is torch's own launcher, with true exit statuses.
-    FLATWORLD_LAUNCHER=$$ "$python" -P -m support.launch.torchrun \
+    env ${threads:+"OMP_NUM_THREADS=$threads"} FLATWORLD_LAUNCHER=$$ "$python" -P -m support.launch.torchrun \
         --nnodes="$nodes" --node_rank="$node_rank" --nproc_per_node="$ranks" \
         --master_addr="$address" --master_port="$port" --rdzv_id="$job/$launches" \
         -- "$@" <&0 &
     child=$!
-    interrupted=yes
-    while [ -n "$interrupted" ]; do # a signal ends the wait, and not the child
-        interrupted=''
-        wait "$child" && status=0 || status=$?
-    done
+    wait_for "$child"
     child=''
     [ "$status" = 0 ] || exit "$status"
 }
@@ -142,13 +153,31 @@ say() {
     echo "$1" | tee -a "$FLATWORLD_LOG" || true
 }
 
+# On a CPU, one stage may train beside others. Its output is shown when it has ended.
+finish_background() {
+    [ -n "$background" ] || return 0
+    wait_for "$background"
+    background=''
+    say "$(<"$plan/background.log")"
+    exit_if_signalled
+    [ "$status" = 0 ] || exit "$status"
+}
+
+clean_up() {
+    if [ -n "$background" ]; then # another stage has failed or was stopped, and this one saves first
+        kill -s TERM "$background" 2>/dev/null || true
+        wait_for "$background"
+    fi
+    rm -rf "$plan"
+}
+
 # ------------------------------------------------------------------------------------------------------------ stages
 
 # 1. Check the flags and the data. This writes the plan, as shell variables: job.sh, and a file for each stage to run.
 plan=$(mktemp -d)
-trap 'rm -rf "$plan"' EXIT
+trap clean_up EXIT
 "$python" -P -m tools.stages "$plan" "$target" "$script" "$@"
-declare output_dir nodes node_rank ranks address port job name has_cache_step
+declare output_dir nodes node_rank ranks address port job name has_cache_step threads in_background
 declare -a folders flags
 # shellcheck source=/dev/null
 . "$plan/job.sh"
@@ -164,7 +193,16 @@ for stage in "$plan"/stage_*.sh; do
     [ -f "$stage" ] || break
     # shellcheck source=/dev/null
     . "$stage"
+    [ -n "$threads" ] || finish_background
     FLATWORLD_BEGAN=$(date +%s)
+
+    if [ -n "$in_background" ]; then
+        say "== $name: training in the background"
+        echo "== $name: the output of its training" >"$plan/background.log"
+        OMP_NUM_THREADS=$threads FLATWORLD_LAUNCHER=$$ "$python" "$script" "${flags[@]}" >>"$plan/background.log" 2>&1 &
+        background=$!
+        continue
+    fi
 
     # 2. Caches, built by all the devices of all the nodes.
     if [ -n "$has_cache_step" ]; then

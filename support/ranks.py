@@ -92,7 +92,7 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
 
 
 def follow_launcher() -> None:
-    if "LOCAL_RANK" in os.environ:
+    if os.environ.keys() & {"LOCAL_RANK", "FLATWORLD_LAUNCHER"}:
         end_with(int(os.environ.get("FLATWORLD_LAUNCHER", os.getppid())))
 
 

@@ -11,7 +11,7 @@ import shlex
 import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,8 @@ class Stage:
     declaration: Declaration
     words: list[str]
     folder: Path
+    threads: int = 0  # 0 is all, and then no other stage runs beside it
+    in_background: bool = False
 
 
 def frozen_models() -> dict[str, str]:
@@ -171,6 +173,13 @@ def runnable_stages(stages: list[Stage], sources: list[Source], wanted: Stage | 
     return runnable
 
 
+def side_by_side(stages: list[Stage]) -> list[Stage]:
+    """A tiny model gains little from a CPU's second thread, so the physics model trains beside two of the others."""
+    tokenizer, ctrlworld, jepa, moe = stages
+    beside = [replace(stage, threads=torch.get_num_threads() - 1) for stage in (tokenizer, jepa)]
+    return [replace(moe, threads=1, in_background=True), *beside, ctrlworld]
+
+
 def is_done(stage: Stage, data: list[str]) -> bool:
     """Whether a stage has finished on this data. If it finished on other data, it is not run over."""
     try:
@@ -236,6 +245,12 @@ def main() -> None:
     data = given.get("data", [])
     sources = [open_as_asked(path, Namespace(**given | {"cache": None})) for path in data]
     stages = runnable_stages(stages, sources, named if target else None)
+    folders = [stage.folder for stage in stages]
+    is_alone = place.nodes * ranks == 1
+    is_cpu = given.get("device") == "cpu" or not torch.accelerator.is_available()
+    is_tiny = given.get("preset", "tiny") == "tiny"
+    if len(stages) == 4 and is_alone and is_cpu and is_tiny and torch.get_num_threads() > 1:
+        stages = side_by_side(stages)
 
     parent = flags.output_dir(data)
     make_folder(parent, "OUTPUT_DIR")
@@ -250,7 +265,6 @@ def main() -> None:
                 say(f"{stage.declaration.kind} is done, at --preset {preset}: {stage.folder}")
                 continue
             # A lone rank, or a brief run, builds its caches on the way, which saves the start of another launch.
-            is_alone = place.nodes * ranks == 1
             is_brief = given.get("smoke") or (stage is named and given.get("eval_only"))
             has_cache_step = stage.declaration.kind and not (is_alone or is_brief)  # only a trainer has --cache_only
             values = {
@@ -258,11 +272,13 @@ def main() -> None:
                 "script": stage.script,
                 "flags": stage.words,
                 "has_cache_step": "yes" if has_cache_step else "",
+                "threads": stage.threads or "",
+                "in_background": "yes" if stage.in_background else "",
             }
             write_variables(Path(plan, f"stage_{number}.sh"), values)
     finally:
         log.close()
-    job = {"output_dir": parent, "ranks": ranks, "folders": [stage.folder for stage in stages]}
+    job = {"output_dir": parent, "ranks": ranks, "folders": folders}
     write_variables(Path(plan, "job.sh"), job | vars(place))
 
 

@@ -1,6 +1,7 @@
 """From decoded frames to the pictures that are shown, and the reference frames that are warped to make them."""
 
 import io
+import math
 from argparse import Namespace
 from collections.abc import Callable
 from functools import cached_property, lru_cache, partial
@@ -26,7 +27,7 @@ from support.logger import say
 NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
 AT_ONCE = 128  # pictures that are warped together
 CPU_AT_ONCE = 8  # which then stay in its cache
-REMEMBERED = 512  # kept frames that stay decoded
+REMEMBERED_PIXELS = 1 << 25  # of the reference frames that stay decoded: 512 frames of 256 × 256
 
 
 class Kept(TypedDict):
@@ -134,7 +135,7 @@ class Drawer:
 
     @cached_property
     def picture(self) -> Callable[[int], Tensor]:
-        return lru_cache(REMEMBERED)(self.decode)
+        return lru_cache(REMEMBERED_PIXELS // math.prod(self.size))(self.decode)
 
     @cached_property
     def reconstructed(self) -> dict[int, Tensor]:
@@ -154,7 +155,7 @@ class Drawer:
         """What the codec makes of these kept frames."""
         assert self.kept
         known = self.reconstructed
-        if len(known) > REMEMBERED:
+        if len(known) * math.prod(self.codec.size) > REMEMBERED_PIXELS // 4:  # these are floats
             known.clear()
         if missing := sorted(set(rows) - known.keys()):
             latents = self.kept["latents"][missing].to(self.codec.device).float()

@@ -196,7 +196,7 @@ def parse_args() -> Namespace:
     )
     parser.add_argument("--test_cases", type=flags.integer(1), help="clips or goals; by default the protocol's")
     parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a scoreboard's data and steps")
-    parser.add_argument("--seed", type=flags.integer(), help="the first; by default 100, or 0 for validation")
+    parser.add_argument("--seed", type=flags.integer(), help="the first; by default one that was not used for tuning")
     parser.add_argument(
         "--geometry", choices=["hyperbolic", "euclidean", "lewm"], default="hyperbolic", help="for the _planning keys"
     )

@@ -27,6 +27,7 @@ PROTOCOLS = {
     "pixel_control": Protocol(CONTROL_SUITE, "docs.control_suite:", 7, {"STEPS": 6250, "EPISODES": 1, "SHIFT": 0}),
 }
 SCORED_EPISODES = 20
+FIRST_TEST_SEED = 200  # some from 100 on were used for tuning
 
 
 def one_seed(task: str, seed: int, protocol: Protocol, python: str, args: Namespace) -> dict[str, Any]:
@@ -57,7 +58,7 @@ def measure(key: str, args: Namespace) -> dict[str, Any]:
     python = peer_python("control-suite", args.peers) if protocol.module else sys.executable
     result: dict[str, Any] = {"no_ratio": "these are returns", "details": {}}
     for task in args.envs or protocol.tasks:
-        rows = [one_seed(task, seed, protocol, python, args) for seed in seeds_of(args)]
+        rows = [one_seed(task, seed, protocol, python, args) for seed in seeds_of(args, FIRST_TEST_SEED)]
         result[task] = statistics.fmean(row["return"] for row in rows)
         for name in ("return_random", "cpu_minutes"):
             result.setdefault(name, {})[task] = statistics.fmean(row[name] for row in rows)

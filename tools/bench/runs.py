@@ -11,12 +11,11 @@ from support import flags
 from support.storage.files import ROOT, read_json, to_json, write_text
 from tools.bench.environments import show
 
-FIRST_SEEDS = {"validation": 0, "test": 100}
 
-
-def seeds_of(args: Namespace) -> range:
-    """Tuning has its own, as it has its own starts."""
-    first = FIRST_SEEDS[args.split] if args.seed is None else args.seed
+def seeds_of(args: Namespace, first_test_seed: int = 100) -> range:
+    """The validation split, which is for tuning, has its own seeds from 0 on."""
+    usual = first_test_seed if args.split == "test" else 0
+    first = usual if args.seed is None else args.seed
     return range(first, first + args.seeds)
 
 

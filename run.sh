@@ -184,6 +184,9 @@ declare -a folders flags
 
 export FLATWORLD_LOG=$output_dir/train_node$node_rank.log FLATWORLD_STOPPED=$plan/stopped FLATWORLD_BEGAN
 ulimit -Sn hard 2>/dev/null || ulimit -Sn 10240 2>/dev/null || true # more open files, where that is allowed
+# glibc would hand each large tensor's memory back to the system, and fetching it again takes a tenth of a CPU's step.
+export MALLOC_MMAP_THRESHOLD_=${MALLOC_MMAP_THRESHOLD_:-33554432}
+export MALLOC_TRIM_THRESHOLD_=${MALLOC_TRIM_THRESHOLD_:-268435456}
 trap 'forward TERM' TERM
 trap 'forward INT' INT
 trap 'forward USR1' USR1

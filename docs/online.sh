@@ -1,7 +1,11 @@
 #!/usr/bin/env bash
 # Collect, train, imagine, repeat: bash docs/online.sh Pendulum-v1 5. The same command resumes. See docs/gym.md.
 set -euo pipefail
-world=gym:${1:?usage: online.sh ENV_ID ROUNDS} rounds=${2:?usage: online.sh ENV_ID ROUNDS} seed=${SEED:-0}
+if [ $# != 2 ]; then
+    echo "usage: bash docs/online.sh ENV_ID ROUNDS. docs/gym.md lists its variables." >&2
+    exit 2
+fi
+world=gym:$1 rounds=$2 seed=${SEED:-0}
 steps=${STEPS:-2000} episodes=${EPISODES:-20} # to collect in each round, and to score its agent on
 export OUTPUT_DIR=${OUTPUT_DIR:-out/online-${1//[^A-Za-z0-9]/-}-$seed}
 export DATA_ROOT=$OUTPUT_DIR/episodes CACHE_DIR=${CACHE_DIR:-$OUTPUT_DIR/cache}
@@ -24,7 +28,11 @@ forward() {
 trap 'forward TERM' TERM
 trap 'forward INT' INT
 trap 'forward HUP' HUP
-stop_if_signalled() { [ -z "$signal" ] || exit $((128 + $(kill -l "$signal"))); }
+stop_if_signalled() {
+    [ -n "$signal" ] || return 0
+    echo "the loop was stopped: the same command continues it" || true
+    exit $((128 + $(kill -l "$signal")))
+}
 run() {
     stop_if_signalled
     set -m # a process group of its own, so that Ctrl-C reaches it once: a second one would not wait for the save
@@ -56,6 +64,7 @@ tokenizer_steps=1200 tokenizer_lr=6e-3 model_steps=1500 # in the first round; la
 # Later ones stay a little curious, so that they go on searching if they have found no reward.
 curiosity=1 agent_steps=600
 for round in $(seq "$rounds"); do
+    echo "== round $round of $rounds: collect, then train a tokenizer, a world model and an agent"
     here=$OUTPUT_DIR/round-$round
     if [ "$round" = "$rounds" ]; then # this agent collects nothing, and is the result
         curiosity=0 agent_steps=1200 model_steps=2000

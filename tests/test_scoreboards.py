@@ -127,7 +127,8 @@ def test_a_place_is_carried_along_with_the_block():
 
 
 def test_other_data_are_refused_before_a_peer_is_installed(tmp_path):
-    run(BENCH, "pusht_planning", "--data=world:tworoom:2", "--peers=peers", status=2, cwd=tmp_path).refused("Push-T")
+    for words in ([], ["--data=world:push:206"], ["--data=world:tworoom:2"]):  # world:push has Push-T's columns
+        run(BENCH, "pusht_planning", *words, "--peers=peers", status=2, cwd=tmp_path).refused("Push-T")
     assert not (tmp_path / "peers").exists()
 
 

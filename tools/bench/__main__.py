@@ -27,7 +27,7 @@ from tools.bench.environments import environment, peer_python, show
 from tools.bench.ranking import improvement
 from tools.bench.ranking import measure as ranking
 from tools.bench.ranking.protocol import EPISODES, TASKS
-from tools.bench.runs import trained
+from tools.bench.runs import seeds_of, trained
 
 KEYS = ["tokenizer_step", "moe_step", "muon_step", "fused_ce_memory"]
 KEYS += ["windows", "streamed_windows", "plan", "world_step"]
@@ -128,7 +128,9 @@ def scoreboard(key: str, args: Namespace) -> dict[str, Any]:
     make_folder(folder, "--out")
     program = "tools.bench.planning" if key.endswith("_planning") else f"tools.bench.{key}"
     show(python, "-P", "-m", program, key, folder, json.dumps(vars(args)))
-    return read_json(folder / "result.json") | {"no_ratio": "its peers' scores are published ones"}
+    result = read_json(folder / "result.json")
+    result |= {"split": args.split, "effort": args.effort, "seeds": list(seeds_of(args))}
+    return result | {"no_ratio": "its peers' scores are published ones, which docs/results.md lists"}
 
 
 def measure(key: str, args: Namespace) -> dict[str, Any]:
@@ -205,7 +207,7 @@ def parse_args() -> Namespace:
     )
     parser.add_argument("--vocab", type=flags.integer(1), help="for fused_ce_memory; by default the preset's")
     parser.add_argument("--cache", type=flags.path, help="decoded data")
-    parser.add_argument("--peers", type=flags.path, help="the peers' environments")
+    parser.add_argument("--peers", type=flags.path, help="folder for the peers' Python environments")
     parser.add_argument("--out", type=flags.path, default=str(flags.output_dir() / "bench"), help="runs that it trains")
     cache = variable("CACHE_DIR") or "cache"
     parser.set_defaults(cache=cache, peers=f"{cache}/peers")

@@ -12,13 +12,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from sources import collected, fit, open_source
+from sources import Environment, collected, fit, open_source
 from support import ranks, video
 from support.errors import require
 from support.logger import progress
 from support.storage.files import make_folder
 from tools.bench.blocks import BLOCK, finish_dataset, write_blocks
 
+DEMONSTRATIONS = 206
 REACH = 100  # px, of a relative action of 1
 
 
@@ -34,12 +35,12 @@ class Demo(NamedTuple):
 
 
 def demos_in(path: str) -> list[Demo]:
+    """Only the published demonstrations are taken, since the split and the cached replays are of those."""
     source = open_source(path)
-    episodes: list[Any] = [source.episode(index) for index in range(len(source.names))]
-    widths = {(np.shape(each.state)[1:], np.shape(each.actions)[1:]) for each in episodes}
-    require(
-        widths == {((5,), (2,))}, f"{path} is not Push-T: give Diffusion Policy's pusht_cchi_v7_replay.zarr as --data"
-    )
+    problem = f"{path} is not Push-T: give Diffusion Policy's pusht_cchi_v7_replay.zarr as --data"
+    require(len(source.names) == DEMONSTRATIONS and not isinstance(source, Environment), problem)
+    episodes: list[Any] = [source.episode(index) for index in range(DEMONSTRATIONS)]
+    require({(np.shape(each.state)[1:], np.shape(each.actions)[1:]) for each in episodes} == {((5,), (2,))}, problem)
     return [Demo(number, each.state, each.actions) for number, each in enumerate(episodes)]
 
 

@@ -152,11 +152,11 @@ def split_one(cache: Any, stretches: np.ndarray, eligible: np.ndarray, span: int
     name = cache.source.name
     too_short = cache.lengths < span
     usable = eligible & ~too_short
-    remedy = "lower the window's length or --frame_stride"
+    remedy = "use shorter training clips, or lower --frame_stride"
     longest = cache.lengths.max()
-    require(usable.any(), f"no episode of {name} has a window's {span} frames (the longest: {longest}): {remedy}")
+    require(usable.any(), f"no episode of {name} has a clip's {span} frames (the longest: {longest}): {remedy}")
     if too_short.any():
-        say(f"{name}: {too_short.sum()} episodes are shorter than a window of {span} frames, and are left out")
+        say(f"{name}: {too_short.sum()} episodes are shorter than a clip of {span} frames, and are left out")
     if isinstance(cache, EpisodeCache) and 0 < cache.is_blank[usable].mean() < 0.5:
         say(f"{name}: {cache.is_blank[usable].sum()} episodes are blank in every camera, and are left out")
         usable &= ~cache.is_blank
@@ -167,7 +167,7 @@ def split_one(cache: Any, stretches: np.ndarray, eligible: np.ndarray, span: int
     if len(stretches) == 1:
         dataset, episode, _, end = stretches[0]
         cut = end - max(span, end // 5)
-        require(cut >= span, f"{name}'s one episode is too short to hold a window of {span} frames out: {remedy}")
+        require(cut >= span, f"{name}'s one episode is too short to hold out a clip of {span} frames: {remedy}")
         say(f"{name}: there is one episode, so its end is held out")
         return np.array([[dataset, episode, 0, cut]]), np.array([[dataset, episode, cut, end]])
     held_out = cache.held_out()[usable]

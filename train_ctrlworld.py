@@ -1,13 +1,13 @@
 """Ctrl-World (arXiv 2510.10125): latent video diffusion over all of a robot's cameras, given its actions.
 
-The denoiser suits the codec. On the `tiny` tokenizer's points it is a small MLP, and on any other latents a diffusion
-transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published. If the data have the robot's state, a
-second small network predicts that in the same rollout. A third moves the objects, if the keypoints show any.
+A frozen codec turns frames into latents. On the `tiny` tokenizer's keypoints the denoiser is a small MLP, and on other
+latents a diffusion transformer. `--svd_model_path` fine-tunes Stable Video Diffusion, as published. If the data have
+the robot's state, a second small network predicts it. A third moves the objects, if the keypoints show any.
 
 python train_ctrlworld.py --data /my/episodes --vae out/tokenizer/best.pt
 torchrun --nproc_per_node=8 train_ctrlworld.py --data /my/episodes --svd_model_path /models/svd
 
-`WorldModel` runs a trained one, in pixels and raw action units. See docs/ctrlworld.md.
+`WorldModel` runs a trained one, in pixels and raw action units. See docs/ctrlworld.md and docs/library.md.
 """
 
 import copy
@@ -134,10 +134,10 @@ RECIPES: dict[str, Any] = {
     "save_every":      ((500, 2000, 10_000),       (500, 2000, 10_000),       (500, 2000, 10_000)),
     "keep":            ((3, 3, 10),                (3, 3, 10),                (3, 3, 10)),
     # Constants, which have no flag
-    "history_gap":     (1,                         (1, 2, 4),                 4),  # past frames' spacing
-    "max_skip":        (1,                         (1, 1, 2),                 2),  # future ones', at most
-    "history_repeat":  (0.05,                      (0.05, 0.15, 0.15),        0.15),  # windows with no past
-    "shared_noise":    (True,                      False,                     False),  # past frames get the current's
+    "history_gap":     (1,                         (1, 2, 4),                 4),  # between past frames
+    "max_skip":        (1,                         (1, 1, 2),                 2),  # between future ones, at most
+    "history_repeat":  (0.05,                      (0.05, 0.15, 0.15),        0.15),  # clips with no past
+    "shared_noise":    (True,                      False,                     False),  # one noise for the whole context
     "beta2":           (0.95,                      0.95,                      0.999),  # AdamW's
     "decay_vectors":   (False,                     False,                     True),  # and not only matrices
     "state_weight":    (0.5,                       0.5,                       0.5),  # in the loss, and the objects' too
@@ -163,45 +163,45 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument(
         "--backbone",
         choices=["mlp", "dit", "svd"],
-        help="an MLP, a transformer or SVD's UNet; by default mlp if the codec's latents are points, and else dit",
+        help="an MLP, a transformer or SVD's UNet; by default mlp if the latents are keypoints, and else dit",
     )
     group.add_argument("--d_model", type=integer(1), help="width of a token; for svd from scratch, of its first level")
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="blocks; for svd from scratch, levels")
     group.add_argument("--latent_patch", type=integer(), help="side of a token, in latents; 0 chooses one")
     group.add_argument("--text_cond", action=Switch, default=True, help="condition on the instruction")
-    group.add_argument("--text_moves", action=Switch, help="in the denoiser too, and not only for the outcomes")
-    group.add_argument("--num_history", type=integer(), help="past frames")
-    group.add_argument("--keep_first", type=integer(), help="so many of those are a rollout's first frame")
-    group.add_argument("--past_actions", action=Switch, help="mlp also sees those that led to the current frame")
-    group.add_argument("--num_frames", type=integer(2), help="frames from the current one on")
+    group.add_argument("--text_moves", action=Switch, help="give the instruction to the denoiser too")
+    group.add_argument("--num_history", type=integer(), help="past frames that the denoiser sees")
+    group.add_argument("--keep_first", type=integer(), help="how many of those are a rollout's first frame")
+    group.add_argument("--past_actions", action=Switch, help="mlp also sees the actions before the current frame")
+    group.add_argument("--num_frames", type=integer(2), help="the current frame plus the predicted ones")
     group.add_argument("--state_dynamics", action=Switch, default=True, help="predict the robot's state too")
-    group.add_argument("--state_cond", action=Switch, help="the denoiser follows that state")
+    group.add_argument("--state_cond", action=Switch, help="condition the denoiser on that state")
 
     group = parser.add_argument_group("diffusion")
     group.add_argument("--current_noise", type=real(), help="the current frame gets noise of σ ~ U(0, this)")
     group.add_argument("--history_noise", type=real(), help="past frames get noise of σ ~ N(0, this²)")
-    group.add_argument("--cond_dropout", type=real(0, 1), help="share of windows with no conditioning, for guidance")
+    group.add_argument("--cond_dropout", type=real(0, 1), help="share of clips with no conditioning, for guidance")
     group.add_argument("--sigma_mean", type=real(-10, 10), help="in training, ln σ ~ N(this, 1.6²)")
-    group.add_argument("--sample_steps", type=integer(1), help="Euler steps")
+    group.add_argument("--sample_steps", type=integer(1), help="Euler steps in sampling")
     group.add_argument("--sigma_max", type=real(1e-6), help="the first step's σ")
     group.add_argument("--sigma_min", type=real(1e-6), help="the last step's σ")
-    group.add_argument("--guidance", type=real(), help="classifier-free; it rises to this over a chunk")
+    group.add_argument("--guidance", type=real(), help="classifier-free guidance, reached at a chunk's end")
 
     group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
-    group.add_argument("--train_chunks", type=integer(1), help="chunks in a window, one after another")
-    group.add_argument("--unroll", type=integer(1), help="so many in a row follow the model's own frames")
-    group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of the steps before that begins")
+    group.add_argument("--train_chunks", type=integer(1), help="consecutive chunks in a training clip")
+    group.add_argument("--unroll", type=integer(1), help="chunks in a row that follow the model's own predictions")
+    group.add_argument("--unroll_after", type=real(0, 1), default=0.4, help="share of training before --unroll begins")
     group.add_argument("--noise_skew", type=real(), help="makes most --current_noise small, and some large")
     group.add_argument("--error", choices=["mse", "l1"], help="l1 is swayed less by rare large errors")
-    group.add_argument("--ema", type=real(0, 1), help="decay of an average of the weights; 0 keeps none")
+    group.add_argument("--ema", type=real(0, 1), help="decay of the weights' moving average; 0 keeps none")
 
     group = parser.add_argument_group("optimization")
-    group.add_argument("--max_epochs", type=integer(), help="cuts the default --max_steps on little data; 0 does not")
-    group.add_argument("--miss_rate", type=real(0, 1), help="share of synthetic misses; 0 gives objects no network")
-    group.add_argument("--dropout", type=real(0, 0.99), help="on mlp's blocks; by default 0.5 on very little data")
+    group.add_argument("--max_epochs", type=integer(), help="shorten the default run to so many passes; 0 does not")
+    group.add_argument("--miss_rate", type=real(0, 1), help="share of synthetic misses; 0 turns the object network off")
+    group.add_argument("--dropout", type=real(0, 0.99), help="dropout in mlp; by default 0.5 on very little data")
     group.add_argument(
-        "--outcome_steps", type=integer(), help="that fit reward, success and the end; 0 leaves them out"
+        "--outcome_steps", type=integer(), help="steps that fit reward, success and termination; 0 fits none"
     )
 
     aliases.add_reference_flags(parser, KIND)
@@ -263,12 +263,12 @@ def suit_little_data(args: Args, windows: int, has_objects: bool) -> None:
 
 
 # ----------------------------------------------------------------------------------------------------------- network
-# Latents are (B, T, V, C, h, w): windows, frames, views, channels, rows and columns. An action has A numbers.
+# Latents are (B, T, V, C, h, w): clips, frames, views, channels, rows and columns. An action has A numbers.
 # A state has S numbers. It is standardised, and NaN where it is unknown or only pads a batch.
 
 
 class Dynamics(Conditioned):
-    """The robot's state. The actions move it, and the current frame shows what is in its way."""
+    """The robot's state. It is predicted from the actions, and from the current frame, which shows obstacles."""
 
     change_std: Tensor
 
@@ -297,7 +297,7 @@ class Dynamics(Conditioned):
         return ((after - before).nan_to_num() / self.change_std).clamp(-10, 10)
 
     def forward(self, last_states: Tensor, current: Tensor, actions: Tensor, batch: data.Batch) -> Tensor:
-        """The next n states, from the last two (B, 2, S). `actions` led to the `current` frame, and to each of n."""
+        """The next n states, from the last two (B, 2, S). `actions` were taken before each of 1 + n frames."""
         scene = self.latent_embed(current.flatten(1)) + self.context(batch)[:, 0]
         states = list(last_states.unbind(1))
         for row in range(actions.shape[1] - 1):
@@ -309,7 +309,7 @@ class Dynamics(Conditioned):
         return torch.stack(states[2:], 1)
 
     def estimate(self, context: Tensor, sigma_data: Tensor | float, actions: Tensor, batch: data.Batch) -> Tensor:
-        """The current state (B, S), from the past and current frames and the actions that led to each."""
+        """The current state (B, S), from the past and current frames and the actions taken before each."""
         current = context[:, -1:]
         frames = torch.cat([(context[:, :-1] - current) / sigma_data, current], 1)
         hidden = self.context_embed(self.latent_embed(frames.flatten(2)).flatten(1)) + self.context(batch)[:, 0]
@@ -322,7 +322,7 @@ class ObjectDynamics(Conditioned):
     """The objects' keypoints. It sees the robot's motion and the objects that it moves, and nothing else.
 
     An action or another camera would give away whether a grasp holds, and a background would identify the episode.
-    It takes `flat` frames with their states, (B, X). parts/ctrlworld/objects.py finds which numbers are whose.
+    Its inputs (B, X) are frames with their states, made `flat`. parts/ctrlworld/objects.py finds the objects in those.
     """
 
     is_object: Tensor
@@ -433,14 +433,14 @@ class Denoiser(Conditioned):
 
 
 class MLP(Denoiser):
-    """For latents that are a few points: all views of a frame are one vector, and it predicts the next frame.
+    """For latents that are a few keypoints: all views of a frame are one vector, and it predicts the next frame.
 
     It gives each number's change a mean and a variance, and denoises as is best for such a Gaussian. So at a high σ
     it returns the mean, and at a low one it keeps the noisy value where the future is uncertain.
 
-    Where it has the state, its blocks see only where objects are and where the robot will be. Actions and velocities
-    enter afterwards, as a gain, so the scene decides what moves with the robot. Blocks that see the actions learn what
-    those give away: a policy lifts its hand when it has grasped, so a hand that is lifted must hold the object.
+    If there is a state, its blocks see only where objects are and where the robot will be. Actions and velocities
+    enter afterwards, as a gain, so the scene decides what moves with the robot. Blocks that saw the actions would learn
+    a shortcut: demonstrators lift the hand only after a grasp, so any hand that is lifted would hold the object.
     """
 
     change_std: Tensor
@@ -452,11 +452,13 @@ class MLP(Denoiser):
         numbers = math.prod(frame_shape)
         width = args.d_model
         self.register_buffer("mean", torch.zeros(frame_shape))
-        self.register_buffer("std", torch.ones(()))  # one for all, so that a point that hardly moves stays unimportant
+        self.register_buffer(
+            "std", torch.ones(())
+        )  # one for all, so that a keypoint that hardly moves counts for little
         self.register_buffer("change_std", torch.ones(()))
         self.register_buffer("limit", torch.ones(()))  # of a latent's size; our tokenizer's are within ±1
         self.latent_embed = Linear(numbers * (2 + args.num_history) + 1, width)
-        self.acted = 2 if args.past_actions else 1  # frames whose actions it sees. A force shows a frame late
+        self.acted = 2 if args.past_actions else 1  # frames of actions: a force shows one frame later
         self.action_embed = Linear(self.acted * args.max_skip * shape["action_count"] * shape["action_dim"] + 1, width)
         self.blocks = nn.ModuleList(SwiGLU(width, width, bias=True) for _ in range(args.depth))
         self.drop = nn.Dropout(args.dropout)
@@ -476,7 +478,7 @@ class MLP(Denoiser):
         self.limit.copy_(pairs.abs().max().clamp_min(1))
 
     def confine(self, latents: Tensor) -> Tensor:
-        """Else a rollout that has gone astray can grow without bound."""
+        """Clamp the latents, which can otherwise grow without bound once a rollout is out of distribution."""
         return latents.clamp((-self.limit - self.mean) / self.std, (self.limit - self.mean) / self.std)
 
     def backbone(self, x: Tensor, sigma: Tensor, history: Tensor, current: Tensor, batch: data.Batch) -> Tensor:
@@ -558,7 +560,7 @@ class DiT(Denoiser):
         self.register_buffer("std", torch.ones(channels, 1, 1))
 
         self.patch_embed = Linear(channels * self.patch**2, width)
-        # Each token starts from the current frame in and around its cell, which is where things will move in from.
+        # Each token starts from the current frame in and around its cell, which is where objects will move in from.
         self.current_embed = nn.Conv2d(channels, width, 3 * self.patch, stride=self.patch, padding=self.patch)
         self.place_embed = nn.Parameter(0.5 * torch.randn(h * w // self.patch**2, width))
         self.view_embed = nn.Parameter(0.5 * torch.randn(shape["views"], 1, width))
@@ -580,9 +582,9 @@ class DiT(Denoiser):
         self.std.copy_(torch.tensor(latents.std((0, 2, 3)) + 1e-4)[:, None, None])
 
     def condition(self, c_noise: Tensor, past: int, future: int, batch: data.Batch) -> Tensor:
-        """(B, past + future, D): each frame's actions and place in time, with the noise level and the instruction."""
+        """(B, past + future, D): each frame's actions and time step, with the noise level and the instruction."""
         actions = batch["actions"][:, past + 1 :]  # (B, future, actions a frame, A)
-        so_far = actions.sum(2).cumsum(1) / (2 * actions.shape[2])  # for velocities, the way since the current frame
+        so_far = actions.sum(2).cumsum(1) / (2 * actions.shape[2])  # if actions are velocities, the displacement
         skip = repeat(batch["skip"] - 1.0, "b -> b t 1", t=future)
         cond = self.action_embed(torch.cat([actions.flatten(2), so_far, skip], -1))
         if self.follows_state:
@@ -661,12 +663,12 @@ PER_WINDOW = {
     "state_columns": "(S,) which numbers of a state are this robot's",
     "embodiment": "() the robot's number",
     "text": "(L,) the instruction's hashed words, or a frozen encoder's vector",
-    "skip": "() kept frames from one of the window's frames to the next",
+    "skip": "() cached frames from one of the clip's frames to the next",
     "keep": "() whether the model sees the actions and the instruction",
 }
 PER_CHUNK = {
     "latents": "(chunks, T, V, C, h, w) as the codec gives them",
-    "actions": "(chunks, T, actions a frame, A) the scaled ones that led to each frame",
+    "actions": "(chunks, T, actions a frame, A) the scaled actions taken before each frame",
     "states": "(chunks, 2 + future, S) in the frame before the current one, in that one, and in the future ones",
     "inside": "(chunks,) false for one that runs past the episode's end",
     "noise": "(chunks, T + 1, V, C, h, w) unit normal. svd has the current frame twice: as context, and to denoise",
@@ -681,7 +683,7 @@ PER_CLIP = {
 
 
 def kept_in_training(args: Namespace) -> int:
-    """The published model meets --keep_first only in its rollouts."""
+    """The published model uses --keep_first in its rollouts, but not in training."""
     return 0 if args.svd_model_path else args.keep_first
 
 
@@ -696,7 +698,7 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
         skip = 1
     chunk_length = skip * (args.num_frames - 1)
     start = window.start
-    if chunks > 1:  # the window has room for one, so a start is drawn that has room for all, if there is any
+    if chunks > 1:  # `window` has room for one chunk, so pick a first frame with room for all, if there is one
         latest = max(window.first, last - chunks * chunk_length)
         start = int(rng.integers(window.first, latest, endpoint=True))
     gap = 0 if rng.random() < args.history_repeat else args.history_gap * skip
@@ -711,7 +713,7 @@ def read_window(reader: Reader, window: data.Window, rng: np.random.Generator) -
     sample["scored"] = sample["views"]
     sample["inside"] = frames[:, -1] <= last
     is_start = gap * args.num_history == 0
-    if is_start and args.past_actions:  # a rollout does not know what led to its start, and takes its first actions
+    if is_start and args.past_actions:  # as in a rollout, the unknown earlier actions equal the first ones
         sample["actions"][:: args.unroll, -2] = sample["actions"][:: args.unroll, -1]
     onward = frames[:, args.num_history :]
     previous = onward[:, :1] - (skip if gap else 0)
@@ -741,7 +743,7 @@ def draw_noise(args: Namespace, shape: tuple[int, ...], rng: np.random.Generator
 def denoising_errors(model: Denoiser, denoised: Tensor, clean: Tensor, sigma: Tensor, args: Namespace) -> Tensor:
     """The target is the clean frame, under EDM's weight, which gives the error unit size at every σ."""
     squared = (denoised - clean).square() * per_window(model.sigma_data**-2 + sigma**-2)
-    # l1's best guess is a median, so that what most likely stays still does stay still.
+    # l1 is minimised by the median, so an object that most likely stays still is predicted to stay still.
     return (squared + 1e-4).sqrt() if args.error == "l1" else squared
 
 
@@ -776,13 +778,13 @@ def sample_chunk(model: Denoiser, context: Tensor, noise: Tensor, batch: data.Ba
 def rollout(
     model: Denoiser, past: data.Batch, actions: Tensor, args: Namespace, ends_chunk: bool = False
 ) -> tuple[Tensor, Tensor, data.Batch]:
-    """The frames and the states that `actions` (B, n, actions a frame, A) lead to, and the past to go on from.
+    """The frames and the states that follow `actions` (B, n, actions a frame, A), and the `past` for the next call.
 
     Scores, `WorldModel.step`, play and agents all come here, with or without gradients. Latents are standardised.
     Beside the keys of PER_WINDOW, and those of `rest.entries`, `past` has:
 
     latents      (B, T, V, C, h, w) the frames that are remembered, from the rollout's first to the current one
-    actions      (B, T + waiting, ...) those that led to them, or NaN, and then those of an unfinished chunk
+    actions      (B, T + waiting, ...) the actions taken before them, or NaN, and then those of an unfinished chunk
     last_states  (B, 2, S) in the previous frame and the current one. What is unknown is estimated from the frames
     seed         (B,) of each episode's own noise. Without it the noise is torch's
 
@@ -793,7 +795,7 @@ def rollout(
     known = len(frames)
     wanted = actions.shape[1]
     earlier = past["actions"]
-    if wanted:  # a start that does not know what led to it takes its first actions
+    if wanted:  # the unknown actions before an initial state are taken to equal the first ones
         earlier = torch.where(earlier.isnan(), actions[:, :1], earlier)
     actions = torch.cat([earlier, actions], 1)
     total = actions.shape[1]
@@ -867,7 +869,7 @@ def rollout_noise(past: data.Batch, done: int, frames: int) -> Tensor:
 
 
 def state_error(predicted: Tensor, true: Tensor, scale: Tensor | float = 1.0) -> Tensor:
-    """For each window, a smoothed L1 loss of the numbers that are known."""
+    """For each clip, a smoothed L1 loss of the numbers that are known."""
     gaps = (predicted - true).nan_to_num() / scale
     return (gaps.square() + 1e-4).sqrt().flatten(1).mean(1)
 
@@ -875,7 +877,7 @@ def state_error(predicted: Tensor, true: Tensor, scale: Tensor | float = 1.0) ->
 def chunk_loss(
     model: Denoiser, chunk: data.Batch, args: Args, own_frames: list[Tensor], last_states: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Each window's loss, with its future frames and states.
+    """Each clip's loss, with its future frames and states.
 
     `own_frames` are the model's predictions up to the current frame, and `last_states` the two that go with them.
     """
@@ -883,7 +885,7 @@ def chunk_loss(
     latents = model.standardise(chunk["latents"], chunk["views"])
     noise = chunk["noise"]
 
-    # The past and the current frame are seen through noise, so that a rollout copes with its own errors. Where the
+    # The past and the current frame get noise, so that a rollout copes with its own errors. Where the
     # model has predicted them, it sees those errors themselves, and its gradient flows back through them.
     context_sigmas = chunk["context_sigmas"][..., None, None, None, None]
     context_noise = context_sigmas * noise[:, : past + 1]
@@ -919,7 +921,7 @@ def chunk_loss(
 
 
 def object_loss(model: Denoiser, batch: data.Batch) -> Tensor:
-    """For each window. In each of its clips, the objects follow their own predictions, and the robot its recording."""
+    """One loss for each row of the batch. The objects follow their own predictions, and the robot its recording."""
     assert model.objects
     clips = {name: batch[name].repeat_interleave(CLIPS, 0) for name in ("views", "embodiment")}
     latents = model.standardise(batch["clip_latents"].flatten(0, 1), clips["views"])
@@ -941,9 +943,9 @@ def object_loss(model: Denoiser, batch: data.Batch) -> Tensor:
 
 
 def diffusion_loss(model: Denoiser, batch: data.Batch, args: Args, unroll: int = 1) -> Tensor:
-    """One loss for each window.
+    """One loss for each clip.
 
-    A window's chunks are cut into runs of `unroll`. A run starts from true frames, and goes on from the model's own.
+    A clip's chunks are cut into runs of `unroll`. A run starts from true frames, and goes on from the model's own.
     """
     windows, chunks = batch["inside"].shape
     runs = chunks // unroll
@@ -951,8 +953,8 @@ def diffusion_loss(model: Denoiser, batch: data.Batch, args: Args, unroll: int =
     own_frames: list[Tensor] = []
     states = batch["states"][:, ::unroll, :2].flatten(0, 1)
     losses = []
-    for place in range(unroll):
-        chunk = shared | {name: batch[name][:, place::unroll].flatten(0, 1) for name in PER_CHUNK}
+    for index in range(unroll):
+        chunk = shared | {name: batch[name][:, index::unroll].flatten(0, 1) for name in PER_CHUNK}
         loss, next_frames, next_states = chunk_loss(model, chunk, args, own_frames, states[:, -2:])
         own_frames += next_frames.unbind(1)
         states = torch.cat([states, next_states], 1)
@@ -1005,7 +1007,7 @@ def main() -> int:
     choose_codec(args, sources)
     run.open(sources)
 
-    # Frozen models, and the caches of what they make of the data
+    # Frozen models, and the caches of their outputs
     init = open_init(args, run)
     codec = open_codec(args, run)
     text = open_text_encoder(args, run, run.saved or init.checkpoint)
@@ -1078,7 +1080,7 @@ def main() -> int:
                 with evaluating(averaged):
                     scores = evaluator.scores(averaged, outcomes.network if outcomes else None)
                 merit = scores["psnr"] if codec.decodes else -scores["latent_mse"]
-                run.record(scores, -scores["loss"] if model.objects else merit)  # of these, only the loss sees misses
+                run.record(scores, -scores["loss"] if model.objects else merit)  # PSNR has no synthetic misses
             if (
                 (run.is_due(args.eval_every) or run.is_due(args.video_every))
                 and codec.decodes

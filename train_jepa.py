@@ -1,6 +1,6 @@
 """A joint-embedding predictive model that plans: LeWorldModel, with distances on the Lorentz manifold.
 
-The encoder is a small CNN, and LeWorldModel's ViT at `--preset full`. To push things about, give `--encoder points`.
+The encoder is a small CNN, and LeWorldModel's ViT at `--preset full`. For pushing objects, give `--encoder points`.
 
 python train_jepa.py --data world:tworoom --trm hybrid
 torchrun --nproc_per_node=8 train_jepa.py --data /my/episodes --preset full
@@ -133,11 +133,11 @@ def make_parser() -> flags.ArgumentParser:
         default="hyperbolic",
         help="euclidean swaps the distance; lewm is LeWorldModel, with a recipe of its own",
     )
-    group.add_argument("--encoder", choices=["cnn", "vit", "points"], help="points are places in the picture")
-    group.add_argument("--height", type=integer(8, 8192), help="of a frame, in px")
-    group.add_argument("--width", type=integer(8, 8192), help="of a frame, in px")
-    group.add_argument("--patch", type=integer(1), help="the ViT's patch, or the pixels to a cell of the points' maps")
-    group.add_argument("--n_points", type=integer(1), help="that --encoder points finds")
+    group.add_argument("--encoder", choices=["cnn", "vit", "points"], help="the image encoder; points finds keypoints")
+    group.add_argument("--height", type=integer(8, 8192), help="height of a frame, in px")
+    group.add_argument("--width", type=integer(8, 8192), help="width of a frame, in px")
+    group.add_argument("--patch", type=integer(1), help="side of the ViT's patch, or of a keypoint map's cell, in px")
+    group.add_argument("--n_points", type=integer(1), help="keypoints that --encoder points finds")
     group.add_argument("--encoder_width", type=integer(8), help="the ViT's width, or the last convolution's channels")
     group.add_argument("--encoder_depth", type=integer(1), help="the encoder's layers")
     group.add_argument("--cnn_activation", choices=["relu", "gelu"], default="relu", help="gelu is slow on a CPU")
@@ -151,51 +151,51 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--d_predictor", type=integer(), help="the predictor's width; 0 is --d_model")
     group.add_argument("--d_projector", type=integer(1), help="hidden width of both projectors")
     group.add_argument("--depth", type=integer(1), help="the predictor's blocks")
-    group.add_argument("--n_heads", type=integer(1), help="its heads")
-    group.add_argument("--head_dim", type=integer(1), help="their width")
-    group.add_argument("--d_mlp", type=integer(1), help="its MLP's hidden width")
-    group.add_argument("--history_size", type=integer(1), help="frames that it sees")
-    group.add_argument("--past_actions", action=Switch, help="it also sees the block before, and so momentum")
+    group.add_argument("--n_heads", type=integer(1), help="the predictor's attention heads")
+    group.add_argument("--head_dim", type=integer(1), help="width of each of those heads")
+    group.add_argument("--d_mlp", type=integer(1), help="hidden width of the predictor's MLPs")
+    group.add_argument("--history_size", type=integer(1), help="frames that the predictor sees")
+    group.add_argument("--past_actions", action=Switch, help="it also sees the previous actions, for momentum")
     group.add_argument("--head", action=Switch, help="an MLP between embeddings and their distances")
     group.add_argument("--curvature", type=real(1e-3, 50), default=1.0, help="c, where the manifold's curvature is −c")
-    group.add_argument("--learn_curvature", action=Switch, help="train it too")
-    group.add_argument("--max_tangent_norm", type=real(1e-3, 20), default=5.0, help="cap on a tangent vector")
+    group.add_argument("--learn_curvature", action=Switch, help="learn the curvature too")
+    group.add_argument("--max_tangent_norm", type=real(1e-3, 20), default=5.0, help="cap on a tangent's norm")
     group.add_argument("--stabilize", action=Switch, default=True, help="scale tangent vectors, and cap them softly")
     group.add_argument(
         "--whiten_cost", action=Switch, help="a plan's cost is in units of each direction's usual change"
     )
 
     group = parser.add_argument_group("loss")
-    group.add_argument("--total_batch", type=integer(), help="which the ranks share, unless --batch_size is given")
-    group.add_argument("--dropout", type=real(0, 0.99), help="in the predictor")
+    group.add_argument("--total_batch", type=integer(), help="batch of all ranks together, if no --batch_size is given")
+    group.add_argument("--dropout", type=real(0, 0.99), help="dropout in the predictor")
     group.add_argument("--freeze_norm", type=real(0, 1), default=0.25, help="share of steps before BatchNorm is frozen")
-    group.add_argument("--pred_weight", type=real(), help="of a prediction's squared distance")
-    group.add_argument("--sigreg_weight", type=real(), help="of SIGReg, which prevents collapse")
-    group.add_argument("--contrastive_weight", type=real(), help="of telling a target from the others")
-    group.add_argument("--coverage_weight", type=real(), help="of keeping points on what differs from the background")
-    group.add_argument("--cone_weight", type=real(), help="of a later frame leaving its parent's cone")
-    group.add_argument("--rollout_weight", type=real(), help="of a rollout's error in embeddings")
-    group.add_argument("--rollout_error", choices=["mse", "rms"], default="mse", help="rms takes each frame's root")
-    group.add_argument("--rollout_hyp_weight", type=real(), default=0.0, help="of a rollout's squared distance")
-    group.add_argument("--tangent_weight", type=real(), default=0.0, help="of a prediction's error in embeddings")
-    group.add_argument("--radius_weight", type=real(), default=0.0, help="of norms above --radius_target")
+    group.add_argument("--pred_weight", type=real(), help="weight of a prediction's squared distance from its target")
+    group.add_argument("--sigreg_weight", type=real(), help="weight of SIGReg, which prevents collapse")
+    group.add_argument("--contrastive_weight", type=real(), help="weight of the contrastive loss, InfoNCE")
+    group.add_argument("--coverage_weight", type=real(), help="weight of the loss that spreads keypoints over objects")
+    group.add_argument("--cone_weight", type=real(), help="weight of the entailment cone loss")
+    group.add_argument("--rollout_weight", type=real(), help="weight of a rollout's error in embeddings")
+    group.add_argument("--rollout_error", choices=["mse", "rms"], default="mse", help="rms is each frame's root")
+    group.add_argument("--rollout_hyp_weight", type=real(), default=0.0, help="weight of a rollout's squared distance")
+    group.add_argument("--tangent_weight", type=real(), default=0.0, help="weight of the one-step error in embeddings")
+    group.add_argument("--radius_weight", type=real(), default=0.0, help="weight of norms above --radius_target")
     group.add_argument("--num_preds", type=integer(1), default=1, help="steps of the predictor before the loss")
     group.add_argument("--rollout_steps", type=integer(1), default=3, help="length of the autoregressive rollout")
-    group.add_argument("--rollout_starts", type=integer(1), help="rollouts from a window, a frame apart")
+    group.add_argument("--rollout_starts", type=integer(1), help="rollouts from a clip, a frame apart")
     group.add_argument("--contrast_rollout", action=Switch, help="the contrastive term takes all of a rollout's steps")
-    group.add_argument("--dense_windows", action=Switch, help="windows start at any step, so every frame is cached")
-    group.add_argument("--rollout_warmup", type=integer(), help="steps over which its terms fade in")
-    group.add_argument("--sigreg_directions", type=integer(1), help="random projections")
-    group.add_argument("--sigreg_knots", type=integer(2), default=17, help="points at which SIGReg compares")
-    group.add_argument("--sigreg_range", type=real(1e-3), default=3.0, help="they lie between 0 and this")
-    group.add_argument("--temperature", type=real(1e-6), help="of the contrastive term")
-    group.add_argument("--label_smoothing", type=real(0, 1), default=0.0, help="of the contrastive term")
+    group.add_argument("--dense_windows", action=Switch, help="clips begin at any step, so every frame is cached")
+    group.add_argument("--rollout_warmup", type=integer(), help="steps over which the rollout's losses fade in")
+    group.add_argument("--sigreg_directions", type=integer(1), help="SIGReg's random projections")
+    group.add_argument("--sigreg_knots", type=integer(2), default=17, help="knots of SIGReg's integral")
+    group.add_argument("--sigreg_range", type=real(1e-3), default=3.0, help="upper limit of that integral")
+    group.add_argument("--temperature", type=real(1e-6), help="temperature of the contrastive loss")
+    group.add_argument("--label_smoothing", type=real(0, 1), default=0.0, help="in the contrastive loss")
     group.add_argument("--cone_offset", type=integer(1), default=1, help="frames from a parent to its child")
-    group.add_argument("--cone_min_aperture", type=real(), default=0.1, help="at the rim, in radians")
-    group.add_argument("--cone_max_aperture", type=real(), default=1.1, help="at the origin")
+    group.add_argument("--cone_min_aperture", type=real(), default=0.1, help="a cone's angle at the rim, in radians")
+    group.add_argument("--cone_max_aperture", type=real(), default=1.1, help="a cone's angle at the origin")
     group.add_argument("--cone_margin", type=real(), default=0.02, help="how much further out a child has to be")
-    group.add_argument("--cone_angle_weight", type=real(), default=1.0, help="of leaving the cone")
-    group.add_argument("--cone_radius_weight", type=real(), default=1.0, help="of not being further out")
+    group.add_argument("--cone_angle_weight", type=real(), default=1.0, help="weight of a child outside the cone")
+    group.add_argument("--cone_radius_weight", type=real(), default=1.0, help="weight of a child not further out")
     group.add_argument("--radius_target", type=real(), default=2.0, help="norm past which the radius term starts")
 
     aliases.add_reference_flags(parser, KIND)
@@ -244,7 +244,7 @@ def share_batch(args: Args) -> None:
 def check_args(args: Args) -> None:
     require(args.batch_size * ranks.size() > 1, "--batch_size must be at least 2: BatchNorm needs a batch")
     length = start_length(args)
-    require(args.cone_offset < length, f"--cone_offset must be under the window's {length} frames")
+    require(args.cone_offset < length, f"--cone_offset must be under the clip's {length} frames")
     if args.encoder == "vit":
         whole_patches = args.height % args.patch == 0 and args.width % args.patch == 0
         require(whole_patches, "--height and --width must be multiples of --patch")
@@ -277,7 +277,7 @@ def refuse_unused(args: Args) -> None:
 
 
 def start_length(args: Namespace) -> int:
-    """The frames that one start takes: those that are seen, and those that are predicted."""
+    """The frames that one rollout needs: those that are seen, and those that are predicted."""
     return args.history_size + max(args.num_preds, args.rollout_steps)
 
 
@@ -286,7 +286,7 @@ def window_length(args: Namespace) -> int:
 
 
 # ----------------------------------------------------------------------------------------------------------- network
-# B windows, T frames, D channels in an embedding, S candidate plans. An action here is a block: the --frameskip
+# B clips, T frames, D channels in an embedding, S candidate plans. An action here is a block: the --frameskip
 # actions between two frames, side by side, A numbers in all.
 
 
@@ -344,25 +344,25 @@ class ViT(nn.Module):
 
     def forward(self, pixels: Tensor) -> Tensor:
         x = self.patch_embed(pixels)
-        places: Tensor = self.place_embed
-        if places.shape[2:] != x.shape[2:]:
-            places = F.interpolate(places, x.shape[2:], mode="bicubic")
-        x = (x + places).flatten(2).mT
+        positions: Tensor = self.place_embed
+        if positions.shape[2:] != x.shape[2:]:
+            positions = F.interpolate(positions, x.shape[2:], mode="bicubic")
+        x = (x + positions).flatten(2).mT
         x = torch.cat([self.class_embed.expand(len(x), -1, -1), x], 1)
         for block in self.blocks:
             x = run_layer(block, self.recompute, x)
         return self.norm(x[:, 0])
 
 
-def cell_places(maps: Tensor) -> Tensor:
+def cell_positions(maps: Tensor) -> Tensor:
     """(cells, 2), between −1 and 1."""
     return torch.cartesian_prod(*(torch.linspace(-1, 1, size, device=maps.device) for size in maps.shape[-2:]))
 
 
 class Points(nn.Module):
-    """Where things are: the mean place in each of some softmax maps (Finn et al., arXiv 1509.06113)."""
+    """Keypoints: the expected position in each of several softmax maps (Finn et al., arXiv 1509.06113)."""
 
-    background: Tensor  # the training set's median image, scaled as the input is. Points would settle on what is still
+    background: Tensor  # the training set's median image, scaled as the input is. It is subtracted
 
     def __init__(self, args: Namespace) -> None:
         super().__init__()
@@ -380,16 +380,16 @@ class Points(nn.Module):
         maps = self.to_maps(x).float()
         shares = (2 * maps).flatten(2).mT.softmax(1)  # (B, cells, points), as the maps lie in memory
         with torch.autocast(x.device.type, enabled=False):  # bf16 has only 256 steps from the middle to the edge
-            return (cell_places(maps).T @ shares).flatten(1)
+            return (cell_positions(maps).T @ shares).flatten(1)
 
     def coverage(self, pixels: Tensor, points: Tensor) -> Tensor:
-        """k-means' loss, from the foreground to its nearest point. Spread over a thing, points show how it turns."""
+        """k-means' loss, from the foreground to its nearest keypoint. Spread over an object, they show its angle."""
         patch = self.patch_embed.stride
         foreground = (F.avg_pool2d(pixels, patch) - F.avg_pool2d(self.background, patch)).abs().sum(1)
-        places = cell_places(foreground)[None]
+        cells = cell_positions(foreground)[None]
         points = points.unflatten(1, (2, -1)).mT  # (B, points, 2)
-        nearest = torch.cdist(places, points.detach()).argmin(2, keepdim=True)
-        gaps = (places - points.take_along_dim(nearest, 1)).square().sum(2)
+        nearest = torch.cdist(cells, points.detach()).argmin(2, keepdim=True)
+        gaps = (cells - points.take_along_dim(nearest, 1)).square().sum(2)
         return (F.normalize(foreground.flatten(1), 1) * gaps).sum(1).mean()
 
 
@@ -502,7 +502,7 @@ class JEPA(nn.Module):
         return self.args.block_length or self.args.frame_stride
 
     def set_background(self, image: Tensor) -> None:
-        """For points: the training set's median image, (3, H, W) in [0, 1]."""
+        """For keypoints: the training set's median image, (3, H, W) in [0, 1]."""
         self.encoder.get_buffer("background").copy_(image * 255 / 64 - 2)
 
     def encode(self, pixels: Tensor) -> Tensor:
@@ -518,7 +518,7 @@ class JEPA(nn.Module):
         else:
             mean, deviation, _, _ = self.action_stats
             x = (self.unwrapped(actions) - mean) / deviation
-            if self.action_angles is not None:  # logarithmic past 10 deviations, so that a glitch is no blow
+            if self.action_angles is not None:  # logarithmic past 10 deviations, so that a glitch does little harm
                 x = x.clamp(-10, 10) + x.sign() * (x.abs() - 10).relu().log1p()
         if self.args.past_actions:
             x = torch.cat([x, F.pad(x[..., :-1, :], (0, 0, 1, 0))], -1)
@@ -532,7 +532,7 @@ class JEPA(nn.Module):
         return actions - periods * ((actions - middles) / periods.clamp_min(1)).round()
 
     def predict(self, embeddings: Tensor, conds: Tensor) -> Tensor:
-        """(B, T, D): for each frame, the embedding that its action leads to."""
+        """(B, T, D): for each frame, the predicted embedding after its action."""
         x = self.widen(embeddings) + self.frame_embed[: embeddings.shape[1]]
         if self.is_residual:
             x = x + conds
@@ -568,7 +568,7 @@ class JEPA(nn.Module):
         return lorentz_distance(u, v, self.c) if self.hyperbolic else safe_norm(u - v)[..., 0]
 
     def ball(self, u: Tensor) -> Tensor:
-        """Places in the Poincaré ball."""
+        """Positions in the Poincaré ball."""
         return to_poincare(exp_map(u, self.c), self.c)
 
     def cone(self, parent: Tensor, child: Tensor) -> tuple[Tensor, Tensor]:
@@ -593,7 +593,7 @@ class JEPA(nn.Module):
         count, samples, horizon, _ = candidates.shape
         _, _, least, greatest = self.action_stats
         if self.action_choices is None:
-            candidates = self.unwrapped(candidates).clamp(least, greatest)  # the model knows nothing beyond
+            candidates = self.unwrapped(candidates).clamp(least, greatest)  # the training data's range
         actions = torch.cat([past.repeat_interleave(samples, 0), candidates.flatten(0, 1)], 1)
         path = self.rollout(context.repeat_interleave(samples, 0), self.condition(actions))
         path = path.unflatten(0, (count, samples))
@@ -715,7 +715,7 @@ def contrastive(model: JEPA, guesses: Tensor, targets: Tensor) -> tuple[Tensor, 
 
 
 def each_start(rows: Tensor, length: int, args: Namespace) -> Tensor:
-    """(B, T, D) → (starts × B, length, D). So a frame is encoded once, and used by several starts."""
+    """(B, T, D) → (starts × B, length, D). So a frame is encoded once, and used by several rollouts."""
     if args.rollout_starts == 1:
         return rows
     return torch.cat([rows[:, start : start + length] for start in range(args.rollout_starts)])
@@ -752,7 +752,7 @@ def loss_terms(
     frames = scaled_frames(pixels)
     features = model.encoder(frames)
     if isinstance(model.encoder, Points) and args.coverage_weight:
-        firsts = slice(None, None, pixels.shape[1])  # a window's other frames are much like its first
+        firsts = slice(None, None, pixels.shape[1])  # a clip's other frames are much like its first
         terms["coverage"] = model.encoder.coverage(frames[firsts], features[firsts])
     encoded = model.projector(features).unflatten(0, pixels.shape[:2])  # (B, T, D)
     conds = each_start(model.condition(actions), start_length(args) - 1, args)
@@ -783,7 +783,7 @@ def loss_terms(
     terms["sigreg"] = sigreg(encoded, directions, args.sigreg_knots, args.sigreg_range, everywhere=model.training)
     terms["radius"] = F.relu(norms - args.radius_target).square().mean()
 
-    # Tell each target from the others. A window's starts are not each other's negatives: they differ only in what
+    # Tell each target from the others. The rollouts of a clip are not each other's negatives: they differ only in what
     # moves fast, which would then take over.
     if args.contrast_rollout:
         as_sets = partial(rearrange, pattern="(starts b) t d -> b (starts t) d", starts=args.rollout_starts)

@@ -111,17 +111,19 @@ def make_parser() -> flags.ArgumentParser:
 
     group = parser.add_argument_group("optimization")
     group.add_argument("--token_budget", type=integer(1), help="sets the steps, if --max_steps is 0")
-    group.add_argument("--real_share", type=real(0, 1), default=0.0, help="tokens that are no padding; 0 measures it")
+    group.add_argument("--real_share", type=real(0, 1), default=0.0, help="share of non-padding tokens; 0 measures it")
 
     group = parser.add_argument_group("sequences")
-    group.add_argument("--seq_len", type=integer(8), help="tokens in a window")
-    group.add_argument("--tokenizer", type=encoding_or_path, default="relative", help="numeric, bpe or a file")
+    group.add_argument("--seq_len", type=integer(8), help="tokens in a training sequence")
+    group.add_argument(
+        "--tokenizer", type=encoding_or_path, default="relative", help="relative, numeric, bpe or a file"
+    )
 
     group = parser.add_argument_group("dataset")
     group.add_argument("--holdout_types", nargs="*", default=HELD_OUT, help="scene types that are never trained on")
 
     group = parser.add_argument_group("network")
-    group.add_argument("--vocab", type=integer(NumericEncoding.size), default=512, help="tied embeddings")
+    group.add_argument("--vocab", type=integer(NumericEncoding.size), default=512, help="vocabulary size")
     group.add_argument("--d_model", type=integer(8), help="width of a token")
     group.add_argument("--depth", type=integer(1), help="layers")
     group.add_argument("--n_heads", type=integer(1), help="query heads")
@@ -143,7 +145,7 @@ def make_parser() -> flags.ArgumentParser:
 
 
 def parse_args(argv: list[str] | None = None) -> Args:
-    smoke = {"max_episodes": 1, "horizon": 2, "prompt_frames": 4}  # a built-in world's file has 100 scenes
+    smoke = {"max_episodes": 1, "horizon": 2, "prompt_frames": 4}  # one file of a built-in world has 100 scenes
     args = flags.parse(make_parser(), argv, __file__, KIND, RECIPES, choose_recipe, flags_of_init, smoke)
     aliases.apply_reference_flags(args, KIND)
     if args.smoke and args.is_default("max_episodes") and not args.data[0].startswith("world:"):
@@ -263,8 +265,8 @@ class Experts(nn.Module):
         """Sort the (token, expert) pairs by expert, so that each expert takes its tokens in one product."""
         counts = picked.sum(0)
         first_rows = counts.cumsum(0) - counts  # (E,)
-        places_in_queue = picked.T.contiguous().cumsum(1).T - 1  # (N, E)
-        rows = (first_rows + places_in_queue).gather(1, chosen).flatten()  # of each pair, once sorted
+        queue_positions = picked.T.contiguous().cumsum(1).T - 1  # (N, E)
+        rows = (first_rows + queue_positions).gather(1, chosen).flatten()  # of each pair, once sorted
         tokens = torch.arange(len(rows), device=x.device) // self.top_k
         token_of_row = torch.empty_like(rows).scatter_(0, rows, tokens)
 
@@ -358,7 +360,7 @@ class PhysicsLM(nn.Module):
 
 
 def read_objects(encoding: RelativeEncoding, length: int, window: data.Window, rng: np.random.Generator) -> data.Sample:
-    """Random objects in random frames, of the 100 around the window's start: enough for `length` tokens."""
+    """Random objects in random frames, of the 100 around the clip's first frame: enough for `length` tokens."""
     scene = window.cache.scene(window.episode)
     first = max(window.first, min(window.start - 50, window.end - 100))
     states = scene.states[first : min(first + 100, window.end)]
@@ -390,14 +392,14 @@ def read_window(encoding: Encoding, length: int, window: data.Window, rng: np.ra
 
 
 def as_tokens(encoding: Encoding, batch: data.Batch) -> data.Batch:
-    """A batch of windows as ids, values, targets, and which of them are real."""
+    """A batch of clips as ids, values, targets, and which of them are real."""
     if isinstance(encoding, RelativeEncoding):
         return encoding.tokens({name: tensor.flatten(0, 1) for name, tensor in batch.items()})
     return batch
 
 
 def real_share(encoding: Encoding, length: int, windows: data.Windows) -> float:
-    """Of the `length` tokens in a window, those that are no padding, by 200 windows that are always the same."""
+    """Of the `length` tokens in a clip, the share that is not padding, measured on 200 fixed clips."""
     if isinstance(encoding, RelativeEncoding):
         return length // SENTENCE * SENTENCE / length
     rng = np.random.default_rng(0)
@@ -409,7 +411,7 @@ def real_share(encoding: Encoding, length: int, windows: data.Windows) -> float:
 
 
 def token_counts(micro_batches: list[data.Batch]) -> Tensor:
-    """The targets, and the tokens that are no padding, in the mean micro-batch of this step on all ranks."""
+    """The targets, and the tokens that are not padding, in the mean micro-batch of this step on all ranks."""
     counts = [torch.stack([(batch["targets"] != IGNORE).sum(), batch["real"].sum()]) for batch in micro_batches]
     return ranks.mean(torch.stack(counts).float().mean(0))
 
@@ -437,13 +439,13 @@ def language_loss(
 
 
 def next_states(model: PhysicsLM, encoding: RelativeEncoding, found: data.Batch) -> Tensor:
-    """(N, 6). All the objects write their sentences together, without a wait for the device."""
+    """(N, 6). The tokens of all objects are generated in one batch, without waiting for the device."""
     values, basis = encoding.describe(found)
     caches = [KVCache() for _ in model.layers]
     everything = torch.ones(1, SENTENCE, dtype=torch.bool, device=values.device)
     ids = [torch.full((len(values),), encoding.START, device=values.device)]
-    for place in range(SENTENCE):
-        hidden, _ = model.hidden(ids[-1][:, None], values[:, place, None], caches, everything[:, : place + 1])
+    for index in range(SENTENCE):
+        hidden, _ = model.hidden(ids[-1][:, None], values[:, index, None], caches, everything[:, : index + 1])
         ids.append(median_bin(F.linear(hidden[:, -1], model.embed.weight).float()))
     return encoding.decode(found, basis, torch.stack(ids[1:], 1))
 

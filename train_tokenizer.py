@@ -93,61 +93,65 @@ def make_parser() -> flags.ArgumentParser:
 
     group = parser.add_argument_group("clips and tasks")
     group.add_argument("--seq_len", type=integer(1), help="frames in a clip")
-    group.add_argument("--val_data_dir", nargs="+", type=flags.source, default=[], help="hold these out, and no --data")
-    group.add_argument("--val_unseen_data_dir", nargs="+", type=flags.source, default=[], help="new tasks to score")
+    group.add_argument(
+        "--val_data_dir", nargs="+", type=flags.source, default=[], help="held-out datasets, to score on"
+    )
+    group.add_argument(
+        "--val_unseen_data_dir", nargs="+", type=flags.source, default=[], help="datasets of unseen tasks"
+    )
     group.add_argument(
         "--task_weighting",
         choices=["valid_starts", "uniform", "targeted"],
         default="valid_starts",
-        help="draw evenly over windows, evenly over tasks, or in favour of --targeted_tasks",
+        help="sample evenly over clips, evenly over tasks, or in favour of --targeted_tasks",
     )
     group.add_argument("--targeted_tasks", nargs="+", default=[], help="the tasks that `targeted` favours")
-    group.add_argument("--targeted_alpha", type=real(0, 1), default=0.5, help="their share of the windows")
+    group.add_argument("--targeted_alpha", type=real(0, 1), default=0.5, help="their share of the clips")
 
     group = parser.add_argument_group("network")
     group.add_argument(
         "--arch",
         choices=["points", "anchored", "mmbench2"],
-        help="by default points at --preset tiny, and else anchored",
+        help="points finds keypoints; the others are transformers. By default points at tiny, and else anchored",
     )
-    group.add_argument("--height", type=integer(1, 8192), help="of a frame, in px")
-    group.add_argument("--width", type=integer(1, 8192), help="of a frame, in px")
+    group.add_argument("--height", type=integer(1, 8192), help="height of a frame, in px")
+    group.add_argument("--width", type=integer(1, 8192), help="width of a frame, in px")
     group.add_argument("--patch", type=integer(1), help="side of a patch, in px")
-    group.add_argument("--d_model", type=integer(2), help="width of a token; for points, of the finest feature map")
+    group.add_argument("--d_model", type=integer(2), help="width of a token, or of the U-Net's finest feature map")
     group.add_argument("--n_heads", type=integer(1), help="attention heads")
     group.add_argument("--depth", type=integer(1), help="layers in the encoder, and in the decoder")
-    group.add_argument("--n_latents", type=integer(1), help="latents in a frame")
-    group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent; a point's first two are x and y")
+    group.add_argument("--n_latents", type=integer(1), help="latents in a frame; with --arch points, keypoints")
+    group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent; a keypoint's first two are x, y")
     group.add_argument("--mlp_ratio", type=real(1), help="the SwiGLU is two thirds of this times as wide as a token")
     group.add_argument("--time_every", type=integer(), help="layers between attentions over time; 0 for none")
 
     group = parser.add_argument_group("loss")
-    group.add_argument("--error", choices=["mse", "rms"], help="rms takes each frame's root")
-    group.add_argument("--motion_weight", type=real(), help="added weight of the patches that move")
-    group.add_argument("--small_weight", type=real(), help="added weight of small objects, still or moving")
-    group.add_argument("--coverage_weight", type=real(), help="of having a keypoint on each object")
-    group.add_argument("--smoothness", type=real(), help="weight of a latent's change between frames")
-    group.add_argument("--straightness", type=real(), default=0.0, help="weight of the latents' changes of direction")
-    group.add_argument("--shift", type=integer(), default=0, help="keypoints must follow shifts of up to so many px")
-    group.add_argument("--dropout", type=real(0, 0.99), help="on attention weights and residual branches")
+    group.add_argument("--error", choices=["mse", "rms"], help="rms is the root of each frame's mean squared error")
+    group.add_argument("--motion_weight", type=real(), help="extra loss weight on the patches that move")
+    group.add_argument("--small_weight", type=real(), help="extra loss weight on small objects, still or moving")
+    group.add_argument("--coverage_weight", type=real(), help="weight of the loss that pulls a keypoint to each object")
+    group.add_argument("--smoothness", type=real(), help="weight of the penalty on latents' change between frames")
+    group.add_argument("--straightness", type=real(), default=0.0, help="weight of the penalty on their acceleration")
+    group.add_argument("--shift", type=integer(), default=0, help="shift frames by up to this many px in training")
+    group.add_argument("--dropout", type=real(0, 0.99), help="dropout on attention weights and residual branches")
     group.add_argument("--mae_p_min", type=real(0, 1), default=0.0, help="least share of a frame's patches to mask")
-    group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share to mask")
-    group.add_argument("--unmasked_weight", type=real(), help="of a visible patch in the loss; a masked one has 1")
+    group.add_argument("--mae_p_max", type=real(0, 1), help="greatest share of a frame's patches to mask")
+    group.add_argument("--unmasked_weight", type=real(), help="loss weight of a visible patch; a masked one has 1")
     group.add_argument("--latent_noise", type=real(), help="the decoder sees noise of σ ~ U(0, this)")
-    group.add_argument("--lpips_weight", type=real(), help="weight of the perceptual term")
-    group.add_argument("--lpips_frac", type=real(1e-3, 1), default=0.5, help="share of a clip's frames that it sees")
-    group.add_argument("--lpips_net", choices=["alex", "vgg", "squeeze"], default="alex", help="its backbone")
+    group.add_argument("--lpips_weight", type=real(), help="weight of the perceptual loss, LPIPS")
+    group.add_argument("--lpips_frac", type=real(1e-3, 1), default=0.5, help="share of a clip's frames that LPIPS sees")
+    group.add_argument("--lpips_net", choices=["alex", "vgg", "squeeze"], default="alex", help="LPIPS' backbone")
     group.add_argument("--lpips_weights", type=flags.path, help="that backbone's weights, in place of a download")
     group.add_argument("--grad_clip_enc", type=real(), help="the encoder's largest gradient norm; by default --clip")
-    group.add_argument("--grad_clip_dec", type=real(), help="the decoder's")
+    group.add_argument("--grad_clip_dec", type=real(), help="the decoder's largest gradient norm; by default --clip")
 
     group = parser.add_argument_group("logs")
     group.add_argument("--viz_every", type=integer(), help="steps between pictures; each evaluation writes them too")
     group.add_argument("--viz_max_items", type=integer(1), default=4, help="clips in a picture")
-    group.add_argument("--viz_max_T", type=integer(1), help="frames of each")
+    group.add_argument("--viz_max_T", type=integer(1), help="frames of each clip in a picture")
 
     group = parser.add_argument_group("locations")
-    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
+    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="DINOv2 model to score with, or none")
 
     group = parser.add_argument_group("command")
     group.add_argument("--export", type=flags.path, help="write the final weights here, as a checkpoint of mmbench2")
@@ -179,11 +183,12 @@ def check_args(args: Args) -> None:
     require(whole_patches, "--height and --width must be multiples of --patch")
     if args.arch == "points":
         require(
-            args.d_bottleneck >= 2, "a point has an x and a y, so --d_bottleneck must be at least 2, or --arch anchored"
+            args.d_bottleneck >= 2,
+            "a keypoint has an x and a y: give a --d_bottleneck of 2 or more, or --arch anchored",
         )
         require(
             min(patch_grid(args)) >= 2,
-            "points need at least two patches each way: lower --patch, or add --arch anchored",
+            "keypoints need at least two patches each way: lower --patch, or add --arch anchored",
         )
     else:
         require(args.d_model % (2 * args.n_heads) == 0, "--d_model must be a multiple of twice --n_heads")
@@ -213,11 +218,11 @@ def patch_grid(config: Namespace) -> tuple[int, int]:
     return config.height // config.patch, config.width // config.patch
 
 
-# Latents as points (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a grid,
-# moving a thing rewrites several cells, and a world model's errors decode to mush. A point just moves, and an error
-# decodes to a whole thing that is slightly misplaced. Each frame is taken alone, as a map (D, rows, columns) with a
-# cell for each patch. Both halves work on the difference from the training set's median image: points that could see a
-# still background would settle on it, and be lost.
+# Latents as keypoints (Finn et al., arXiv 1509.06113; Jakab et al., 1806.07823; Minderer et al., 1906.07889). On a
+# grid of latents, moving an object rewrites several cells, so a world model's errors decode to a smear. A keypoint just
+# moves, so an error decodes to a whole object that is slightly misplaced. Each frame is encoded alone, as a feature map
+# (D, rows, columns) with a cell for each patch. The encoder and the decoder work on the difference from the training
+# set's median image, since keypoints that could see the still background would settle on it.
 
 
 def channel_norm(x: Tensor) -> Tensor:
@@ -264,7 +269,7 @@ class UNet(nn.Module):
 
 
 class PointEncoder(nn.Module):
-    """A point is the expected place under a softmax over the cells, with the expected features there."""
+    """A keypoint is the expected position under a softmax over the cells, with the expected features there."""
 
     centres: Tensor
     background: Tensor
@@ -289,17 +294,17 @@ class PointEncoder(nn.Module):
             x = x * ~masked[..., None]
         x = rearrange(x, "b t (h w) (c i j) -> (b t) (h i) (w j) c", c=3, i=self.patch, h=self.rows)
         x = run_layer(self.unet, self.recompute, self.patch_proj(x.permute(0, 3, 1, 2)))
-        # Without both of these normalisations the softmax saturates, and on real video every point freezes.
+        # Without both of these normalisations the softmax saturates, and on real video every keypoint freezes.
         maps = rearrange(self.point_head(channel_norm(x)).float(), "f (n c) h w -> f n c (h w)", n=self.n_points)
         logits = F.layer_norm(maps[:, :, :1], maps.shape[-1:])
         attention = (1.5 * logits).softmax(-1)  # (frames, N, 1, P)
-        places = (attention * self.centres).sum(-1)  # not a matrix product, which autocast would round
+        positions = (attention * self.centres).sum(-1)  # not a matrix product, which autocast would round
         features = ((attention * maps[:, :, 1:]).sum(-1) / 4).tanh()
-        return torch.cat([places, features], -1).unflatten(0, patches.shape[:2])
+        return torch.cat([positions, features], -1).unflatten(0, patches.shape[:2])
 
 
 class PointDecoder(nn.Module):
-    """Each point is drawn as a Gaussian, with its slopes and its features, and a U-Net turns those into a picture."""
+    """Each keypoint becomes a Gaussian blob, with its slopes and features, and a U-Net turns those into a frame."""
 
     centres: Tensor
     background: Tensor
@@ -316,7 +321,7 @@ class PointDecoder(nn.Module):
         self.patch_head = nn.Conv2d(width, 3 * config.patch**2, 3, padding=1)
         self.register_buffer("centres", cell_centres(config), persistent=False)
         self.register_buffer("background", grey_patches(config))
-        for parameter in self.patch_head.parameters():  # so that it starts out drawing little but the background
+        for parameter in self.patch_head.parameters():  # so that it starts out decoding little but the background
             parameter.data.mul_(0.1)
 
     def forward(self, latents: Tensor) -> Tensor:
@@ -333,8 +338,8 @@ class PointDecoder(nn.Module):
 
 
 # ----------------------------------------------------------------------------------------------------- the transformer
-# In the encoder the latents read the patches, and in the decoder the patches read the latents. The other group of
-# tokens attends only to itself.
+# The "readers" are the tokens that attend to everything: the latents in the encoder, and the patches in the decoder.
+# The other tokens attend only to their own kind.
 Readers = Literal["latents", "patches"]
 
 
@@ -549,14 +554,14 @@ class Tokenizer(nn.Module):
         return rearrange(patches, "b t (h w) (c i j) -> b t c (h i) (w j)", c=3, i=self.config.patch, h=rows)
 
     def set_background(self, image: Tensor) -> None:
-        """For points: the training set's median image, (3, H, W) in [0, 1]."""
+        """For keypoints: the training set's median image, (3, H, W) in [0, 1]."""
         # Where a still object is part of the median, the difference from that does not move as the object does.
         subtracted = image.mean((1, 2), keepdim=True).expand_as(image) if self.config.shift else image
         self.encoder.get_buffer("background").copy_(self.patchify(subtracted[None, None])[0, 0])
         self.decoder.get_buffer("background").copy_(self.patchify(image[None, None])[0, 0])
 
     def forward(self, patches: Tensor, masked: Tensor | None = None, noise: Any = 0) -> tuple[Tensor, Tensor]:
-        """The rebuilt patches, and the latents."""
+        """The reconstructed patches, and the latents."""
         latents = self.encoder(patches, masked)
         return self.decoder(latents + noise), latents
 
@@ -665,7 +670,7 @@ def smallness(clips: Tensor, background: Tensor, patch: int) -> Tensor:
 
 
 def coverage(latents: Tensor, small: Tensor, centres: Tensor) -> Tensor:
-    """k-means' loss, from the foreground to its nearest point. An object far from all points draws one to it."""
+    """k-means' loss, from the foreground to its nearest keypoint. An object with no keypoint near it attracts one."""
     gaps = (centres.T[:, None] - latents[:, :, None, :, :2]).square().sum(-1).amin(-1)  # (B, T, P)
     return ((small * gaps).sum(-1) / (small.sum(-1) + 1)).mean()
 
@@ -673,7 +678,7 @@ def coverage(latents: Tensor, small: Tensor, centres: Tensor) -> Tensor:
 def crookedness(latents: Tensor) -> Tensor:
     """0 for clips whose latents move at a steady velocity, and 2 for those that go back and forth.
 
-    Jitter hides velocities. It counts relative to a clip's speed, or the latents would give up what moves fast.
+    Jitter hides velocities. It is measured relative to a clip's speed, or the latents would ignore fast objects.
     """
     velocities = latents.diff(dim=1)
     accelerations = velocities.diff(dim=1)
@@ -696,7 +701,7 @@ def reconstruction_loss(
     args = model.config
     weighted = errors * weights
     can_move = args.seq_len > 1
-    if args.motion_weight and can_move:  # plain error would give a small thing up for more background
+    if args.motion_weight and can_move:  # or a small object would count for less than the background
         weighted = weighted * motion_weights(target, args.motion_weight)
     if args.small_weight or args.coverage_weight:
         small = smallness(batch["clip"], batch["background"], args.patch)

@@ -26,7 +26,7 @@ def explained(inputs: np.ndarray, targets: np.ndarray) -> float:
 
 
 def fit_at(offset: int, episodes: list[tuple[np.ndarray, np.ndarray]]) -> float:
-    """How well the actions `offset` rows later explain the changes: as velocities, or else as places to go to."""
+    """How well the actions `offset` rows later explain the changes: as velocities, or else as target positions."""
     targets = np.concatenate([moved[2:-1] for moved, _ in episodes])
     fits = []
     for order in (0, 1):

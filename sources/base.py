@@ -255,7 +255,7 @@ class Source:
         self.why_actions_lead = "by --actions_lead" if self.actions_lead else reason
         self.actions_lead = self.actions_lead or way
         if self.actions_lead == "to":
-            self.notes.append(f"each action leads to its own row's frame, {self.why_actions_lead}")
+            self.notes.append(f"the action in row t was taken before frame t, {self.why_actions_lead}")
 
     def lacks(self, needs: Sequence[str]) -> str:
         """Why it cannot feed a trainer with these NEEDS, or nothing if it can."""

@@ -42,10 +42,10 @@ def parse_args() -> Namespace:
     parser.add_argument("command", choices=["check", "frames", "latents", "text", "caches"])
     parser.add_argument("sources", nargs="*", type=flags.source, help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
     parser.add_argument("--json", action=Switch, help="check: print one JSON object for each source")
-    parser.add_argument("--preview", type=flags.path, help="check: draw a few episodes in this PNG file")
+    parser.add_argument("--preview", type=flags.path, help="check: show a few episodes in this PNG file")
     parser.add_argument("--require_force", action=Switch, help="check: fail without a force or tactile column")
-    parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="of a frame, unless a tokenizer's")
-    parser.add_argument("--width", "--W", type=integer(1, 8192), default=64, help="likewise")
+    parser.add_argument("--height", "--H", type=integer(1, 8192), default=64, help="height of a cached frame")
+    parser.add_argument("--width", "--W", type=integer(1, 8192), default=64, help="width of a cached frame")
     parser.add_argument("--vae", type=flags.codec, default="out/tokenizer/best.pt", help="latents: the codec")
     parser.add_argument("--script", type=flags.path, help="latents: the tokenizer's script, if it is not found")
     parser.add_argument("--text_encoder", type=flags.folder_or_name, help="text: CLIP, T5 or umT5, by name or folder")
@@ -87,7 +87,7 @@ def check_sources(sources: list[Source], args: Namespace) -> None:
     parts = []
     for source in sources:
         if args.preview:
-            require(source.holds == "video", f"--preview draws video, and {source.name} is {source.format}")
+            require(source.holds == "video", f"--preview shows video, and {source.name} is {source.format}")
             source.refuse_to_hold(Path(args.preview), "--preview")
         findings = check_source(source, args)
         if args.preview:

@@ -111,7 +111,8 @@ def about_episodes(source: Source, usable: dict[int, Item], asked: Sequence[str]
             list(row) for row in zip(names, extremes.min(0).tolist(), extremes.max(0).tolist())
         ]
     if first.action_dim and source.why_actions_lead:
-        findings["actions_lead"] = f"{source.actions_lead} their own row's frame, {source.why_actions_lead}"
+        when = f"the action in row t was taken {'before' if source.actions_lead == 'to' else 'after'} frame t"
+        findings["actions_lead"] = f"{source.actions_lead} ({when}), {source.why_actions_lead}"
         findings["pictures"] = verdict_of_pictures(source, alike)
     labels = [source.label(index) for index in usable]
     contents = [item.contents for item in usable.values()]
@@ -172,7 +173,7 @@ def require_agreement(source: Source, cache: str, limit: int = 0) -> None:
             write_text(folder / ABOUT, json.dumps(source.about | {"verdict": verdict}))
     hold(folder)
     problem = f"the pictures of {source.path} contradict the way that its actions were read"
-    remedy = f"or --actions_lead {source.actions_lead} if you know that they were read rightly"
+    remedy = f"or --actions_lead {source.actions_lead} if you know that they were read correctly"
     require(not verdict.startswith("DISAGREE"), f"{problem}: {verdict.removeprefix('DISAGREE: ')}, {remedy}")
 
 

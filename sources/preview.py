@@ -111,6 +111,6 @@ def preview(source: Source, findings: dict[str, Any], args: Namespace) -> list[I
         histogram(findings["lengths"]),
     ]
     if "action_ranges" in findings:
-        way = f", which lead {findings['actions_lead']}" if "actions_lead" in findings else ""
+        way = f", with --actions_lead {findings['actions_lead'].split()[0]}" if "actions_lead" in findings else ""
         parts += [heading(f"Actions{way}"), range_bars(findings["action_ranges"][:256])]
     return parts

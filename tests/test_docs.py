@@ -11,10 +11,15 @@ from support import checkpoints
 from train_ctrlworld import WorldModel
 
 TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_moe.py"]
+TUTORIAL_TOOLS = ["collect", "evaluate", "label", "policy"]
 # The commands whose flags each page may name.
 PAGES = {
     "README.md": [*TRAINERS, "data.py", "tools/demo.py"],
-    "docs/architecture.md": TRAINERS,
+    "docs/architecture.md": [*TRAINERS, "tools/demo.py"],
+    "docs/glossary.md": [*TRAINERS, "tools/policy.py"],
+    "docs/library.md": ["train_tokenizer.py"],
+    "docs/troubleshooting.md": [*TRAINERS, "data.py", "tools/policy.py"],
+    "docs/tutorial.md": [*TRAINERS, "data.py", *(f"tools/{name}.py" for name in TUTORIAL_TOOLS)],
     "docs/caches.md": ["data.py", "train_ctrlworld.py", "tools/bench/caches.py"],
     "docs/clusters.md": [*TRAINERS, "tools/soak.py"],
     "docs/ctrlworld.md": ["train_ctrlworld.py", "train_tokenizer.py", "tools/evaluate.py"],
@@ -33,7 +38,14 @@ PAGES = {
         "tools/label.py",
         "tools/evaluate.py",
     ],
-    "docs/results.md": ["tools/bench/__main__.py", "tools/policy.py", "tools/label.py", "tools/evaluate.py", *TRAINERS],
+    "docs/results.md": [
+        "tools/bench/__main__.py",
+        "tools/policy.py",
+        "tools/label.py",
+        "tools/evaluate.py",
+        "tools/demo.py",
+        *TRAINERS,
+    ],
     "docs/tokenizer.md": ["train_tokenizer.py"],
 }
 HACKING = (ROOT / "docs/hacking.md").read_text()
@@ -52,14 +64,14 @@ def test_the_pages_name_only_flags_that_their_commands_take():
         declared[command] = flags_in(" ".join(entries))
     for page, commands in PAGES.items():
         text = re.sub(
-            r".*# theirs|torchrun --\S+|`--a_b` and `--a-b`|\n\+.*|flatworld --version|python docs/improve.py.*",
+            r"(hf upload|chromium|python docs/improve.py) .*|torchrun --\S+|\n\+.*",
             "",
             (ROOT / page).read_text(),
         )
         assert not flags_in(text).difference(*(declared[command] for command in commands)), page
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", [*PAGES, "CHANGELOG.md"])
 def test_links_lead_to_files_and_headings_that_exist(page):
     for file, heading in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", (ROOT / page).read_text()):
         target = (ROOT / page).parent / file if file else ROOT / page

@@ -9,7 +9,7 @@ import sys
 import time
 
 import pytest
-from helpers import ROOT, STAGES, finish, free_port, lerobot_v2, numbered, run_sh, start_run_sh, summary, write_video
+from helpers import ROOT, finish, free_port, lerobot_v2, numbered, run_sh, start_run_sh, summary, write_video
 
 from support.errors import InputError
 from support.launch import cluster
@@ -207,7 +207,7 @@ def test_the_whole_pipeline_runs_on_a_dataset_and_skips_what_is_done(tmp_path):
     run_sh("jepa", cwd=tmp_path, status=2, REQUIRE_FORCE=1, **variables).refused("no force or tactile column")
 
 
-def test_on_two_threads_the_physics_model_trains_beside_others_and_no_stop_leaves_it_running(tmp_path):
+def test_no_stop_leaves_the_stage_in_the_background_running(tmp_path):
     out = tmp_path / "out"
     metrics = out / "moe/metrics.jsonl"
     for number, status in ((signal.SIGKILL, -9), (signal.SIGTERM, 143)):
@@ -222,11 +222,6 @@ def test_on_two_threads_the_physics_model_trains_beside_others_and_no_stop_leave
         assert len(stages) == 2
         wait_until_gone(stages)
     assert summary(out / "moe")["status"] == "stopped"
-
-    done = run_sh("--smoke", cwd=tmp_path, OMP_NUM_THREADS=2)
-    threads = [summary(out / f"{stage}-smoke")["hardware"].split()[-2] for stage in STAGES]
-    assert threads == ["1", "2", "1", "1"]
-    assert done.text.index("== jepa") < done.text.index("error_px_ballistic") < done.text.index("== ctrlworld")
 
 
 def test_an_env_file_is_sourced_and_the_schedulers_devices_are_left_alone(tmp_path):

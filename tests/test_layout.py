@@ -56,6 +56,6 @@ def test_each_tool_is_a_command_or_the_environment():
 
 
 def test_the_manual_shows_every_public_member_of_a_world_model():
-    page = (ROOT / "docs/ctrlworld.md").read_text()
+    page = (ROOT / "docs/library.md").read_text()
     members = [name for name in dir(WorldModel.load("demo")) if not name.startswith("_")]
     assert not [name for name in members if not re.search(rf"[`.]{name}\b", page)]

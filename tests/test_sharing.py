@@ -75,7 +75,7 @@ def test_it_holds_no_path_and_no_optimizer_and_its_card_says_what_it_does_hold(h
     assert "/model/head.weight" in names and not [name for name in names if "optimizer" in name or "ema" in name]
     card = (home / "shared/README.md").read_text()
     assert all(words in card for words in ("first frames of 1 held-out", "arm / episode_", "median", "--data=arm"))
-    assert "training pictures" not in card and "training pictures" in (home / "with frames/README.md").read_text()
+    assert "reference frames" not in card and "reference frames" in (home / "with frames/README.md").read_text()
     run("tools/share.py", "demo", home / "shared", status=2).refused("is not empty")
 
 

@@ -31,16 +31,22 @@ HELD = 4  # answers that an exploring action replaces, on average
 
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh collect")
-    parser.add_argument("policy", help="what acts")
+    parser.add_argument("policy", help="the policy to run")
     parser.add_argument("world", help="gym:ID or world:NAME")
     parser.add_argument("dataset", nargs="?", type=flags.path, help="a new folder, or one that it has filled before")
-    parser.add_argument("--episodes", type=flags.integer(1), help="to add; by default 20, or as many as --steps takes")
-    parser.add_argument("--steps", type=flags.integer(1), help="to add; the last episode is finished")
+    parser.add_argument(
+        "--episodes", type=flags.integer(1), help="episodes to add; by default 20, or enough for --steps"
+    )
+    parser.add_argument("--steps", type=flags.integer(1), help="steps to add; the last episode is finished")
     parser.add_argument("--until", type=flags.integer(1), help="add episodes until the dataset has so many steps")
-    parser.add_argument("--max_steps", type=flags.integer(1), help="at which an episode that has not ended is cut")
-    parser.add_argument("--explore", type=flags.real(0, 1), default=0.0, help="share of answers that become random")
+    parser.add_argument("--max_steps", type=flags.integer(1), help="steps after which an unfinished episode is cut")
+    parser.add_argument(
+        "--explore", type=flags.real(0, 1), default=0.0, help="share of actions that are replaced by random ones"
+    )
     parser.add_argument("--no_state", action="store_true", help="store no state, and show the policy none")
-    parser.add_argument("--size", type=flags.integer(16), default=collected.LONGEST_SIDE, help="a frame's longer side")
+    parser.add_argument(
+        "--size", type=flags.integer(16), default=collected.LONGEST_SIDE, help="a frame's longer side, in px"
+    )
     parser.add_argument("--seed", type=flags.integer(), default=0, help="with an episode's number, it decides its seed")
     parser.add_argument("--run", help="an agent's world model; by default the one that it was trained in")
     parser.add_argument("--policy_python", help="the Python to run the policy in, if it needs other packages")

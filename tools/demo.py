@@ -29,7 +29,7 @@ def compact(weights: dict[str, Tensor]) -> dict[str, Tensor]:
 
 
 def slim(saved: Checkpoint) -> dict[str, Any]:
-    """Made compact, with no kept frames, and no script, so that it loads with the stock code.
+    """Made compact, with no reference frames, and no script, so that it loads with the stock code.
 
     The codec stays exact, since its weights identify it.
     """
@@ -75,7 +75,7 @@ def main() -> None:
     parser.add_argument("run", nargs="?", help="a run's folder or a checkpoint; by default $OUTPUT_DIR/ctrlworld")
     parser.add_argument("--model", type=flags.path, help="where the demo model goes; by default tools/demo.pt")
     parser.add_argument("--picture", type=flags.path, help="a .webp or .gif file. Given alone, no model is made")
-    parser.add_argument("--size", type=flags.integer(), default=0, help="height at which the model draws it")
+    parser.add_argument("--size", type=flags.integer(), default=0, help="height of the predicted frames")
     args = parser.parse_args()
     if args.model or not args.picture:
         checkpoints.write(Path(args.model or DEMO), slim(checkpoints.load(find_checkpoint(args.run), "ctrlworld")))

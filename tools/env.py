@@ -56,7 +56,7 @@ class Episodes:
 
     def draw(self, rng: np.random.Generator, count: int, options: dict[str, Any]) -> list[Start]:
         if "start" in options:
-            require(0 <= options["start"] < len(self.starts), f"there are {len(self.starts)} starts, from 0")
+            require(0 <= options["start"] < len(self.starts), f"start must be 0 to {len(self.starts) - 1}")
             return [self.starts[options["start"]]] * count
         return [self.starts[index] for index in rng.integers(len(self.starts), size=count)]
 

@@ -23,7 +23,7 @@ def main() -> None:
     add_model_flags(parser)
     parser.add_argument("--out", type=flags.path, help="folder for the results; by default replay/ in the run")
     parser.add_argument("--videos", action=flags.Switch, help="write a video of each episode")
-    parser.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="or none")
+    parser.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="DINOv2 model to score with, or none")
     parser.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
     args = parser.parse_args()
     checkpoint, model, starts = open_run(args.run, args.device, args.script, 0, args.data, args.cache, args.size)

@@ -202,9 +202,11 @@ def main() -> None:
     parser = flags.ArgumentParser(__doc__, "run.sh label")
     add_model_flags(parser)
     parser.add_argument("--out", type=flags.path, help="folder of success.csv; by default labels/ in the run")
-    parser.add_argument("--episodes", type=flags.integer(), default=100, help="to write videos of; 0 takes all")
+    parser.add_argument(
+        "--episodes", type=flags.integer(), default=100, help="episodes to write videos of; 0 takes all"
+    )
     parser.add_argument("--fit", action=flags.Switch, help="learn from success.csv, whose blank rows are left out")
-    parser.add_argument("--all_succeed", action=flags.Switch, help="learn that all the unlabelled end in success")
+    parser.add_argument("--all_succeed", action=flags.Switch, help="take every unlabelled episode to end in success")
     args = parser.parse_args()
     checkpoint = find_checkpoint(args.run)
     require(checkpoint != checkpoints.DEMO, "the demo model knows its success already")

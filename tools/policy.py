@@ -1,4 +1,4 @@
-"""Score policies inside a world model, from the same held-out starts, and film them.
+"""Score policies inside a world model, from the same held-out initial states, and film them.
 
 bash run.sh policy A.py:act B.py:act random recorded [RUN]
 
@@ -57,29 +57,40 @@ def is_policy(word: str) -> bool:
 
 def parse_args() -> Namespace:
     parser = flags.ArgumentParser(__doc__, "run.sh policy")
-    parser.add_argument("policies", nargs="+", metavar="POLICY", help="one or more")
+    parser.add_argument("policies", nargs="+", metavar="POLICY", help="the policies to score")
     add_model_flags(parser)
-    parser.add_argument("--starts", type=flags.source, help="a dataset to start from, in place of held-out episodes")
-    parser.add_argument("--episodes", type=flags.integer(1), help="to start from; by default up to 64")
-    parser.add_argument("--starts_per_episode", type=flags.integer(1), default=1, help="spread over its first half")
-    parser.add_argument("--frames", type=flags.integer(1), help="to predict; by default the longest episode's")
-    parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="never reached: no novelty is measured")
-    parser.add_argument("--embodiment", help="of a model that has several; by default its first")
-    parser.add_argument("--instruction", help="in place of each episode's own")
+    parser.add_argument(
+        "--starts", type=flags.source, help="take initial states from this dataset, and not held-out episodes"
+    )
+    parser.add_argument(
+        "--episodes", type=flags.integer(1), help="episodes to take initial states from; by default up to 64"
+    )
+    parser.add_argument(
+        "--starts_per_episode",
+        type=flags.integer(1),
+        default=1,
+        help="initial states, spread over an episode's first half",
+    )
+    parser.add_argument("--frames", type=flags.integer(1), help="frames in a rollout; by default the longest episode's")
+    parser.add_argument("--novelty_limit", type=flags.real(), default=1.0, help="has no effect")
+    parser.add_argument("--embodiment", help="which robot, if the model has several; by default its first")
+    parser.add_argument("--instruction", help="the instruction to use, in place of each episode's own")
     parser.add_argument("--success", help="FILE.py:FUNCTION that judges each frame, in place of the model")
-    parser.add_argument("--true_world", action=flags.Switch, default=True, help="also run in it, if it can be stepped")
+    parser.add_argument(
+        "--true_world", action=flags.Switch, default=True, help="also run in the simulator, if the data have one"
+    )
     parser.add_argument("--policy_python", help="the Python to run the policies in, if they need other packages")
     parser.add_argument("--batch_size", type=flags.integer(1), default=64, help="episodes at once")
-    parser.add_argument("--seed", type=flags.integer(), default=0, help="of the model's noise, and of `random`")
+    parser.add_argument("--seed", type=flags.integer(), default=0, help="seeds the model's noise, and `random`")
     parser.add_argument("--json", nargs="?", const="-", metavar="FILE", help="write the scores there, or print them")
-    parser.add_argument("--videos", type=flags.integer(), help="for each policy; by default one for each start")
+    parser.add_argument("--videos", type=flags.integer(), help="videos of each policy; by default one for each rollout")
     parser.add_argument(
         "--out", type=flags.path, help="folder for the page and its videos; by default policy/ in the run"
     )
     parser.add_argument(
         "--save_dataset",
         type=flags.path,
-        help="a new folder for episodes that are imagined from training starts, as LeRobot v3",
+        help="a new folder for a LeRobot v3 dataset, imagined from the training episodes' first frames",
     )
     parser.add_argument("--only_successes", action=flags.Switch, help="save only the episodes that succeed")
     args = parser.parse_intermixed_args()
@@ -189,7 +200,7 @@ def save_dataset(opened: dict[str, policies.Policy], trial: Trial, checkpoint: P
         lerobot_export.write(Path(args.save_dataset), kept, notes, source, first.window.fact("embodiment"))
     tried = len(opened) * len(trial.starts)
     where = f" in {args.save_dataset}" if kept else ""
-    say(f"of {tried} episodes that were imagined from training starts, {len(kept)} are saved{where}")
+    say(f"of {tried} episodes imagined from the training episodes' first frames, {len(kept)} are saved{where}")
 
 
 class Stopped(KeyboardInterrupt):
@@ -216,6 +227,9 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     make_folder(folder, "--out")
     names = video_names(args.policies, folder)
     cache = starts[0].window.cache
+    height, width = model.size
+    rate = f"{cache.source.fps / cache.stride:.3g} a second, with {cache.stride} actions from each to the next"
+    say(f"policies see frames of {height} × {width} px from {printable(', '.join(model.cameras))}: {rate}")
     if args.videos is None:
         args.videos = max(1, FILM_BYTES // (2 * frames * starts[0].frames(0).nbytes))
 

@@ -30,7 +30,10 @@ from support.summary import score_lines
 from train_ctrlworld import WorldModel
 
 SCORED = 64  # held-out episodes of each dataset, at most
-BASELINES = "`psnr_copy` is the `psnr` of a baseline, copying the first frame. Other endings name other baselines."
+BASELINES = (
+    "`psnr` compares pixels, and higher is better. `dino` compares DINOv2 features, and lower is better. A name that "
+    "ends in `_copy` is the score of copying the first frame, and `_nearest` that of the nearest training frames."
+)
 POLICY = """def act(frames, instruction):  # uint8 frames {shape}. It may also ask for `state`
     return {action}  # one action, or a list of them"""
 USES = {
@@ -165,7 +168,7 @@ def scores_without_frames(model: WorldModel, file: Path, args: Namespace) -> str
     tables = printable("\n\n".join(score_table(names[dataset], own) for dataset, own in by_dataset.items()))
     say(f"its scores as it is shared, with no training frames to warp:\n{tables}")
     return (
-        f"Of the model as it is here, on {len(starts)} held-out episodes. Each is predicted from its first frame and "
+        f"These are the shared model's, on {len(starts)} held-out episodes. Each is predicted from its first frame and "
         f"its actions, as `flatworld evaluate MODEL --data DATASET` does. The `_nearest` baseline was measured with "
         f"the training frames, so that command leaves it out. {BASELINES}\n\n{code(tables)}"
     )
@@ -184,7 +187,7 @@ def pictures_in(shared: Checkpoint) -> list[str]:
             "their names, instructions, first states and recorded actions."
         )
     if kept := shared.extra.get("drawing", {}).get("kept"):
-        found.append(f"{len(kept['ends'])} training pictures, as JPEG, which it draws from.")
+        found.append(f"{len(kept['ends'])} reference frames from the training data, as JPEG, which it warps.")
     tokenizer = shared.extra.get("codec", {}).get("tokenizer", {"model": shared.model})
     if "encoder.background" in tokenizer["model"]:
         origin = printable(", ".join(tokenizer.get("args", shared.args)["data"]))
@@ -206,7 +209,7 @@ def robot_lines(name: str, robot: Embodiment, shared: Checkpoint, labels: succes
     rates = [own["fps"] for own in shared.extra.get("starts", []) if own["starts"][0]["embodiment"] == name]
     rates += [own["fps"] for own in shared.args.get("readings", []) if "fps" in own and len(shared.args["data"]) == 1]
     rate = f"{rates[0]:g} a second, and " if rates else ""
-    lines = [f"{name}, seen through {', '.join(robot['cameras'])}"]
+    lines = [f"{name}, with the cameras {', '.join(robot['cameras'])}"]
     lines.append(f"actions: {rate}{robot['action_count']} for each predicted frame, with these ranges in the data")
     lines += [f"  {own}: {low:.3g} to {high:.3g}" for own, low, high in zip(names, robot["low"], robot["high"])]
     if robot.get("state_names"):
@@ -259,16 +262,22 @@ def card(shared: Checkpoint, command: str, own_scripts: list[str], scores: str, 
     parts += [scores, "## Pictures that it contains", "\n".join(f"- {line}" for line in pictures_in(shared))]
     if names := names_of_starts(shared):
         parts += ["The first frames, in the order of starts.png:", code("\n".join(names)), "![](starts.png)"]
-    return "\n\n".join([*parts, "Any model can also draw, or give away, what it was trained on.\n"])
+    return "\n\n".join([*parts, "Like any model, it may also reproduce what it was trained on.\n"])
 
 
 def main() -> None:
     parser = flags.ArgumentParser(__doc__, "run.sh share")
     parser.add_argument("run", help="a run's folder or a checkpoint, of any trainer")
-    parser.add_argument("folder", type=flags.path, help="one that is empty or does not exist yet")
-    parser.add_argument("--starts", type=flags.integer(), default=8, help="held-out first frames of each dataset, or 0")
-    parser.add_argument("--kept_frames", action=flags.Switch, help="include the training frames that it warps")
-    parser.add_argument("--size", type=flags.integer(), default=0, help="height of the starts; by default as it draws")
+    parser.add_argument("folder", type=flags.path, help="a folder that is empty or does not exist yet")
+    parser.add_argument(
+        "--starts", type=flags.integer(), default=8, help="held-out first frames to include, for each dataset"
+    )
+    parser.add_argument(
+        "--kept_frames", action=flags.Switch, help="include the reference frames, which are training data"
+    )
+    parser.add_argument(
+        "--size", type=flags.integer(), default=0, help="height of the first frames; by default the model's"
+    )
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
     parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default the run's own")
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")

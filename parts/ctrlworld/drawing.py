@@ -24,7 +24,7 @@ from support.errors import InputError, raise_if_passing, require
 from support.frozen import codecs
 from support.logger import say
 
-NEIGHBOURS = 3  # kept frames that a picture is drawn from, beside the start frame
+NEIGHBOURS = 3  # reference frames that are warped for a picture, beside the rollout's first frame
 AT_ONCE = 128  # pictures that are warped together
 CPU_AT_ONCE = 8  # which then stay in its cache
 REMEMBERED_PIXELS = 1 << 25  # of the reference frames that stay decoded: 512 frames of 256 × 256
@@ -41,7 +41,7 @@ class Kept(TypedDict):
 
 
 def camera_size(train: data.Windows, codec: codecs.Codec, how: str) -> list[int] | None:
-    """Of the part of the first camera's picture that the codec sees. A simulator draws any size, and has none."""
+    """Of the part of the first camera's picture that the codec sees. A simulator renders any size, and has none."""
     window = train.window(0)
     if isinstance(window.cache.source, Environment):
         return None
@@ -130,7 +130,7 @@ class Drawer:
         self.redraws = args.redraw and codec.can_be_warped
         self.draw = codec.draw or warping.draw
         require(
-            self.redraws or size == codec.size, f"this model's codec paints only at {codec.size}: leave the size out"
+            self.redraws or size == codec.size, f"this model's codec decodes only at {codec.size}: leave the size out"
         )
 
     @cached_property
@@ -152,7 +152,7 @@ class Drawer:
         return torch.tensor(fit(picture, *self.size, "stretch"), device=self.codec.device)
 
     def reconstructions(self, rows: list[int]) -> Tensor:
-        """What the codec makes of these kept frames."""
+        """The codec's reconstructions of these reference frames."""
         assert self.kept
         known = self.reconstructed
         if len(known) * math.prod(self.codec.size) > REMEMBERED_PIXELS // 4:  # these are floats
@@ -165,7 +165,7 @@ class Drawer:
         return torch.stack([known[row] for row in rows])
 
     def neighbours(self, by: str, wanted: Tensor, cameras: Tensor, count: int) -> tuple[Tensor, Tensor]:
-        """For each of these latents or actions, the distances and rows of the `count` kept frames nearest in them.
+        """For each of these latents or actions, the distances and rows of the `count` nearest reference frames.
 
         Those of another camera are infinitely far.
         """
@@ -185,7 +185,7 @@ class Drawer:
     ) -> Tensor:
         """The baseline that has memorised the data: (B, T, V, 3, H, W) for actions (B, T, ...).
 
-        It is the kept frame with the nearest actions. PSNR prefers a mean: given the rollout's `first_actions`, it is
+        It is the reference frame nearest in actions. PSNR prefers a mean: given the rollout's `first_actions`, it is
         that of the nearest few and of the start frame, weighted by how near their actions are.
         """
         count, frames = actions.shape[:2]
@@ -193,7 +193,7 @@ class Drawer:
         wanted = actions.flatten(0, 1).repeat_interleave(views, 0)
         cameras = self.cameras_of(embodiments, frames, views)
         distances, rows = self.neighbours("actions", wanted, cameras, 1 if first_actions is None else metrics.NEAREST)
-        if first_actions is None:  # then the start stands in only for a camera with no kept frames
+        if first_actions is None:  # then the start stands in only for a camera with no reference frames
             to_start = torch.where(distances.isfinite(), torch.inf, 0)
         else:
             to_start = (actions - first_actions).flatten(2).norm(dim=2).cpu().repeat_interleave(views)[:, None]
@@ -208,13 +208,13 @@ class Drawer:
         return torch.stack(pictures).unflatten(0, (count, frames, views))
 
     def __call__(
-        self, paintings: Tensor, latents: Tensor, start: Tensor, painted_start: Tensor, embodiments: Tensor
+        self, decoded: Tensor, latents: Tensor, start: Tensor, decoded_start: Tensor, embodiments: Tensor
     ) -> Tensor:
-        """The pictures (B, T, V, 3, H, W) of these latents, which the codec has painted. The start has T = 1."""
-        paintings = finished(paintings, start, painted_start, self.args.legacy)
+        """The pictures (B, T, V, 3, H, W) of these latents, which the codec has `decoded`. `start` has T = 1."""
+        decoded = finished(decoded, start, decoded_start, self.args.legacy)
         if not self.redraws:
-            return paintings
-        count, frames, views = paintings.shape[:3]
+            return decoded
+        count, frames, views = decoded.shape[:3]
         places = torch.arange(count * frames * views)
         nearest = places.new_zeros(len(places), 0)
         is_found = nearest.bool()
@@ -231,14 +231,14 @@ class Drawer:
             return torch.cat([starts, torch.where(found, kept.unflatten(0, (len(part), -1)), starts)], 1)
 
         pictures = []
-        for part in places.split(CPU_AT_ONCE if paintings.is_cpu else AT_ONCE):
+        for part in places.split(CPU_AT_ONCE if decoded.is_cpu else AT_ONCE):
             episodes = part // (frames * views)
             real = start[episodes, 0, part % views][:, None]
-            painted = painted_start[episodes, 0, part % views][:, None]
+            reconstructed = decoded_start[episodes, 0, part % views][:, None]
             if rows := nearest[part].flatten().tolist():
                 real = after_start(real, torch.stack([self.picture(row) for row in rows]) / 255, part)
-                painted = after_start(painted, self.reconstructions(rows), part)
-            pictures.append(self.draw(paintings.flatten(0, 2)[part], real, painted))
+                reconstructed = after_start(reconstructed, self.reconstructions(rows), part)
+            pictures.append(self.draw(decoded.flatten(0, 2)[part], real, reconstructed))
         return torch.cat(pictures).clamp(0, 1).unflatten(0, (count, frames, views))
 
 
@@ -262,5 +262,5 @@ def open_drawer(
         kept = ranks.on_first(partial(keep_frames, train, reader, count, stored_size))
     drawer = Drawer(args, codec, kept, size, camera)
     if drawer.redraws and kept and args.kept_frames and not saved:
-        say(f"its checkpoints hold {len(kept['ends'])} training pictures; --kept_frames 0 keeps none")
+        say(f"checkpoints will hold {len(kept['ends'])} training frames to warp; --kept_frames 0 stores none")
     return drawer

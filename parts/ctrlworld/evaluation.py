@@ -29,21 +29,23 @@ from support.run import Run
 
 def add_output_flags(parser: flags.ArgumentParser) -> None:
     group = parser.add_argument_group("pictures")
-    group.add_argument("--redraw", action=Switch, default=True, help="warp real frames, if the codec allows it")
-    group.add_argument("--kept_frames", type=integer(), default=1000, help="training frames that are kept to warp")
-    group.add_argument("--size", type=integer(), default=0, help="height of a picture; 0 is up to twice the codec's")
-    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="a rollout is this many times as long")
+    group.add_argument("--redraw", action=Switch, default=True, help="sharpen predictions by warping real frames")
+    group.add_argument("--kept_frames", type=integer(), default=1000, help="reference frames to store for warping")
+    group.add_argument(
+        "--size", type=integer(), default=0, help="height of a predicted frame; 0 is up to twice the codec's"
+    )
+    group.add_argument("--video_num_chunks", type=integer(1), default=4, help="chunks in a scored or filmed rollout")
 
     group = parser.add_argument_group("logs")
     group.add_argument("--video_every", type=integer(), help="steps between videos; each evaluation writes one too")
-    group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode")
+    group.add_argument("--video_episode", type=integer(), default=0, help="which held-out episode to film")
     group.add_argument("--no_sample_video", action=Switch, help="write no videos")
     group.add_argument("--video_save_local", action=Switch, default=True, help="if false, W&B alone keeps old videos")
     group.add_argument("--decode_chunk_size", type=integer(), default=0, help="frames decoded at once; 0 chooses")
     group.add_argument("--lpips_weights", type=flags.path, help="AlexNet's ImageNet weights, to score LPIPS")
 
     group = parser.add_argument_group("locations")
-    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="for a perceptual score, or none")
+    group.add_argument("--dino", type=flags.folder_or_name, default=DINO, help="DINOv2 model to score with, or none")
 
     group = parser.add_argument_group("command")
     group.add_argument("--export", type=flags.path, help="write the final weights here, as a published checkpoint")
@@ -137,9 +139,9 @@ class Evaluator:
             return future.float()
         return self.drawn(batch, decode_views(self.codec, self.current(batch), future), future)
 
-    def drawn(self, batch: data.Batch, paintings: Tensor, latents: Tensor) -> Tensor:
-        painted_start = self.decoded_start(batch) if self.drawer.redraws or self.args.legacy else paintings
-        return self.drawer(paintings, latents, batch["pixels"][:, :1] / 255, painted_start, batch["embodiment"])
+    def drawn(self, batch: data.Batch, decoded: Tensor, latents: Tensor) -> Tensor:
+        decoded_start = self.decoded_start(batch) if self.drawer.redraws or self.args.legacy else decoded
+        return self.drawer(decoded, latents, batch["pixels"][:, :1] / 255, decoded_start, batch["embodiment"])
 
     def nearest(self, batch: data.Batch, is_sharp: bool = False) -> dict[str, Tensor]:
         """That baseline's guess, if there are pictures: a mean of frames for PSNR, or a sharp one for DINO."""
@@ -318,9 +320,7 @@ class Evaluator:
             real = batch["views"][0]
             decoded = F.interpolate(self.decoded_start(batch)[0, 0, real], self.drawer.size, mode="bilinear")
             pairs.append(torch.stack([self.truth(batch)[0, 0, real], decoded]))
-        return video.labelled(
-            video.grid(video.to_uint8(torch.cat(pairs, 1)[:, :6])), [["truth"], ["through the codec"]]
-        )
+        return video.labelled(video.grid(video.to_uint8(torch.cat(pairs, 1)[:, :6])), [["truth"], ["reconstruction"]])
 
     @torch.no_grad()
     def check_ceiling(self) -> None:
@@ -381,7 +381,9 @@ class Evaluator:
             return
         amount = f"{len(self.train.stretches)} episodes, with {len(self.train):,} frames"
         if scores["psnr_codec"] < scores["psnr_copy"] + 3:
-            cause = "its codec cannot draw the held-out scenes. It lacks episodes of those scenes, or of many more"
+            cause = (
+                "its codec cannot reconstruct the held-out scenes. It needs episodes of those scenes, or of many more"
+            )
         else:
             cause = "it has not learned what the actions do. It lacks episodes, or steps"
         say(f"WARNING: this model is no better than copying the last frame, because {cause}: it has {amount}.")

@@ -32,9 +32,9 @@ def add_frozen_model_flags(parser: flags.ArgumentParser) -> None:
     group.add_argument("--vae", type=flags.codec, help="the codec; by default tokenizer/best.pt beside --out")
 
     group = parser.add_argument_group("dataset")
-    group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own; --vae then only decodes")
-    group.add_argument("--height", type=integer(1, 8192), help="of a frame for a VAE; a tokenizer has its own")
-    group.add_argument("--width", type=integer(1, 8192), help="likewise")
+    group.add_argument("--stored_latents", action=Switch, help="train on the dataset's own latents; --vae only decodes")
+    group.add_argument("--height", type=integer(1, 8192), help="height of a VAE's frames; a tokenizer has its own")
+    group.add_argument("--width", type=integer(1, 8192), help="width of a VAE's frames")
 
     group = parser.add_argument_group("command")
     group.add_argument("--script", type=flags.path, help="the script of the codec's tokenizer, if it is not found")

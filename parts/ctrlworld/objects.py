@@ -123,4 +123,4 @@ def add_roles(reader: Reader, train: data.Windows) -> None:
             reader.shape.setdefault("roles", [None] * reader.shape["embodiments"])[embodiment["id"]] = roles
             say(f"{name}: {np.sum(roles['moved'])} keypoints follow objects that the robot moves")
         elif episodes:
-            say(f"{name}: no synthetic misses: its keypoints show no object that its state lacks")
+            say(f"{name}: synthetic misses are off: no keypoint follows an object, or the state holds the objects")

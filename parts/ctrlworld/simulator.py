@@ -105,7 +105,7 @@ class Simulator:
         latents = robot.encode(frames)
         count = len(latents)
         texts = [instruction] * count if isinstance(instruction, str) else instruction
-        require(len(texts) == count, f"there are {len(texts)} instructions for {count} starts")
+        require(len(texts) == count, f"there are {len(texts)} instructions for {count} episodes")
         if pose is not None:
             pose = np.asarray(pose)
             require(pose.shape == (count, self.action_dim), f"pose must be ({count}, {self.action_dim})")
@@ -131,7 +131,7 @@ class Simulator:
         trained = self.trained
         fresh = type(self)(trained)
         fresh.reset(*starts, **options)
-        require(len(fresh._lead_ins) == len(rows), f"there are {len(fresh._lead_ins)} starts for {len(rows)} rows")
+        require(len(fresh._lead_ins) == len(rows), f"there are {len(fresh._lead_ins)} frames for {len(rows)} rows")
         require(fresh.robot.name == self.robot.name, "the episodes of a batch share one embodiment")
 
         no_actions = self._episodes["actions"][:, :0]

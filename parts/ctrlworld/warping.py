@@ -80,7 +80,7 @@ def draw(decoded: Tensor, frames: Tensor, reconstructions: Tensor) -> Tensor:
     decoded_error = 0.02 + 1.5 * torch.maximum(lost[:, :1], lost.mean(1, keepdim=True))
     pictures = [resized(decoded, size), *moved.unflatten(0, (-1, count)).unbind(1)]
     errors = [decoded_error, mismatch[:, :1], mismatch[:, 1:] + handicap]
-    if is_large:  # a flow drags along what lies beside a moving thing, so the start frame also takes part as it is
+    if is_large:  # a flow drags along what lies beside a moving object, so the start frame also takes part as it is
         pictures.append(frames[:, 0])
         errors.append(difference(wanted, unmoved, 2)[:, :1])
     weights = (torch.cat(errors, 1) + 0.002) ** -3

@@ -38,7 +38,7 @@ def fit_action_stats(model: Any, train: data.Windows) -> None:
 
 
 def noise_correlation(train: data.Windows) -> float:
-    """Actions that are places to go to change little from step to step, and white noise would jump about among them."""
+    """Target positions change little from step to step, so independent noise at each step would give jerky plans."""
     episodes = data.training_actions(train)
     changes = np.concatenate([np.diff(actions, axis=0) for actions in episodes])
     variances = np.concatenate(episodes).var(0)

@@ -25,28 +25,32 @@ from support.storage import scripts
 def add_flags(parser: flags.ArgumentParser) -> None:
     group = parser.add_argument_group("planning")
     group.add_argument("--eval_episodes", type=integer(), default=100, help="goals in an evaluation; 0 plans none")
-    group.add_argument("--goal_steps", type=integer(1), default=25, help="a goal is this many steps after its start")
-    group.add_argument("--budget", type=integer(1), default=50, help="steps allowed")
+    group.add_argument("--goal_steps", type=integer(1), default=25, help="steps from an initial state to its goal")
+    group.add_argument("--budget", type=integer(1), default=50, help="steps allowed to reach a goal")
     group.add_argument("--goal_rule", type=flags.function, help="FILE.py:FUNCTION(state, goal): whether it is reached")
     group.add_argument("--hard_budget", type=integer(1), default=150, help="steps allowed for a goal behind the wall")
     group.add_argument("--horizon", type=integer(1), default=5, help="blocks of --frameskip actions in a plan")
     group.add_argument("--replan_every", type=integer(1), help="blocks carried out before the next plan")
     group.add_argument(
-        "--keep_deadline", action=Switch, help="a new plan refines the last one's rest, and ends with it"
+        "--keep_deadline", action=Switch, help="each new plan ends when the first one did, so that it arrives"
     )
     group.add_argument("--cem_samples", type=integer(2), help="candidates in a round of the cross-entropy method")
-    group.add_argument("--cem_iterations", type=integer(1), help="rounds")
+    group.add_argument("--cem_iterations", type=integer(1), help="rounds of the cross-entropy method")
     group.add_argument("--cem_elites", type=integer(2), help="candidates that shape the next round")
-    group.add_argument("--cem_correlation", type=real(0, 1), help="of the noise on a row of actions; the data choose")
+    group.add_argument(
+        "--cem_correlation", type=real(0, 1), help="correlation of consecutive actions' noise; else measured"
+    )
     group.add_argument("--cost_last", type=real(), default=1.0, help="weight of the last squared distance to the goal")
-    group.add_argument("--cost_min", type=real(), help="of the least one")
-    group.add_argument("--cost_mean", type=real(), help="of the mean one")
-    group.add_argument("--cost_progress", type=real(), help="of steps that lead away from the goal")
-    group.add_argument("--cost_cone", type=real(), help="of the goal being outside a step's cone")
+    group.add_argument("--cost_min", type=real(), help="weight of the least squared distance along a plan")
+    group.add_argument("--cost_mean", type=real(), help="weight of the mean squared distance along a plan")
+    group.add_argument("--cost_progress", type=real(), help="weight of steps that move away from the goal")
+    group.add_argument("--cost_cone", type=real(), help="weight of the goal being outside a step's cone")
     group.add_argument("--cost_margin", type=real(), default=0.0, help="the progress that each step is asked for")
 
     group = parser.add_argument_group("trajectory reachability metric (TRM)", "The learned time between two frames.")
-    group.add_argument("--trm", choices=["none", "replace", "add", "hybrid"], default="none", help="use in the cost")
+    group.add_argument(
+        "--trm", choices=["none", "replace", "add", "hybrid"], default="none", help="how it enters the cost"
+    )
     group.add_argument("--trm_input", choices=["euclidean", "tangent", "lorentz"], default="tangent", help="its input")
     group.add_argument("--trm_weight", type=real(), help="its weight in the cost; by default 0.5, and 4 for hybrid")
     parser.add_constants("trm_steps", "trm_expectile", "trm_noise")

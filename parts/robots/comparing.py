@@ -57,4 +57,4 @@ def deviations(episodes: list[data.Window], table: str) -> np.ndarray:
 def warn_of_names(what: str, names: Sequence[str], known: Sequence[str], other: str) -> None:
     pairs = [f"{name} as {theirs}" for name, theirs in zip(names, known) if name != theirs]
     if pairs and telling(names) != telling(known):
-        say(f"WARNING: {what} have other names than in {other}, and are taken by place: {some_of(pairs)}")
+        say(f"WARNING: {what} have other names than in {other}, and are matched by their order: {some_of(pairs)}")

@@ -144,6 +144,6 @@ class Evaluator:
         if masking:
             masked = batch["masked"][..., None]
             rows |= {"masked": target * ~masked, "filled in": torch.where(masked, rebuilt, target)}
-        rows["rebuilt"] = rebuilt
+        rows["reconstruction"] = rebuilt
         tiles = torch.stack([model.unpatchify(row)[:, : self.args.viz_max_T].flatten(0, 1) for row in rows.values()])
         return video.labelled(video.grid(video.to_uint8(tiles)), [[label] for label in rows])

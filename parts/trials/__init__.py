@@ -1,1 +1,1 @@
-"""Trying things in a trained world model: its starts, replays, policies' rollouts and their scores, and agents."""
+"""Using a trained world model: initial states, replays, policies' rollouts and their scores, and agents."""

@@ -160,8 +160,9 @@ def say_chosen(choices: list[str]) -> None:
 
 def say_scores(result: Row) -> None:
     rows = result["policies"]
-    starts = f"starts in {printable(result['starts_from'])}" if result.get("starts_from") else "held-out starts"
-    say(f"{len(result['starts'])} {starts}, {result['frames']} frames each, with 95% intervals:\n{table(rows)}")
+    origin = printable(result.get("starts_from") or "held-out episodes")
+    say(f"{len(result['starts'])} initial states from {origin}, {result['frames']} frames each, with 95% intervals:")
+    say(table(rows))
     for line in comparisons(result.get("pairs", [])):
         say(line)
     for row in rows:

@@ -22,7 +22,7 @@ ADVICE = {
     "successes": "the model fails to replay successes, so it will underrate good policies. Record more demonstrations",
     "failures": "the model replays failures as successes. Record and label more episodes in which the task fails",
     "swapped": "actions that were meant for another scene succeed, so a policy that does not look may score well. "
-    "Record episodes in which the robot misses, and start the objects in different places",
+    "Record episodes in which the robot misses, and vary the objects' initial positions",
 }
 
 
@@ -101,7 +101,7 @@ def check_successes(trial: Trial, frames: int) -> dict[str, Any]:
         names["successes"] = "held-out episodes that are not labelled as failures succeed when replayed"
     text = ", ".join(f"{right} of {count} {names[name]}" for name, (right, count) in counts.items() if count)
     if not is_failure.any():
-        text += ". No held-out episode has a label of failure to test"
+        text += ". No held-out episode is labelled as a failure"
     warnings = [ADVICE[name] for name, (right, count) in counts.items() if count - right > MOST_WRONG * count]
     if np.isfinite(times).any() and (usual := np.median(times[np.isfinite(times)])) > frames:
         warnings.append(f"a success takes about {usual:.0f} frames, and policies have {frames}: raise --frames")
@@ -135,5 +135,5 @@ def self_test(trial: Trial, checkpoint: Path, args: Namespace) -> dict[str, Any]
             own = replace(trial, starts=spread(starts, EPISODES), frames=usual_frames(starts), instruction=None)
             result = check_successes(own, trial.frames) if has_success else check_rewards(own)
     if model.trained.loses_to_copying:
-        result["warnings"].append("this model predicts worse than a frozen frame does: train it on more episodes")
+        result["warnings"].append("this model predicts worse than copying the last frame: train it on more episodes")
     return result

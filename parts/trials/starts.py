@@ -107,9 +107,9 @@ def later_starts(start: Start, count: int) -> list[Start]:
 def add_model_flags(parser: flags.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", help="a folder, checkpoint, hf:OWNER/NAME or demo; else the one trained last")
     parser.add_argument(
-        "--size", type=flags.integer(), default=0, help="height at which it draws, up to the camera's own"
+        "--size", type=flags.integer(), default=0, help="height of the predicted frames, up to the camera's own"
     )
-    parser.add_argument("--device", default="auto", help="where the model runs")
+    parser.add_argument("--device", default="auto", help="where the model runs: cpu, cuda or mps")
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
     parser.add_argument("--cache", type=flags.path, help="folder for decoded data; by default $CACHE_DIR, or the run's")
     parser.add_argument("--script", action="append", help="the model's script or its tokenizer's, if it is not found")

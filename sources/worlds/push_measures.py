@@ -1,4 +1,4 @@
-"""Whether things stay things in a picture of world:push. PSNR rewards blur, so the top view is also read by colour."""
+"""Whether objects keep their shapes in world:push. PSNR rewards blur, so the top view is also read by colour."""
 
 import math
 from functools import lru_cache

@@ -13,7 +13,7 @@ def add_job_flags(parser: ArgumentParser) -> None:
     """What a job is on, and how large it is. run.sh gives these to every stage."""
     group = parser.add_argument_group("run")
     group.add_argument("--data", nargs="+", type=source, default=[], help="paths, hf:OWNER/NAME, gym:ID or world:NAME")
-    group.add_argument("--preset", choices=PRESETS, help="by default tiny on CPU and MPS, else small")
+    group.add_argument("--preset", choices=PRESETS, help="the model's size; by default tiny on CPU and MPS, else small")
     group.add_argument("--smoke", action=Switch, help="two steps, a short evaluation and a save, on little data")
 
     group = parser.add_argument_group("command")
@@ -37,7 +37,7 @@ def add_run_flags(parser: ArgumentParser) -> None:
     group.add_argument("--precision", choices=ranks.DTYPES, help="by default fp32 on a CPU, else bf16 or fp16")
     group.add_argument("--compile", action=Switch, help="use torch.compile")
     group.add_argument("--num_workers", type=integer(), default=1, help="threads or processes that prepare batches")
-    group.add_argument("--worker_processes", **OPTIONAL_BOOL, help="whether they are processes; by default on a GPU")
+    group.add_argument("--worker_processes", **OPTIONAL_BOOL, help="make them processes; by default only on a GPU")
     group.add_argument("--max_wall_hours", type=real(), default=0.0, help="evaluate, save and stop after this long")
 
 
@@ -46,7 +46,9 @@ def add_cache_flags(parser: ArgumentParser) -> None:
     group.add_argument("--min_usable", type=real(0, 1), default=0.5, help="least share of episodes that can be read")
 
     group = parser.add_argument_group("dataset")
-    group.add_argument("--max_episodes", type=integer(), default=0, help="use only a dataset's first; 0 uses all")
+    group.add_argument(
+        "--max_episodes", type=integer(), default=0, help="use only a dataset's first so many; 0 uses all"
+    )
 
     group = parser.add_argument_group("locations")
     group.add_argument("--cache", "--cache_dir", type=path, default="cache", help="folder for decoded data")
@@ -64,18 +66,20 @@ def add_video_flags(parser: ArgumentParser) -> None:
         help="keep every k-th frame, with all the actions between; 0 keeps about 5 a second",
     )
     group.add_argument("--discrete_actions", **OPTIONAL_BOOL, help="whether actions are a few choices; else detected")
-    group.add_argument("--fit", choices=["stretch", "pad", "crop"], default="stretch", help="frames of another shape")
+    group.add_argument(
+        "--fit", choices=["stretch", "pad", "crop"], default="stretch", help="how to resize frames of another shape"
+    )
     group.add_argument("--bgr", action=Switch, help="swap red and blue, for frames that OpenCV wrote the wrong way")
     group.add_argument(
         "--actions_lead",
         choices=["from", "to"],
-        help="whether a row's action leads from that row's frame or to it; by default as the file or its writer says",
+        help="from: row t's action was taken after frame t. to: before it. By default as the format's writer does",
     )
     group.add_argument(
         "--held_out",
         nargs="+",
         default=[],
-        help="a share such as 0.2, or episodes' numbers, ranges or names; by default the dataset's own split, or 0.1",
+        help="episodes to hold out: a share such as 0.2, or numbers, ranges or names; else the dataset's own, or 0.1",
     )
     group.add_argument("--reader", type=integer(3, 4), default=4, help="3 chooses and scales actions as version 0.2.0")
 
@@ -83,23 +87,23 @@ def add_video_flags(parser: ArgumentParser) -> None:
     group.add_argument("--max_trim", type=integer(), default=0, help="frames that a video may lack, all at its end")
 
     group = parser.add_argument_group("locations")
-    group.add_argument("--stream_frames", action=Switch, help="decode each window from the dataset, and cache none")
+    group.add_argument("--stream_frames", action=Switch, help="decode each clip from the dataset, and cache none")
 
 
 def add_mixing_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("mixing and fine-tuning")
-    group.add_argument("--data_weights", nargs="+", type=real(1e-9), default=[], help="one for each of --data")
+    group.add_argument("--data_weights", nargs="+", type=real(1e-9), default=[], help="sampling weight of each --data")
     group.add_argument("--new_embodiment", action=Switch, help="keep none of --init's action statistics")
 
 
 def add_optimizer_flags(parser: ArgumentParser) -> None:
     group = parser.add_argument_group("start")
-    group.add_argument("--seed", type=integer(0, 2**32 - 1), default=0, help="decides the weights and every draw")
+    group.add_argument("--seed", type=integer(0, 2**32 - 1), default=0, help="seeds the weights and all sampling")
     group.add_argument("--optimizer", choices=["muon", "adamw"], default="muon", help="muon leaves vectors to AdamW")
 
-    group = parser.add_argument_group("run")  # these also decide how many windows an evaluation takes
-    group.add_argument("--batch_size", type=integer(1), default=8, help="windows in one rank's micro-batch")
-    group.add_argument("--eval_batches", type=integer(1), default=16, help="in an evaluation, on all ranks together")
+    group = parser.add_argument_group("run")  # these also decide how many clips an evaluation takes
+    group.add_argument("--batch_size", type=integer(1), default=8, help="clips in one rank's micro-batch")
+    group.add_argument("--eval_batches", type=integer(1), default=16, help="batches in an evaluation, over all ranks")
 
     group = parser.add_argument_group("optimization")
     group.add_argument("--max_steps", type=integer(), default=1000, help="optimizer steps")
@@ -121,7 +125,7 @@ def add_logging_flags(parser: ArgumentParser) -> None:
     group.add_argument("--save_every", type=integer(), default=500, help="steps between checkpoints")
     group.add_argument("--keep", type=integer(), default=3, help="numbered checkpoints to keep; 0 keeps all")
     group.add_argument("--wandb_run_name", help="the run's name in Weights & Biases")
-    group.add_argument("--wandb_entity", help="the team there")
+    group.add_argument("--wandb_entity", help="the Weights & Biases team")
     group.add_argument("--wandb_artifacts", action=Switch, help="upload checkpoints there too")
 
 

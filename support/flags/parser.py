@@ -14,12 +14,12 @@ from support.legacy import upgrade
 
 # A flag in a group of any other title is kept by a resumed run, which may change it. Its scores then start anew.
 ROLES = {
-    "network": "A checkpoint is used only with the values that it was trained with, and --init brings them.",
+    "network": "These define the network. A checkpoint needs the values that it was trained with; --init copies them.",
     "dataset": "How the data are read and split. A resumed run cannot change these, and an evaluation can.",
     "start": "A resumed run cannot change these.",
     "optimization": "A resumed run keeps these, unless you change them.",
-    "logs": "These change nothing that is learned. An interval of 0 is off, except at the run's end.",
-    "locations": "Where things are. An evaluation takes these from the checkpoint, and a resumed run does not.",
+    "logs": "These change nothing that is learned. An interval of 0 means only at the run's end.",
+    "locations": "Paths on this machine. An evaluation takes these from the checkpoint, and a resumed run does not.",
     "machine": "These are never taken from a checkpoint.",
     "command": "These are for one command, and are never taken from a checkpoint.",
     "records": "What a run writes down for itself.",

@@ -148,7 +148,7 @@ def find_by_name(checkpoint: Checkpoint, script: Script) -> Path:
 
 
 def find(checkpoint: Checkpoint) -> Path:
-    """The script that has a checkpoint's network. It says which that is, and whether it has changed."""
+    """The script that has a checkpoint's network. It says so if that is a copy, or has changed."""
     script = checkpoint.script
     if checkpoint.kind in preferred:
         path = preferred[checkpoint.kind]
@@ -160,7 +160,8 @@ def find(checkpoint: Checkpoint) -> Path:
         require_edits(checkpoint, script, path)
     unchanged = script is not None and text_of(path) == script.text
     state = "is as it was in training" if unchanged else "has changed since training"
-    logger.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
+    if not unchanged or path.name != f"train_{checkpoint.kind}.py":
+        logger.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
     return path
 
 

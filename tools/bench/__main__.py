@@ -183,7 +183,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--preset", choices=flags.PRESETS, help="by default tiny on CPU and MPS, else small")
     parser.add_argument("--rounds", type=flags.integer(1), default=7, help="alternations")
     parser.add_argument("--seconds", type=flags.real(), default=1.5, help="of work in each measurement")
-    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="how many, in the keys that train")
+    parser.add_argument("--seeds", type=flags.integer(1), default=3, help="seeds to run, in the benchmarks that train")
     parser.add_argument("--envs", nargs="+", help="for online and pixel_control; each has three by default")
     parser.add_argument("--tasks", nargs="+", default=list(TASKS), help="Meta-World's, for the policy_ keys")
     parser.add_argument(
@@ -194,11 +194,16 @@ def parse_args() -> Namespace:
         help="policy episodes beside the demonstrations; several numbers give a curve",
     )
     parser.add_argument(
-        "--split", choices=["test", "validation"], default="test", help="validation has its own starts and seeds"
+        "--split",
+        choices=["test", "validation"],
+        default="test",
+        help="validation is for tuning, with its own episodes and seeds",
     )
     parser.add_argument("--test_cases", type=flags.integer(1), help="clips or goals; by default the protocol's")
     parser.add_argument("--effort", type=flags.real(1e-4), default=1.0, help="share of a scoreboard's data and steps")
-    parser.add_argument("--seed", type=flags.integer(), help="the first; by default one that was not used for tuning")
+    parser.add_argument(
+        "--seed", type=flags.integer(), help="the first seed; by default one that was not used for tuning"
+    )
     parser.add_argument(
         "--geometry", choices=["hyperbolic", "euclidean", "lewm"], default="hyperbolic", help="for the _planning keys"
     )

@@ -34,7 +34,7 @@ def parse_args() -> Namespace:
     parser.add_argument("--device", default="auto", help="cpu, cuda, cuda:1, mps or another accelerator")
     parser.add_argument("--data", type=flags.source, help="for the trainers that it can feed; by default DATA_ROOT")
     parser.add_argument("--json", type=flags.path, help="write every figure here")
-    parser.add_argument("--minutes", type=flags.real(0.1), default=7.5, help="after which the rest is not run")
+    parser.add_argument("--minutes", type=flags.real(0.1), default=7.5, help="time limit; later checks are left out")
     args = parser.parse_intermixed_args()
     args.data = args.data or (flags.source(variable("DATA_ROOT")) if variable("DATA_ROOT") else None)
     args.preset = args.preset or variable("PRESET") or None

@@ -162,7 +162,7 @@ class Comparison:
         if lead + chance <= negligible and (has_seeds or lead == 0):
             return f"It is a tie: in {self.score.title}, {first.name} is within {by} of {second.name}."
         if lead <= max(chance, negligible):
-            return f"There are too few seeds to tell: {first.name} leads {second.name} {gap}."
+            return f"There are too few seeds to tell: {first.name} is ahead of {second.name} {gap}."
         caveat = "which is more than seeds explain" if has_seeds else "but there are too few seeds to tell it from luck"
         verb = "scores better" if self.warnings() or not has_seeds else "is better"
         return f"{first.name} {verb} than {second.name}, {gap}, {caveat}."

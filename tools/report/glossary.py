@@ -11,15 +11,16 @@ class Model:
     job: str
     headlines: tuple[str, ...]  # its main score is the first of these that it has
     pictures: dict[str, str]  # by their files' names; the first that it has stands for the model
+    note: str = ""
 
 
 MODELS = {
     "tokenizer": Model(
         "Video tokenizer",
-        "Squeezes a frame into a few numbers, and draws it again.",
+        "Encodes a frame as a few numbers, its latents, and reconstructs the frame from them.",
         ("dino", "psnr"),
         {
-            "val.png": "Held-out frames above, and below as the tokenizer draws them again.",
+            "val.png": "Held-out frames, above their reconstructions.",
             "train.png": "Training frames, from the top: the truth, the masked input, the masked patches filled in, "
             "and the whole reconstruction. Without masking the first three are alike.",
         },
@@ -30,16 +31,18 @@ MODELS = {
         ("dino", "psnr", "latent_mse"),
         {
             "rollout.mp4": "A held-out episode, with a column for each camera: the truth above the prediction.",
-            "codec.png": "Held-out frames, above what the codec makes of them.",
+            "codec.png": "Held-out frames, above their reconstructions by the codec, before any warping.",
         },
+        "A world model can score better than its tokenizer. The tokenizer's scores are of its decoder's blurred "
+        "output. The world model then warps real frames to match that output, which restores the detail.",
     ),
     "jepa": Model(
         "JEPA planner",
-        "Finds the actions that lead from one picture to another.",
+        "Plans the actions that reach a goal image.",
         ("success", "action_accuracy"),
         {
             "plan.mp4": "Plans as they are carried out. Each stands beside its goal, which is framed in green.",
-            "plan.png": "Each row is a start, the held-out frames that are nearest to a plan's steps, and the goal.",
+            "plan.png": "Each row has an initial state, the held-out frames nearest to a plan's steps, and the goal.",
             "disc.png": "Held-out episodes as paths through the model's embeddings, each from its dot.",
         },
     ),
@@ -89,24 +92,28 @@ SCORES = {
     "ssim": Score("SSIM", "How alike the local structure is; 1 is the same."),
     "lpips": Score("LPIPS", "How different the frames look to an image network; 0 is the same.", "", True),
     "dino": Score(
-        "DINO distance", "How different the frames look to DINOv2, which no loss here uses. Blur counts.", "", True
+        "DINO distance",
+        "How different the frames look to DINOv2, a pretrained vision network that none of our losses use. "
+        "Unlike PSNR, it penalises blur. 0 means identical.",
+        "",
+        True,
     ),
-    "lpips_in_loss": Score("LPIPS was in the loss", "The tokenizer was trained on it, so it is no fair judge."),
+    "lpips_in_loss": Score("LPIPS was in the loss", "The tokenizer was trained on it, so this score flatters it."),
     "outcomes_chosen_on_held_out": Score(
         "Outcomes were tuned here", "These episodes chose whether outcomes are read from the frames or from the state."
     ),
     "latent_mse": Score("Latent error", "The squared error of the predicted latents.", "", True),
-    "loss": Score("Loss", "What training minimises, on held-out windows.", "", True),
+    "loss": Score("Loss", "What training minimises, on held-out clips.", "", True),
     "state_mse": Score("State error", "The squared error of the predicted state, in standard deviations.", "", True),
     "reward_mse": Score("Reward error", "The squared error of the predicted reward, in standard deviations.", "", True),
     "end_brier": Score("End error", "The squared error of the chance that the episode ends.", "", True),
     "success_brier": Score("Success error", "The squared error of the chance that the task is done.", "", True),
-    "whole": Score("Things stay whole", "Episodes that end with a whole block and a whole disc.", "%"),
+    "whole": Score("Objects stay whole", "Episodes that end with a whole block and a whole disc.", "%"),
     "block_iou": Score("Block overlap", "The block's intersection with the true one, over their union."),
     "disc_error_px": Score("Disc error", "Its median distance from the true disc, in a 512 px arena.", "px", True),
     "success": Score("Goals reached", "The share of held-out goals that plans reach within their budget.", "%"),
     "success_hard": Score("Hard goals reached", "The same for goals that heading straight does not reach.", "%"),
-    "action_accuracy": Score("Right actions", "How often it prefers a window's own actions to another's.", "%"),
+    "action_accuracy": Score("Action accuracy", "How often a clip's true actions cost less than another's.", "%"),
     "probe_r2": Score("State in the embedding", "The share of the state's variance that a linear probe finds.", "%"),
     "plan_seconds": Score("Seconds a plan", "The time to find one plan.", "", True),
     "episodes": Score("Goals", "How many were tried."),
@@ -133,25 +140,25 @@ BASELINE_NAMES = {
     "chance": "chance",
 }
 BASELINE_MEANINGS = {
-    "mean_image": "The average training frame, whatever the input.",
-    "mean": "The average over the training episodes, whatever happens.",
+    "mean_image": "Always predicting the average training frame.",
+    "mean": "Always predicting the average over the training episodes.",
     "downsampled": "The frame shrunk to as many numbers as its latents, and enlarged again.",
-    "copy": "The prediction that nothing moves.",
-    "copy_codec": "The prediction that nothing moves, drawn as the model's own frames are.",
+    "copy": "Predicting that nothing moves: the last frame that the model saw is repeated.",
+    "copy_codec": "The last frame, encoded, decoded and warped as the model's predictions are.",
     "nearest": "What memorising the data would show: the training frame with the nearest actions or pixels. For PSNR, "
     "it is a weighted mean of the ten nearest, which scores higher.",
-    "shuffled_actions": "The same model, given another window's actions.",
+    "shuffled_actions": "The same model, given another clip's actions. A tie means that it ignores actions.",
     "linear": "Every object keeps its velocity.",
     "ballistic": "Every object falls freely, and nothing collides.",
     "random": "Random actions, with the same goals and budget.",
     "no_trm": "The same planner, with the distance alone as its cost.",
     "untrained": "The same probe, on an encoder with random weights.",
-    "chance": "A coin toss between the two.",
+    "chance": "Choosing between the true actions and the others by a coin toss.",
 }
 PLACES = {
     "rollout": "over a long rollout",
     "moving": "on what moves",
-    "undamped": "with every change drawn in full",
+    "undamped": "without blending toward the first frame",
     "long": "over a long rollout",
     "unseen": "on unseen kinds",
     "replay": "after a whole replay",
@@ -188,7 +195,7 @@ def score_of(key: str) -> Score:
     if name.endswith("_codec") and name.removesuffix("_codec") in SCORES:
         score = SCORES[name.removesuffix("_codec")]
         score = replace(
-            score, title="The codec's ceiling", meaning="What a perfect world model would score through it."
+            score, title="The codec's ceiling", meaning="The score of the true latents, decoded and warped."
         )
     else:
         is_error = any(word in name for word in ("error", "mse", "loss"))

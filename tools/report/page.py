@@ -144,6 +144,8 @@ def comparison_card(comparison: Comparison, charts: str) -> str:
 def section(own: list[Run], everything: list[Run]) -> str:
     charts = f'<div class="charts">{charts_of(own)}</div>'
     parts = [text(own[0].model.title, "", "h2")]
+    if own[0].model.note:
+        parts.append(text(own[0].model.note, "faint", "p"))
     if len(own) > 1:
         parts.append(comparison_card(Comparison(own), charts))
     parts += [run_card(run, everything.index(run), charts if len(own) == 1 else "") for run in own]

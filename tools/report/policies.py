@@ -88,7 +88,7 @@ def policies_page(result: dict[str, Any], films: dict[str, list[Film]]) -> str:
     heading, *lines = cells_of(
         [row | {"policy": shown.get(row["policy"], row["policy"])} for row in result["policies"]]
     )
-    about = f"{len(result['starts'])} starts, of at most {result['frames']} frames each, with 95% intervals."
+    about = f"{len(result['starts'])} initial states, up to {result['frames']} frames each, with 95% intervals."
     summary = [text(warning, "verdict bad", "p") for warning in result["warnings"]]
     summary += [
         text(about, "faint small"),
@@ -99,7 +99,7 @@ def policies_page(result: dict[str, Any], films: dict[str, list[Film]]) -> str:
     summary += [text(line, "", "p") for line in comparisons(pairs)]
     if "self_test" in result:
         summary.append(text(result["self_test"]["text"], "faint small", "p"))
-    parts = [f'<section class="card">{"".join(summary)}</section>', text("Each start, with the worst first", "", "h2")]
+    parts = [f'<section class="card">{"".join(summary)}</section>', text("Initial states, worst first", "", "h2")]
     for start in worst_first(rows, len(result["starts"])):
         figures = "".join(figure(row, name, start, films.get(row["policy"], [])) for row, name in zip(rows, names))
         title = text(result["starts"][start], "", "h3")

@@ -116,5 +116,5 @@ def remarks(run: Run) -> list[str]:
     for margin in [margin for margin in margins if margin.outcome in ("ties", "loses")][:2]:
         said.append(f"{margin.score.title} {VERBS[margin.outcome]} {margin.baseline}.")
     if any(margin.outcome == "leads" for margin in margins):
-        said.append("Without an interval, a lead may be chance.")
+        said.append("Without an interval, a better score may be chance.")
     return said

@@ -186,7 +186,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--sample_steps", type=integer(1), help="Euler steps in sampling")
     group.add_argument("--sigma_max", type=real(1e-6), help="the first step's σ")
     group.add_argument("--sigma_min", type=real(1e-6), help="the last step's σ")
-    group.add_argument("--guidance", type=real(), help="classifier-free guidance, reached at a chunk's end")
+    group.add_argument("--guidance", type=real(), help="classifier-free guidance scale of a chunk's last frame")
 
     group = parser.add_argument_group("training for long rollouts", "A chunk is the frames after the current one.")
     group.add_argument("--train_chunks", type=integer(1), help="consecutive chunks in a training clip")
@@ -199,7 +199,7 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("optimization")
     group.add_argument("--max_epochs", type=integer(), help="shorten the default run to so many passes; 0 does not")
     group.add_argument("--miss_rate", type=real(0, 1), help="share of synthetic misses; 0 turns the object network off")
-    group.add_argument("--dropout", type=real(0, 0.99), help="dropout in mlp; by default 0.5 on very little data")
+    group.add_argument("--dropout", type=real(0, 0.99), help="dropout in mlp; raised to 0.5 on very little data")
     group.add_argument(
         "--outcome_steps", type=integer(), help="steps that fit reward, success and termination; 0 fits none"
     )
@@ -1072,6 +1072,7 @@ def main() -> int:
     objective = Objective(model, diffusion_loss)
     net = DistributedDataParallel(objective, **ranks.ddp_options(device)) if ranks.size() > 1 else objective
     checkpoint = partial(run.checkpoint, model, optimizer, **extra)
+    writes_videos = codec.decodes and not args.no_sample_video
 
     try:
         while guard.bad_steps <= args.nan_cap:
@@ -1081,11 +1082,7 @@ def main() -> int:
                     scores = evaluator.scores(averaged, outcomes.network if outcomes else None)
                 merit = scores["psnr"] if codec.decodes else -scores["latent_mse"]
                 run.record(scores, -scores["loss"] if model.objects else merit)  # PSNR has no synthetic misses
-            if (
-                (run.is_due(args.eval_every) or run.is_due(args.video_every))
-                and codec.decodes
-                and not args.no_sample_video
-            ):
+            if writes_videos and (run.is_due(args.eval_every) or run.is_due(args.video_every)):
                 with evaluating(averaged):
                     run.sample("rollout", partial(evaluator.video, averaged), evaluator.fps, args.video_save_local)
             if run.is_due(args.save_every) or run.is_best or run.is_over:

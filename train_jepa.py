@@ -133,7 +133,9 @@ def make_parser() -> flags.ArgumentParser:
         default="hyperbolic",
         help="euclidean swaps the distance; lewm is LeWorldModel, with a recipe of its own",
     )
-    group.add_argument("--encoder", choices=["cnn", "vit", "points"], help="the image encoder; points finds keypoints")
+    group.add_argument(
+        "--encoder", choices=["cnn", "vit", "points"], help="points finds keypoints; by default cnn, and vit at full"
+    )
     group.add_argument("--height", type=integer(8, 8192), help="height of a frame, in px")
     group.add_argument("--width", type=integer(8, 8192), help="width of a frame, in px")
     group.add_argument("--patch", type=integer(1), help="side of the ViT's patch, or of a keypoint map's cell, in px")
@@ -168,7 +170,9 @@ def make_parser() -> flags.ArgumentParser:
     group = parser.add_argument_group("loss")
     group.add_argument("--total_batch", type=integer(), help="batch of all ranks together, if no --batch_size is given")
     group.add_argument("--dropout", type=real(0, 0.99), help="dropout in the predictor")
-    group.add_argument("--freeze_norm", type=real(0, 1), default=0.25, help="share of steps before BatchNorm is frozen")
+    group.add_argument(
+        "--freeze_norm", type=real(0, 1), default=0.25, help="freeze BatchNorm after this share of steps"
+    )
     group.add_argument("--pred_weight", type=real(), help="weight of a prediction's squared distance from its target")
     group.add_argument("--sigreg_weight", type=real(), help="weight of SIGReg, which prevents collapse")
     group.add_argument("--contrastive_weight", type=real(), help="weight of the contrastive loss, InfoNCE")

@@ -539,9 +539,8 @@ def main() -> int:
     run.identity.record("encoding", encoding.identity)
     if not args.prompt:
         train, val, unseen = choose_windows(caches, encoding, args)
-        if not (
-            run.saved or args.real_share or args.smoke or "max_steps" in args.given
-        ):  # padding is not in the budget
+        has_fixed_steps = run.saved or args.real_share or args.smoke or "max_steps" in args.given
+        if not has_fixed_steps:  # padding does not count toward --token_budget
             args.real_share = real_share(encoding, args.seq_len, train)
             args.max_steps = steps_for_budget(args)
     read = partial(read_window, encoding, args.seq_len)

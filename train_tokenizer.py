@@ -1,7 +1,7 @@
 """A video tokenizer. At `tiny` its latents are keypoints, which a small U-Net finds and another decodes.
 
-At `small` and `full` it is Dreamer 4's (arXiv 2509.24527), `--arch anchored`: a causal transformer, trained by masked
-autoencoding. `--arch mmbench2` is that repository's version of it, exactly.
+At `small` and `full` it is `--arch anchored`, which follows Dreamer 4 (arXiv 2509.24527): a causal transformer, trained
+by masked autoencoding. `--arch mmbench2` is that transformer exactly as the mmbench2 repository has it.
 
 python train_tokenizer.py --data /my/episodes
 torchrun --nproc_per_node=8 train_tokenizer.py --data /my/episodes --preset full
@@ -112,7 +112,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument(
         "--arch",
         choices=["points", "anchored", "mmbench2"],
-        help="points finds keypoints; the others are transformers. By default points at tiny, and else anchored",
+        help="points finds keypoints, and the others are transformers. Unless given, points at tiny and else anchored",
     )
     group.add_argument("--height", type=integer(1, 8192), help="height of a frame, in px")
     group.add_argument("--width", type=integer(1, 8192), help="width of a frame, in px")
@@ -122,7 +122,7 @@ def make_parser() -> flags.ArgumentParser:
     group.add_argument("--depth", type=integer(1), help="layers in the encoder, and in the decoder")
     group.add_argument("--n_latents", type=integer(1), help="latents in a frame; with --arch points, keypoints")
     group.add_argument("--d_bottleneck", type=integer(1), help="channels in a latent; a keypoint's first two are x, y")
-    group.add_argument("--mlp_ratio", type=real(1), help="the SwiGLU is two thirds of this times as wide as a token")
+    group.add_argument("--mlp_ratio", type=real(1), help="a SwiGLU's hidden width is 2/3 × this × --d_model")
     group.add_argument("--time_every", type=integer(), help="layers between attentions over time; 0 for none")
 
     group = parser.add_argument_group("loss")

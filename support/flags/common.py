@@ -81,7 +81,7 @@ def add_video_flags(parser: ArgumentParser) -> None:
         default=[],
         help="episodes to hold out: a share such as 0.2, or numbers, ranges or names; else the dataset's own, or 0.1",
     )
-    group.add_argument("--reader", type=integer(3, 4), default=4, help="3 chooses and scales actions as version 0.2.0")
+    group.add_argument("--reader", type=integer(3, 4), default=4, help="3 reads actions as flatworld 0.2.0 did")
 
     group = parser.add_argument_group("run")
     group.add_argument("--max_trim", type=integer(), default=0, help="frames that a video may lack, all at its end")

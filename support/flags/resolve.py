@@ -196,7 +196,9 @@ def parse(
     require(not undeclared, f"the table of defaults has {', '.join(undeclared)}, but there is no such flag")
     for action in parser._actions:
         if action.dest in rows:
-            action.help = f"{action.help or ''} (default: {describe_row(recipes, rows[action.dest])})"
+            chooses_recipe = any(recipe.startswith(f"--{action.dest} ") for recipe in recipes)
+            if not chooses_recipe:  # such a flag's help gives its own default
+                action.help = f"{action.help or ''} (default: {describe_row(recipes, rows[action.dest])})"
             action.default = argparse.SUPPRESS
 
     typed = given_in(parser, argv)

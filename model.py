@@ -284,10 +284,6 @@ def project(space: Tensor, c: Tensor) -> Tensor:
     return torch.cat([(1 / c + space.square().sum(-1, keepdim=True)).sqrt(), space], -1)
 
 
-def minkowski(x: Tensor, y: Tensor) -> Tensor:
-    return (x[..., 1:] * y[..., 1:]).sum(-1) - x[..., 0] * y[..., 0]
-
-
 def to_poincare(x: Tensor, c: Tensor) -> Tensor:
     """From the hyperboloid to the unit ball."""
     return x[..., 1:] / (x[..., :1] + c.rsqrt())

@@ -18,6 +18,10 @@ from train_jepa import JEPA, sigreg
 ONE = torch.tensor(1.0)
 
 
+def minkowski(x, y):
+    return (x[..., 1:] * y[..., 1:]).sum(-1) - x[..., 0] * y[..., 0]
+
+
 def at_norm(norm, count=64, width=16):
     return norm * torch.nn.functional.normalize(torch.randn(count, width))
 
@@ -29,7 +33,7 @@ def test_the_geometry_agrees_with_geoopt_in_float64(c):
     u, v = torch.randn(2, 20, 8, dtype=torch.float64) / 2
     x, y = (manifold.expmap0(torch.nn.functional.pad(w, (1, 0))) for w in (u, v))
     torch.testing.assert_close(model.exp_map(u, c), x)
-    torch.testing.assert_close(model.minkowski(x, x), (-1 / c).expand(20))
+    torch.testing.assert_close(minkowski(x, x), (-1 / c).expand(20))
     torch.testing.assert_close(model.pairwise_distance(u, v, c), manifold.dist(x[:, None], y[None]))
     in_ball = geoopt.PoincareBall(ONE.double()).dist(model.to_poincare(x, c), model.to_poincare(y, c)) / c.sqrt()
     torch.testing.assert_close(model.lorentz_distance(u, v, c), in_ball, atol=1e-6, rtol=1e-6)
@@ -44,7 +48,7 @@ def test_distances_stay_accurate_with_finite_gradients(norm, gap, autocast):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         distance = model.pairwise_distance(u.requires_grad_(), v, ONE).diagonal()
     x, y = (model.exp_map(w.detach().double(), ONE.double()) for w in (u, v))
-    exact = 2 * (model.minkowski(x - y, x - y).clamp_min(0).sqrt() / 2).asinh()
+    exact = 2 * (minkowski(x - y, x - y).clamp_min(0).sqrt() / 2).asinh()
     torch.testing.assert_close(distance.double(), exact, rtol=2e-3, atol=1e-8 if gap else 1e-4)
     grads = torch.autograd.grad(distance.sum(), [u, v])
     assert all(grad.isfinite().all() and grad.norm(dim=1).max() < 20 for grad in grads)

@@ -226,7 +226,6 @@ def test_a_rare_large_reward_is_a_target_and_an_error_code_is_not(tmp_path, cach
     [robot] = find_embodiments(data.split([cache], 2)[0], None).values()
     targets = [standardised(cache.reward(episode), *robot["reward"])[6] for episode in (0, 1)]
     assert 5 < abs(targets[0]) < 20 and np.isnan(targets[1])
-    assert robot["worst_reward"] == pytest.approx(min(prize, 0), abs=1e-3)
 
 
 LENGTHS = [5, 9, 7, 9, 9]  # the time limit is 9

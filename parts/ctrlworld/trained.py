@@ -117,12 +117,6 @@ class Robot:
         labels = self.trained.labels
         return labels if labels and self.name in labels.embodiments else None
 
-    @property
-    def worst_reward(self) -> float:
-        """Of a frame. After an end, nothing is earned."""
-        worst = self.embodiment.get("worst_reward", 0.0)
-        return min(worst, 0.0) if "end" in self.predicts else worst
-
     # ----------------------------------------------------------------------------------- between raw units and its own
 
     def conditions(self, instructions: list[str]) -> data.Batch:

@@ -45,7 +45,6 @@ class Embodiment(TypedDict):
     state: NotRequired[list[list[float]]]  # the mean and the deviation of each number
     state_names: NotRequired[list[str]]
     reward: NotRequired[list[float]]  # the mean and the deviation
-    worst_reward: NotRequired[float]  # of any frame
     success: NotRequired[float]  # the share of frames that show one
     end: NotRequired[float]  # the share of frames in which the world ends an episode, if it ever does
 
@@ -161,7 +160,6 @@ def add_outcome_statistics(embodiment: Embodiment, episodes: list[data.Window]) 
     rewards = rewards[np.abs(rewards) < LARGEST_REWARD]
     if len(rewards):
         embodiment["reward"] = reward_moments(rewards)
-        embodiment["worst_reward"] = float(rewards.min())
     successes = rows("success", episodes)
     if np.isfinite(successes).any():
         embodiment["success"] = float(np.nanmean(successes))
@@ -276,11 +274,9 @@ def inherit_embodiments(
         kept |= {key: scale[key] for key in SCALE if key in scale}
         if state_width(new) not in (0, state_width(old)):
             kept |= {"state": new["state"], "state_names": new["state_names"]}
-        if "reward" in old and "reward" in new:
-            kept["worst_reward"] = min(new["worst_reward"], kept["worst_reward"])
-            # On the old scale, much larger rewards would be slow to fit, or count as glitches.
-            if new["reward"][1] > 2 * old["reward"][1]:
-                kept["reward"] = new["reward"]
+        # On the old scale, much larger rewards would be slow to fit, or count as glitches.
+        if "reward" in old and "reward" in new and new["reward"][1] > 2 * old["reward"][1]:
+            kept["reward"] = new["reward"]
         kept.pop("choices", None)
         if "choices" in old:
             kept["choices"] = old["choices"] + [row for row in new.get("choices", []) if row not in old["choices"]]

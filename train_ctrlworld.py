@@ -259,7 +259,8 @@ def suit_little_data(args: Args, windows: int, has_objects: bool) -> None:
             args.weight_decay = 0.5
         if is_very_little and args.is_default("dropout") and args.backbone == "mlp":
             args.dropout = 0.5
-        say(f"on so little data: --max_steps {steps} --weight_decay {args.weight_decay} --dropout {args.dropout or 0}")
+        changes = f"--max_steps {steps} --weight_decay {args.weight_decay} --dropout {args.dropout or 0}"
+        say(f"there is little data, so this run overrides its recipe with {changes}")
 
 
 # ----------------------------------------------------------------------------------------------------------- network

@@ -139,7 +139,9 @@ def main() -> None:
     args = parser.parse_args()
     torch.manual_seed(args.seed)
     successes = (episode for episode in flatworld.episodes(args.dataset, size=SIZE) if episode.success is not False)
-    frames, states, actions = joined([examples_in(episode) for episode in itertools.islice(successes, args.episodes)])
+    examples = [examples_in(episode) for episode in itertools.islice(successes, args.episodes)]
+    print(f"cloning {len(examples)} of those episodes", flush=True)
+    frames, states, actions = joined(examples)
     policy = load(args.init) if args.init else Policy(frames.shape[1], states, actions)
     train(policy, [(frames, states, actions)], args.steps)
     torch.save(policy.state_dict(), args.out)

@@ -78,7 +78,7 @@ def main() -> None:
     policy = load(args.init)
     world = flatworld.WorldModel.load(args.world)
     if "success" not in world.robot.predicts:
-        parser.error(f"{args.world} does not know what a success is: run `flatworld label` first")
+        parser.error(f"{args.world} does not know what a success is: run `bash run.sh label` first")
     if (len(policy.eyes), policy.low.shape[1]) != (len(world.cameras), world.action_dim):
         parser.error(f"{args.init} and {args.world} differ in their cameras or actions")
 

@@ -225,7 +225,7 @@ def main() -> None:
     scores = {"return": returns, "success": successes}
     result = {name: float(np.mean(own)) for name, own in scores.items() if np.isfinite(own).any()}
     say(f"{len(returns)} episodes, {steps:,} steps" + "".join(f", mean {k} {v:.4g}" for k, v in result.items()))
-    if cut:
+    if cut and not args.max_steps:
         say(f"{cut} episodes had not ended after {recording.longest:,} steps, and were cut there; see --max_steps")
     share_outside = outside / max(steps, 1)
     known_range = f"those of {args.world}, which took the nearest that it has"

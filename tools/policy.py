@@ -2,7 +2,7 @@
 
 bash run.sh policy A.py:act B.py:act random recorded [RUN]
 
-A policy is FILE.py:NAME, a LeRobot policy's folder, agent:FILE from `run.sh agent`, `random` or `recorded`.
+A policy is FILE.py:NAME, a LeRobot policy's folder, agent:FOLDER from `run.sh agent`, `random` or `recorded`.
 FILE.py:NAME:ARGUMENT is the policy that NAME(ARGUMENT) returns, so that one function can load many checkpoints.
 `act(frames, instruction)` gets uint8 frames (V, 3, H, W) and returns raw actions: (n, A), or (A,) to hold for a frame.
 It may also ask for `state` and `recorded`, and may be an object with `reset`. See docs/policies.md.
@@ -228,8 +228,8 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     names = video_names(args.policies, folder)
     cache = starts[0].window.cache
     height, width = model.size
-    rate = f"{cache.source.fps / cache.stride:.3g} a second, with {cache.stride} actions from each to the next"
-    say(f"policies see frames of {height} × {width} px from {printable(', '.join(model.cameras))}: {rate}")
+    rate = f"at {cache.source.fps / cache.stride:.3g} Hz, and act at {cache.source.fps:.3g} Hz"
+    say(f"policies see {height} × {width} px frames {rate}. Cameras: {printable(', '.join(model.cameras))}")
     if args.videos is None:
         args.videos = max(1, FILM_BYTES // (2 * frames * starts[0].frames(0).nbytes))
 

@@ -120,7 +120,7 @@ def comparisons(pairs: list[Row]) -> list[str]:
             beaten.setdefault(pair["better"], []).append(
                 f"{pair['worse']} ({pair['wins']} episodes to {pair['losses']})"
             )
-    lines = [printable(f"{better} beats {', '.join(others)}") for better, others in beaten.items()]
+    lines = [printable(f"{better} beats {' and '.join(others)}") for better, others in beaten.items()]
     if not all(pair["differ"] for pair in pairs):
         lines.append(
             f"no {'other ' if lines else ''}two policies differ by more than chance (that takes at least 6 episodes)"
@@ -155,7 +155,7 @@ def table(rows: list[Row]) -> str:
 
 def say_chosen(choices: list[str]) -> None:
     if choices:
-        say(f"chosen by scores on these same held-out episodes, which may flatter the model: {', and '.join(choices)}")
+        say(f"these held-out episodes may flatter the model, since they also chose {', and '.join(choices)}")
 
 
 def say_scores(result: Row) -> None:

@@ -95,13 +95,13 @@ def check_successes(trial: Trial, frames: int) -> dict[str, Any]:
     names = {
         "successes": "held-out successes succeed when replayed",
         "failures": "failures fail",
-        "swapped": "fail with another episode's actions",
+        "swapped": "fail, as they should, with another episode's actions",
     }
     if None in labels:
         names["successes"] = "held-out episodes that are not labelled as failures succeed when replayed"
     text = ", ".join(f"{right} of {count} {names[name]}" for name, (right, count) in counts.items() if count)
     if not is_failure.any():
-        text += ". No held-out episode is labelled as a failure"
+        text += ". There is no recorded failure to test"
     warnings = [ADVICE[name] for name, (right, count) in counts.items() if count - right > MOST_WRONG * count]
     if np.isfinite(times).any() and (usual := np.median(times[np.isfinite(times)])) > frames:
         warnings.append(f"a success takes about {usual:.0f} frames, and policies have {frames}: raise --frames")

@@ -107,7 +107,7 @@ def later_starts(start: Start, count: int) -> list[Start]:
 def add_model_flags(parser: flags.ArgumentParser) -> None:
     parser.add_argument("run", nargs="?", help="a folder, checkpoint, hf:OWNER/NAME or demo; else the one trained last")
     parser.add_argument(
-        "--size", type=flags.integer(), default=0, help="height of the predicted frames, up to the camera's own"
+        "--size", type=flags.integer(), default=0, help="height of the predicted frames; 0 is the run's own"
     )
     parser.add_argument("--device", default="auto", help="where the model runs: cpu, cuda or mps")
     parser.add_argument("--data", nargs="+", type=flags.source, help="where the run's datasets are, if they have moved")
@@ -122,7 +122,7 @@ def find_checkpoint(run: str | None) -> Path:
     require(is_there, f"there is no world model in {path}: {remedy}")
     file = checkpoints.find(run or path, "ctrlworld")
     if not run:
-        note(f"no run is named, so this takes {file}")
+        note(f"using the model {file}")
     return file
 
 

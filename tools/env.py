@@ -3,7 +3,7 @@
 env = WorldEnv("out/ctrlworld")
 envs = WorldVectorEnv("out/ctrlworld", num_envs=16)  # one batch in the model
 
-An observation is the cameras side by side, (H, V × W, 3) uint8. An action is held for one frame. See docs/gym.md.
+An observation is the cameras side by side, (H, V × W, 3) uint8. An action lasts one frame. See docs/library.md.
 """
 
 from argparse import Namespace

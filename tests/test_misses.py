@@ -181,7 +181,7 @@ def test_an_agent_learns_in_the_dynamics_that_score_it(world):
 
 def test_a_miss_is_judged_as_a_failure_and_the_model_passes_its_self_test(folder, tmp_path):
     before = (folder / "best.pt").read_bytes()
-    assert "8 of 8 held-out episodes get their label's verdict" in run("tools/label.py", folder, "--all_succeed").text
+    assert "8 of 8 held-out episodes are classified correctly" in run("tools/label.py", folder, "--all_succeed").text
     assert (folder / "best.pt").read_bytes() == before
     words = ["p.py:open_hand", "recorded", "random", folder, "--videos=0", "--json=s.json"]
     text = run("tools/policy.py", *words, cwd=tmp_path).text

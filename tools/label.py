@@ -192,7 +192,7 @@ def check(trained: Trained, network: Outcomes, labelled: list[tuple[Episode, flo
             errors.append(abs(seen_at[0] - (episode.times[-1] if time == END else time)))
     timing = f", and the time of a success is off by a median of {np.median(errors):.1f} s" if errors else ""
     right = len(labelled) - sum(map(len, wrong.values()))
-    say(f"on their true frames, {right} of {len(labelled)} {side} episodes get their label's verdict{timing}")
+    say(f"on their true frames, {right} of {len(labelled)} {side} episodes are classified correctly{timing}")
     for verdict, names in wrong.items():
         if names:
             say(f"  judged {verdict}, against its label: {some_of(names, 20)}")

@@ -218,7 +218,7 @@ def test_policies_start_from_another_dataset_whose_cameras_and_actions_fit(world
     words = ["p.py:push", world_model, "--frames=2", "--videos=0", "--cache", cache_dir, "--json=s.json"]
     done = run("tools/policy.py", *words, "--starts=world:push_demos:3")
     result = json.loads((tmp_path / "s.json").read_text())
-    assert "3 starts in world:push_demos:3" in done.text and "held-out" not in done.text
+    assert "3 initial states from world:push_demos:3" in done.text and "held-out" not in done.text
     assert len(result["policies"][0]["success_by_episode"]) == 3
     assert all("push_demos" in name for name in result["starts"])
     other = lerobot_v2(tmp_path / "other")
@@ -230,4 +230,4 @@ def test_policies_start_from_snapshots_that_are_shorter_than_a_stride(train, tmp
     train("ctrlworld", tmp_path / "w", "--data", lerobot_v2(tmp_path / "arm", length=40), "--frame_stride=4")
     snapshots = lerobot_v2(tmp_path / "snapshots", episodes=2, length=3)
     done = run("tools/policy.py", "recorded", tmp_path / "w", "--starts", snapshots, "--frames=5", "--videos=0")
-    assert "2 starts" in done.text and "5 frames each" in done.text
+    assert "2 initial states" in done.text and "5 frames each" in done.text

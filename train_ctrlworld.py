@@ -453,9 +453,7 @@ class MLP(Denoiser):
         numbers = math.prod(frame_shape)
         width = args.d_model
         self.register_buffer("mean", torch.zeros(frame_shape))
-        self.register_buffer(
-            "std", torch.ones(())
-        )  # one for all, so that a keypoint that hardly moves counts for little
+        self.register_buffer("std", torch.ones(()))  # one for all, so a keypoint that hardly moves counts for little
         self.register_buffer("change_std", torch.ones(()))
         self.register_buffer("limit", torch.ones(()))  # of a latent's size; our tokenizer's are within ±1
         self.latent_embed = Linear(numbers * (2 + args.num_history) + 1, width)
@@ -886,8 +884,8 @@ def chunk_loss(
     latents = model.standardise(chunk["latents"], chunk["views"])
     noise = chunk["noise"]
 
-    # The past and the current frame get noise, so that a rollout copes with its own errors. Where the
-    # model has predicted them, it sees those errors themselves, and its gradient flows back through them.
+    # The past and the current frame get noise, so that a rollout copes with its own errors. Where the model has
+    # predicted them, it sees those errors themselves, and its gradient flows back through them.
     context_sigmas = chunk["context_sigmas"][..., None, None, None, None]
     context_noise = context_sigmas * noise[:, : past + 1]
     if args.shared_noise:  # or the past would give that noise away, and nothing would teach what a frame looks like

@@ -142,6 +142,7 @@ def main() -> None:
     examples = [examples_in(episode) for episode in itertools.islice(successes, args.episodes)]
     print(f"cloning {len(examples)} of those episodes", flush=True)
     frames, states, actions = joined(examples)
+    del examples  # or every frame would be in memory twice
     policy = load(args.init) if args.init else Policy(frames.shape[1], states, actions)
     train(policy, [(frames, states, actions)], args.steps)
     torch.save(policy.state_dict(), args.out)

@@ -14,7 +14,7 @@ TRAINERS = ["train_tokenizer.py", "train_ctrlworld.py", "train_jepa.py", "train_
 TUTORIAL_TOOLS = ["collect", "evaluate", "label", "policy"]
 # The commands whose flags each page may name.
 PAGES = {
-    "README.md": [*TRAINERS, "data.py", "tools/demo.py"],
+    "README.md": TRAINERS,
     "docs/architecture.md": [*TRAINERS, "tools/demo.py"],
     "docs/glossary.md": [*TRAINERS, "tools/policy.py"],
     "docs/library.md": ["train_tokenizer.py"],

@@ -93,7 +93,7 @@ def test_a_model_with_flipped_signs_scores_below_copying(small, tmp_path):
     done = run("train_ctrlworld.py", *small("ctrlworld/mlp"), "--kept_frames=1", "--out", tmp_path, prelude=astray)
     scores = summary(tmp_path)["eval"]
     assert scores["psnr"] < scores["psnr_copy"] - 0.5 and "no better than copying" in done.text
-    assert "worse than copying" in run("tools/policy.py", "random", tmp_path, "--frames=1").text
+    assert "worse than copying the last frame" in run("tools/policy.py", "random", tmp_path, "--frames=1").text
 
 
 def test_the_nearest_frames_baseline_averages_noise_away_and_keeps_an_exact_match():

@@ -97,7 +97,7 @@ def test_the_tutorials_commands_end_with_an_improved_policy_and_print_what_it_sh
         return " ".join(re.sub(r"-?[\d.,]*\d(e-\d+)?%?", " ", words).split())
 
     # These lines depend on how well the model was trained, or hold a path that the page abbreviates.
-    varying = re.compile("…|beats|differ by|self-test|follow objects|dino|little data")
+    varying = re.compile("…|beats|self-test|follow objects")
     printed = without_numbers(text)
     shown = [line for block in blocks_in("docs/tutorial.md", "text") for line in block.splitlines()]
     assert not [line for line in shown if not varying.search(line) and without_numbers(line) not in printed]

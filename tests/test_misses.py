@@ -232,7 +232,8 @@ def test_the_self_test_says_when_any_actions_succeed(folder, tmp_path):
     text = run(
         "tools/policy.py", "random", folder, "--success=yes.py:done", "--frames=2", "--videos=0", cwd=tmp_path
     ).text
-    assert "0 of 8 fail, as they should, with another" in text and "Record episodes in which the robot misses" in text
+    assert "0 of 8 fail, as they should, with another episode's actions" in text
+    assert "Record episodes in which the robot misses" in text
 
 
 def test_an_agent_learns_from_a_users_function(folder, tmp_path):

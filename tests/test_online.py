@@ -220,7 +220,8 @@ def test_the_loop_keeps_a_second_copy_out_and_waits_for_a_signalled_stage_to_sav
     options = {"cwd": tmp_path, "env": dict(os.environ, PYTHON=sys.executable, OUTPUT_DIR="out"), "text": True}
     heed = partial(signal.signal, number, signal.SIG_DFL)  # the tests themselves may run under nohup
     loop = subprocess.Popen(command, stdout=subprocess.PIPE, process_group=0, preexec_fn=heed, **options)
-    assert "training\n" in loop.stdout  # which reads up to that line
+    assert loop.stdout.readline().startswith("== round 1 of 2:")
+    assert loop.stdout.readline() == "training\n"
     second = subprocess.run(command, capture_output=True, **options)
     send(loop.pid, number)
     assert loop.wait(30) == 128 + number and (tmp_path / "saved").exists()

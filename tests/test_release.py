@@ -93,7 +93,7 @@ def test_a_stored_agent_acts_the_same_and_labelled_and_shared_models_judge_the_s
 def test_a_stored_shared_model_needs_no_dataset_and_a_collected_folder_is_read_and_grows(commit, home, cached):
     shutil.rmtree(home / "arm")
     text = run("tools/policy.py", "recorded", "shared", "--frames=2").text
-    assert "1 initial states from held-out" in text and "the model has not been tested" in text
+    assert "1 initial states from held-out episodes" in text and "the model has not been tested" in text
     cache = cached(home / "collected")
     assert cache.lengths.tolist() == [31] * 3 and (cache.actions(2)[1:] == [3, 0, 0]).all()
     assert (

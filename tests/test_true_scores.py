@@ -161,7 +161,7 @@ def test_policy_runs_as_long_as_the_recorded_episodes(train, tmp_path):
     train("ctrlworld/mlp", "w", "--data", lerobot_v2(tmp_path / "arm", episodes=2, length=240), "--frame_stride=1")
     done = run("tools/policy.py", "recorded", "w", "--videos=0", "--json=s.json")
     assert json.loads((tmp_path / "s.json").read_text())["frames"] == 239
-    assert "may flatter the model, since they also chose best.pt" in done.text
+    assert "these held-out episodes may flatter the model, since they also chose best.pt" in done.text
 
 
 def test_a_success_function_may_return_any_tensor():

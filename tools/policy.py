@@ -228,7 +228,8 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
     names = video_names(args.policies, folder)
     cache = starts[0].window.cache
     height, width = model.size
-    rate = f"at {cache.source.fps / cache.stride:.3g} Hz, and act at {cache.source.fps:.3g} Hz"
+    frame_rate = cache.source.fps / cache.stride
+    rate = f"at {frame_rate:.3g} Hz, and act at {cache.source.fps:.3g} Hz"
     say(f"policies see {height} × {width} px frames {rate}. Cameras: {printable(', '.join(model.cameras))}")
     if args.videos is None:
         args.videos = max(1, FILM_BYTES // (2 * frames * starts[0].frames(0).nbytes))
@@ -258,7 +259,7 @@ def score_all(args: Namespace, result: dict[str, Any]) -> list[str]:
                 write_scores(Path(args.json), result)
             for index, rollouts in enumerate(videos):
                 file = folder / f"{name}_{index}.mp4"
-                film(file, rollouts, cache.source.fps / cache.stride)
+                film(file, rollouts, frame_rate)
                 films.setdefault(spec, []).append(film_of(file, rollouts[-1].outcomes[-1].frames))
             if scored_in(rows):
                 write_text(folder / PAGE, policies_page(result, films))

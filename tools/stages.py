@@ -24,6 +24,7 @@ from support.flags import PRESETS, as_words
 from support.launch import cluster
 from support.launch.cluster import variable
 from support.logger import NodeLog, say
+from support.ranks import find_device
 from support.storage import scripts
 from support.storage.files import make_folder, read_json
 from support.storage.scripts import Declaration
@@ -247,7 +248,7 @@ def main() -> None:
     stages = runnable_stages(stages, sources, named if target else None)
     folders = [stage.folder for stage in stages]
     is_alone = place.nodes * ranks == 1
-    is_cpu = given.get("device") == "cpu" or not torch.accelerator.is_available()
+    is_cpu = find_device(given.get("device", "auto")).type == "cpu"
     is_tiny = given.get("preset", "tiny") == "tiny"
     if len(stages) == 4 and is_alone and is_cpu and is_tiny and torch.get_num_threads() > 1:
         stages = side_by_side(stages)

@@ -240,9 +240,8 @@ def parse(
     vars(args).update(defaults | asked)
     args.stored = {name: stored[name] if name in unused else defaults[name] for name in sorted(args.stored)}
     values = ", ".join(f"{name} {getattr(args, name)}" for name in rows if name not in unused)
-    args.recipe = f"the recipe for {recipe} --preset {args.preset}, with any flags of yours: {values}".replace(
-        "  ", " "
-    )
+    title = f"the recipe for {recipe} --preset {args.preset}, with any flags of yours"
+    args.recipe = f"{title}: {values}".replace("  ", " ")
 
     args.legacy = upgrade.of_reader(vars(args))
     args.refuse_unless(args.min_lr is None, "min_lr_ratio", "--min_lr decides where the rate ends")

@@ -160,7 +160,7 @@ def find(checkpoint: Checkpoint) -> Path:
         require_edits(checkpoint, script, path)
     unchanged = script is not None and text_of(path) == script.text
     state = "is as it was in training" if unchanged else "has changed since training"
-    if not unchanged or path.name != f"train_{checkpoint.kind}.py":
+    if not unchanged or path.name != stock(checkpoint.kind).name:
         logger.note(f"{checkpoint.kind}: using the code in {path}, which {state}")
     return path
 
